@@ -1,0 +1,56 @@
+"""A jitted replay buffer for JAX that outgrows the device."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxbuf._batch import Batch, Transition
+from jaxbuf._buffer import Buffer
+from jaxbuf._samplers.online import Online
+from jaxbuf._samplers.prioritized import Prioritized
+from jaxbuf._samplers.uniform import Uniform
+from jaxbuf._samplers.without_replacement import WithoutReplacement
+from jaxbuf._state import State
+from jaxbuf._storage.device import Device
+from jaxbuf._storage.offload import Disk, Host
+from jaxbuf._views.episodes import Episodes
+from jaxbuf._views.slices import Slices
+from jaxbuf._views.stack import Stack
+from jaxbuf._views.steps import Steps
+from jaxbuf._views.transitions import Transitions
+
+if TYPE_CHECKING:
+    from jaxbuf._checkpoint.orbax import RestoreArgs, SaveArgs, restore, save
+
+__all__ = [
+    "Batch",
+    "Buffer",
+    "Device",
+    "Disk",
+    "Episodes",
+    "Host",
+    "Online",
+    "Prioritized",
+    "RestoreArgs",
+    "SaveArgs",
+    "Slices",
+    "Stack",
+    "State",
+    "Steps",
+    "Transition",
+    "Transitions",
+    "Uniform",
+    "WithoutReplacement",
+    "restore",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Orbax takes seconds to import, so these load on first use.
+    if name in ("RestoreArgs", "SaveArgs", "restore", "save"):
+        return getattr(importlib.import_module("jaxbuf._checkpoint.orbax"), name)
+    raise AttributeError(f"module 'jaxbuf' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

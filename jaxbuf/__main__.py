@@ -1,0 +1,129 @@
+"""`python -m jaxbuf`: inspects and verifies checkpoints, and cleans `Disk` directories."""
+
+import argparse
+import pathlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jaxbuf import _display
+from jaxbuf._checkpoint import format
+from jaxbuf._checkpoint.folder import Directory
+from jaxbuf._checkpoint.reading import Checkpoint
+from jaxbuf._progress import Progress
+from jaxbuf._spec import show
+from jaxbuf._storage.host import namespace
+
+
+def _checkpoints(path: str) -> list[Checkpoint]:
+    """The checkpoint at `path`, or those among the items or steps of a `CheckpointManager`."""
+    folder = Directory(path)
+    if folder.path.is_dir() and not (folder.path / format.MANIFEST).exists():
+        for pattern in ("*", "*/*"):
+            found = (x.parent for x in folder.path.glob(f"{pattern}/{format.MANIFEST}"))
+            if finished := sorted(x for x in found if "orbax-checkpoint-tmp" not in str(x)):
+                return [Checkpoint(Directory(x)) for x in finished]
+    return [Checkpoint(folder)]
+
+
+def _size(nbytes: int) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} bytes"
+
+
+def _setting(value: Any) -> str:
+    if not isinstance(value, dict) or "type" not in value:
+        return repr(value)
+    arguments = (f"{name}={_setting(x)}" for name, x in value.items() if name != "type")
+    return f"{value['type']}({', '.join(arguments)})"
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    for checkpoint in _checkpoints(arguments.path):
+        manifest, files = checkpoint.manifest, list(checkpoint.files())
+        print(f"{checkpoint.folder.describe('')}: format {manifest['format']}")
+        for name, value in manifest["buffer"].items():
+            print(f"  {name}: {_setting(value)}")
+        rows = sum(checkpoint.index(shard)["size"] for shard in range(checkpoint.shards))
+        print(
+            f"  size: {rows} rows, "
+            f"{_size(sum(x.entry['bytes'] for x in files))} in {len(files)} files"
+        )
+        leaves = [(show(x["path"]), str(x["shape"]), x["dtype"]) for x in manifest["leaves"]]
+        print(_display.Table("One step", leaves).text(most=len(leaves)))
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    failed = False
+    for checkpoint in _checkpoints(arguments.path):
+        files, faults = list(checkpoint.files()), []
+        with Progress("Verifying", len(files), "files") as progress:
+            for file in files:
+                try:
+                    checkpoint.body(file)
+                except (OSError, ValueError) as error:
+                    faults.append(str(error))
+                progress.advance()
+        for fault in faults:
+            print(fault, file=sys.stderr)
+        verdict = (
+            f"{len(faults)} of {len(files)} files are bad" if faults else f"ok, {len(files)} files"
+        )
+        print(f"{checkpoint.folder.describe('')}: {verdict}")
+        failed |= bool(faults)
+    return int(failed)
+
+
+def _clean(arguments: argparse.Namespace) -> int:
+    directory = pathlib.Path(arguments.path)
+    if not directory.is_dir():
+        raise FileNotFoundError(
+            f"{directory} is no folder. Give the directory that Disk was given."
+        )
+    found = namespace.leftovers(directory)
+    dead = [run for run in found if run.certain or arguments.force]
+    with Progress("Removing", len(dead), "runs") as progress:
+        for run in dead:
+            namespace.remove(run.path)
+            progress.advance()
+    print(f"Removed {_size(sum(run.nbytes for run in dead))} that {len(dead)} dead run(s) left.")
+    for run in found:
+        if run not in dead:
+            print(
+                f"Kept {run.path} ({_size(run.nbytes)}): its run was "
+                "on another host or could take no "
+                "lock, so it may be alive. If it is not, pass --force."
+            )
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns the exit status."""
+    parser = argparse.ArgumentParser(prog="python -m jaxbuf", description=__doc__.split(": ")[1])
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, run, path, summary in (
+        ("inspect", _inspect, "checkpoint", "print a checkpoint's configuration, size and leaves"),
+        ("verify", _verify, "checkpoint", "check every file of a checkpoint against its checksum"),
+        ("clean", _clean, "directory", "remove the chunks that dead runs left in a Disk directory"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("path", metavar=path)
+        command.set_defaults(run=run)
+    command.add_argument(
+        "--force",
+        action="store_true",
+        help="also those of other hosts, unless they hold their lock",
+    )
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

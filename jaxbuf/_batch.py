@@ -1,0 +1,95 @@
+"""What `sample` returns."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxbuf import _display
+
+
+@struct.dataclass
+class Index:
+    """Names sampled items. A pytree of `[B]` arrays; its fields are private."""
+
+    _stream: Array
+    """-1 where nothing was supplied."""
+    _slot: Array
+    _lap: Array
+
+
+class Transition(NamedTuple):
+    """`batch.data` under `Transitions`: k steps from step t.
+
+    The n-step target is `reward + discount * value(next)`.
+
+    Attributes:
+        first: Step t.
+        next: Row t + k. After a termination it is the closing row, or else the last step.
+        reward: The discounted sum of the k rewards.
+        discount: `gamma ** k`, or 0 after a termination.
+        steps: k, which is n, or fewer at an episode's end.
+    """
+
+    first: Any
+    next: Any
+    reward: Any
+    discount: Array
+    steps: Array
+
+
+@struct.dataclass
+class Batch:
+    """Sampled items. `B` is the batch size or shape, and `L` the length of a slice or episode.
+
+    Attributes:
+        data: `[B, ...]` or `[B, L, ...]`, in the example's structure; zeros where `mask` is false.
+        mask: `[B]` or `[B, L]`. False for padding, and for items the buffer could not supply.
+        terminated: As `mask`: the flag that came with each step.
+        truncated: As `mask`: the flag that came with each step, unless it also terminated.
+        first: As `mask`: an episode's first step.
+        final: As `mask`: a closing row.
+        index: A pytree of `[B]` arrays that names each item, for `update_priorities`, `update`
+            and `sample_future`. It is stale once the item's first row is overwritten.
+        probability: `[B]`: the item's chance in one draw, 0 where nothing was supplied.
+        epoch_end: `[B]`: true on the item that ends an epoch of `WithoutReplacement`.
+    """
+
+    data: Any
+    mask: Array
+    terminated: Array
+    truncated: Array
+    first: Array
+    final: Array
+    index: Index
+    probability: Array
+    epoch_end: Array
+
+    def weights(self, beta: ArrayLike) -> Array:
+        """Importance weights `probability ** -beta`, scaled so that each batch's largest is 1.
+
+        They are 0 where nothing was supplied (Schaul et al. 2016, section 3.4).
+        """
+        supplied = self.probability > 0
+        chance = jnp.where(supplied, self.probability, 1.0)
+        ratio = jnp.min(chance, axis=-1, keepdims=True) / chance
+        return jnp.where(supplied, ratio ** jnp.asarray(beta, np.float32), 0.0)
+
+    def _table(self) -> _display.Table:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return _display.Table("Batch", _display.rows(fields | {"index": _index_stand_in(self)}))
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+
+def _index_stand_in(batch: Batch) -> Any:
+    # One line for the index, whose fields are private.
+    return batch.index._slot if isinstance(batch.index, Index) else batch.index

@@ -1,0 +1,1 @@
+"""Checkpoints, in the format of `docs/format.md`. Only `orbax` imports Orbax."""

@@ -1,0 +1,102 @@
+"""Where a checkpoint's files are: in a directory, or in a dict for `ReplayBuffer.get_state`."""
+
+import abc
+import contextlib
+import os
+import pathlib
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+_COPY_BYTES = 1 << 22
+
+
+class Folder(abc.ABC):
+    """Files by name. A name may contain `/`."""
+
+    @abc.abstractmethod
+    def write(self, name: str, *parts: Any) -> None:
+        """Writes the concatenation of some bytes-like objects."""
+
+    @abc.abstractmethod
+    def read(self, name: str) -> np.ndarray:
+        """A file's bytes. Raises `FileNotFoundError`."""
+
+    @abc.abstractmethod
+    def describe(self, name: str) -> str:
+        """A file's name in an error."""
+
+    def add(self, name: str, source: pathlib.Path) -> None:
+        """Gives `name` the contents of a local file that never changes."""
+        self.write(name, source.read_bytes())
+
+    def local(self, name: str) -> pathlib.Path | None:
+        """A file's path, if it is on a local filesystem."""
+        return None
+
+    def sync(self, name: str) -> None:
+        """Waits until a file would survive a power cut."""
+        if (path := self.local(name)) is not None and os.name == "posix":
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+class Directory(Folder):
+    """Any path that `etils.epath` supports."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._remote = "://" in str(path)
+        self.path = epath.Path(path if self._remote else os.path.abspath(os.path.expanduser(path)))
+
+    def _new(self, name: str) -> epath.Path:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.path / name
+
+    def write(self, name: str, *parts: Any) -> None:
+        with self._new(name).open("wb") as file:
+            for part in parts:
+                file.write(bytes(part) if self._remote else part)
+
+    def read(self, name: str) -> np.ndarray:
+        path = self.local(name)
+        if path is None or not path.stat().st_size:
+            return np.frombuffer((self.path / name).read_bytes(), np.uint8)
+        return np.asarray(np.memmap(path, np.uint8, "r"))
+
+    def describe(self, name: str) -> str:
+        return str(self.path / name)
+
+    def add(self, name: str, source: pathlib.Path) -> None:
+        target = self._new(name)
+        if not self._remote:
+            with contextlib.suppress(OSError):  # Another filesystem, or one without links.
+                os.link(source, target)
+                return
+        with source.open("rb") as original, target.open("wb") as copy:
+            while part := original.read(_COPY_BYTES):
+                copy.write(part)  # type: ignore[arg-type]
+
+    def local(self, name: str) -> pathlib.Path | None:
+        return None if self._remote else pathlib.Path(self.path, name)
+
+
+class InMemory(Folder):
+    """`files` maps each name to its bytes."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self.files = files
+
+    def write(self, name: str, *parts: Any) -> None:
+        self.files[name] = b"".join(parts)
+
+    def read(self, name: str) -> np.ndarray:
+        if name not in self.files:
+            raise FileNotFoundError(name)
+        return np.frombuffer(self.files[name], np.uint8)
+
+    def describe(self, name: str) -> str:
+        return f"{name} in the snapshot"

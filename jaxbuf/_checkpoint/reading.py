@@ -1,0 +1,137 @@
+"""Reads a checkpoint's files. It needs no buffer, and no JAX backend."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbuf._checkpoint import format
+from jaxbuf._checkpoint.folder import Directory, Folder
+from jaxbuf._records import Record, Sealed
+
+
+class File(NamedTuple):
+    """A `.npy` file, and its entry in its shard's index."""
+
+    name: str
+    entry: dict[str, Any]
+
+
+class Checkpoint:
+    """The manifest, and each shard's index and arrays on demand."""
+
+    def __init__(self, folder: Folder) -> None:
+        if isinstance(folder, Directory) and not (folder.path / format.MANIFEST).exists():
+            raise FileNotFoundError(_no_checkpoint(folder))
+        self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
+        self.shards: int = self.manifest["buffer"]["shards"]
+        self.shard_streams: int = (self.manifest["buffer"]["streams"] or 1) // self.shards
+        self._indices: dict[int, dict[str, Any]] = {}
+        self._verified: set[str] = set()
+
+    def index(self, shard: int) -> dict[str, Any]:
+        if shard not in self._indices:
+            name = f"{format.shard_folder(shard)}/index.json"
+            self._indices[shard] = format.read_json(self.folder, name)
+        return self._indices[shard]
+
+    def arrays(self, shard: int) -> dict[str, File]:
+        """The files that hold the bookkeeping."""
+        prefix, entries = format.shard_folder(shard), self.index(shard)["arrays"]
+        return {name: File(f"{prefix}/{name}.npy", entry) for name, entry in entries.items()}
+
+    def array(self, shard: int, name: str) -> np.ndarray:
+        return format.read_array(self.folder, *self.arrays(shard)[name])
+
+    def steps(self, shard: int) -> list[File]:
+        """The files that hold the steps."""
+        prefix = format.shard_folder(shard)
+        return [File(f"{prefix}/{entry['file']}", entry) for entry in self.index(shard)["steps"]]
+
+    def files(self) -> Iterator[File]:
+        for shard in range(self.shards):
+            yield from self.arrays(shard).values()
+            yield from self.steps(shard)
+
+    def body(self, file: File) -> np.ndarray:
+        """A file's bytes after the header. The first call for each file checks its checksum."""
+        body = format.read_body(self.folder, *file, verify=file.name not in self._verified)
+        self._verified.add(file.name)
+        return body
+
+
+def _no_checkpoint(folder: Directory) -> str:
+    if not folder.path.is_dir():
+        return f"There is no checkpoint at {folder.path}: no such folder."
+    patterns = (f"*/{format.MANIFEST}", f"*/*/{format.MANIFEST}")
+    inside = sorted(str(x.parent) for pattern in patterns for x in folder.path.glob(pattern))
+    hint = f"Did you mean {inside[-1]}?" if inside else "Save with jaxbuf.save or jaxbuf.SaveArgs."
+    return f"{folder.path} is no jaxbuf checkpoint: {format.MANIFEST} is missing. {hint}"
+
+
+class StepReader:
+    """The `Source` of the steps of some `streams`, whichever shards they were saved from.
+
+    `saved_as` gives each leaf's position in the manifest.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, streams: range, saved_as: Sequence[int]) -> None:
+        self._checkpoint, self._saved_as = checkpoint, saved_as
+        self._whole_shard = len(streams) == checkpoint.shard_streams
+        self.files: list[File] = []
+        each, tables = checkpoint.shard_streams, []
+        for shard in range(streams[0] // each, streams[-1] // each + 1):
+            table = checkpoint.array(shard, "segments")
+            table["file"] += len(self.files)
+            table["stream"] += shard * each - streams[0]
+            tables.append(table[(table["stream"] >= 0) & (table["stream"] < len(streams))])
+            self.files += checkpoint.steps(shard)
+        self._segments = np.concatenate(tables)
+        self._rows = functools.lru_cache(maxsize=2)(self._rows_of)
+        self._lookup = functools.cache(self._lookup_of)
+
+    def read(self, leaves: Sequence[int], stream: np.ndarray, row: np.ndarray) -> list[np.ndarray]:
+        sizes = [leaf["bytes"] for leaf in self._checkpoint.manifest["leaves"]]
+        results = []
+        for saved in (self._saved_as[i] for i in leaves):
+            out = np.empty((len(row), sizes[saved]), np.uint8)
+            results.append(out)
+            if not out.size:
+                continue
+            table, keys = self._lookup(saved)
+            found = table[np.searchsorted(keys, stream.astype(np.int64) << 32 | row, "right") - 1]
+            place = found["row"] + (row - found["first"])
+            for number in np.unique(found["file"]).tolist():
+                held = self.files[number].entry["leaves"]
+                begin = sum(sizes[i] for i in held[: held.index(saved)])
+                here = found["file"] == number
+                out[here] = self._rows(number)[place[here], begin : begin + sizes[saved]]
+        return results
+
+    def chunks(self, record: Record, block_rows: int) -> list[tuple[Sealed, np.ndarray]]:
+        wanted, found = [self._saved_as[i] for i in record.leaves], []
+        order = np.argsort(self._segments["file"], kind="stable")
+        bounds = np.searchsorted(self._segments["file"][order], np.arange(len(self.files) + 1))
+        for number, file in enumerate(self.files):
+            if not (entry := file.entry)["block_rows"]:
+                continue
+            path = self._checkpoint.folder.local(file.name)
+            same = entry["block_rows"] == block_rows and entry["leaves"] == wanted
+            if path is None or not same or not self._whole_shard:
+                return []
+            self._checkpoint.body(file)
+            segments = self._segments[order[bounds[number] : bounds[number + 1]]]
+            found.append((Sealed(path, entry["rows"], entry["checksum"]), segments))
+        return found
+
+    def _rows_of(self, number: int) -> np.ndarray:
+        file = self.files[number]
+        return self._checkpoint.body(file).reshape(file.entry["rows"], -1)
+
+    def _lookup_of(self, saved: int) -> tuple[np.ndarray, np.ndarray]:
+        """The segments that hold a leaf, sorted by stream and first row, and their keys."""
+        holds = np.array([saved in file.entry["leaves"] for file in self.files])
+        table = self._segments[holds[self._segments["file"]]]
+        keys = table["stream"].astype(np.int64) << 32 | table["first"]
+        return table[np.argsort(keys)], np.sort(keys)

@@ -1,0 +1,101 @@
+"""Holds a state as it is at one moment, and writes it out while training goes on."""
+
+import concurrent.futures
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbuf import _records
+from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint import bookkeeping, format
+from jaxbuf._checkpoint.folder import Folder
+from jaxbuf._records import Piece
+from jaxbuf._state import Parts, State
+
+_WRITERS = 3
+
+
+class Snapshot:
+    """This process's shards of a state.
+
+    It takes at most one copy of the device's arrays, and pins the chunks instead of copying them.
+    On the CPU it only refers to the arrays, which makes the next donating call copy them.
+    """
+
+    def __init__(self, buffer: Buffer, state: State) -> None:
+        programs, parts = buffer._open(state)
+        if isinstance(parts.ring.cursor, jax.core.Tracer):
+            raise TypeError("A state cannot be saved inside jit. Return it, and save it outside.")
+        self._engine = engine = programs.engine
+        self._manifest = {
+            "format": format.VERSION,
+            "buffer": buffer._describe(),
+            "leaves": format.describe_leaves(engine.spec),
+        }
+        self._shards = programs.spread.local_shards(parts)
+        self._pieces = {
+            i: engine.storage.export(x.storage, x.ring) for i, x in self._shards.items()
+        }
+
+    def write(self, folder: Folder) -> None:
+        """Writes the shards, once. The process with shard 0 also writes the manifest."""
+        try:
+            for index, parts in self._shards.items():
+                self._write_shard(folder, index, parts, self._pieces[index])
+            if 0 in self._shards:
+                format.write_json(folder, format.MANIFEST, self._manifest)
+                folder.sync(format.MANIFEST)
+        finally:
+            for pieces in self._pieces.values():
+                for piece in pieces:
+                    piece.release()
+            self._shards, self._pieces = {}, {}
+
+    def _write_shard(self, folder: Folder, index: int, parts: Parts, pieces: list[Piece]) -> None:
+        prefix = format.shard_folder(index)
+
+        def write_steps(number: int) -> dict[str, Any]:
+            return _write_piece(folder, prefix, f"steps-{number:05d}.npy", pieces[number])
+
+        with concurrent.futures.ThreadPoolExecutor(_WRITERS) as pool:
+            steps = list(pool.map(write_steps, range(len(pieces))))
+            kept = bookkeeping.export(self._engine, parts)
+            streams = np.rec.fromarrays(list(kept.streams.values()), names=list(kept.streams))
+            arrays = kept.rows | {"streams": np.asarray(streams), "segments": _segments(pieces)}
+            entries = {
+                name: format.write_array(folder, f"{prefix}/{name}.npy", x.dtype, x.shape, x)
+                for name, x in arrays.items()
+            }
+            size = int(kept.streams["size"].sum())
+            document = {"size": size, "values": kept.shard, "arrays": entries, "steps": steps}
+            format.write_json(folder, f"{prefix}/index.json", document)
+            names = ["index.json", *(f"{name}.npy" for name in arrays), *(x["file"] for x in steps)]
+            list(pool.map(folder.sync, (f"{prefix}/{name}" for name in names)))
+
+
+def _write_piece(folder: Folder, prefix: str, name: str, piece: Piece) -> dict[str, Any]:
+    path, record = f"{prefix}/{name}", piece.record
+    try:
+        if (sealed := piece.sealed()) is not None:
+            folder.add(path, sealed.path)
+            count = sealed.rows
+            size = len(_records.header(record.dtype(), (count,))) + count * record.nbytes
+            entry = {"bytes": size, "checksum": sealed.checksum}
+        else:
+            rows = piece.rows()
+            count = len(rows)
+            entry = format.write_array(folder, path, record.dtype(), (count,), rows)
+    except OSError as error:
+        raise OSError(f"Cannot save {folder.describe(path)}: {error}") from error
+    layout = {"leaves": list(record.leaves), "rows": count, "block_rows": piece.block_rows}
+    return {"file": name, **layout, **entry}
+
+
+def _segments(pieces: list[Piece]) -> np.ndarray:
+    table = np.zeros(sum(len(piece.segments) for piece in pieces), format.SEGMENT)
+    if pieces:
+        table["file"] = np.repeat(np.arange(len(pieces)), [len(x.segments) for x in pieces])
+        for name in _records.SEGMENT.names or ():
+            table[name] = np.concatenate([piece.segments[name] for piece in pieces])
+    return table

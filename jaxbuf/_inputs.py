@@ -1,0 +1,238 @@
+"""Checks what a caller passes in, before any state is donated, and brings it to one type.
+
+Host values are copied: on the CPU, JAX may alias a NumPy array and read it after the call returns.
+"""
+
+import functools
+from collections.abc import Container
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbuf._batch import Index
+from jaxbuf._spec import Leaf, Spec, is_key, path_of, show
+
+Shape = tuple[int, ...]
+
+
+def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
+    """The leaves of a pytree that must have the example's structure."""
+    leaves, tree = jax.tree.flatten(step)
+    if tree == spec.tree:
+        return leaves
+    given = [path_of(keys) for keys, _ in jax.tree.leaves_with_path(step)]
+    expected = [leaf.path for leaf in spec.leaves]
+    problems = [
+        f"{what} {', '.join(repr(show(path)) for path in paths[:8])}"
+        for what, paths in (
+            ("lacks", [path for path in expected if path not in given]),
+            ("has the unexpected", [path for path in given if path not in expected]),
+        )
+        if paths
+    ]
+    problem = " and ".join(problems) or f"is {tree}, but the example was {spec.tree}"
+    raise ValueError(
+        f"`{argument}` {problem}. Give it the structure of the "
+        "example passed to init, whose leaves "
+        f"are: {spec.names()}. A list counts as structure; make it an array."
+    )
+
+
+def subtree(spec: Spec, tree: Any, leading: Shape, argument: str, hint: str) -> dict[int, Any]:
+    """Some leaves of a step, checked, by their position."""
+    positions, found = {leaf.path: i for i, leaf in enumerate(spec.leaves)}, {}
+    for keys, value in jax.tree.leaves_with_path(tree):
+        if (i := positions.get(path_of(keys))) is None:
+            what = f"the leaf '{show(path_of(keys))}'" if keys else "a bare array"
+            raise ValueError(
+                f"`{argument}` has {what}, which the example lacks. "
+                "Give a part of a step, nested as "
+                f"in the example, whose leaves are: {spec.names()}."
+            )
+        found[i] = conform(spec.leaves[i], value, leading, argument, hint)
+    return found
+
+
+def conform(leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str) -> Any:
+    """`value` as an array of the leaf's dtype. It must have the shape `leading + leaf.shape`."""
+    array, weak = _as_array(value, argument, leaf)
+    if array.shape != leading + leaf.shape:
+        raise ValueError(
+            f"`{argument}` leaf '{show(leaf.path)}' has shape {array.shape}, but "
+            f"{leading + leaf.shape} was expected: {hint}, and in the example it is {leaf.shape}."
+        )
+    on_host = isinstance(array, np.ndarray)
+    if array.dtype == leaf.dtype and not weak:
+        return array.copy() if on_host else array
+    dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
+    if not _fits(dtype, leaf.dtype, weak):
+        raise TypeError(
+            f"`{argument}` leaf '{show(leaf.path)}' is {array.dtype}, but the buffer stores "
+            f"{leaf.dtype}, and that cast could change a value. Cast it yourself with .astype, or "
+            f"give the example passed to init the dtype {dtype}."
+        )
+    if not on_host:
+        return lax.convert_element_type(array, leaf.dtype)
+    cast = array.astype(leaf.dtype)
+    if array.dtype.kind in "iu" and leaf.dtype.kind in "iu" and (cast != array).any():
+        raise ValueError(
+            f"`{argument}` leaf '{show(leaf.path)}' holds "
+            f"{array[cast != array].flat[0]}, which does "
+            f"not fit the buffer's {leaf.dtype}. Give the example passed to init a wider dtype."
+        )
+    return cast
+
+
+def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any, bool]:
+    """A JAX or NumPy array, and whether it is weakly typed, as Python scalars are."""
+    if isinstance(value, np.ndarray | np.generic):
+        array, weak = np.asarray(value), False
+    elif isinstance(value, Array):
+        return value, getattr(value, "weak_type", False)
+    else:
+        array, weak = np.asarray(value), isinstance(value, int | float | complex)
+    if array.dtype.kind in "OSUMm" or array.dtype.names:
+        where = f" leaf '{show(leaf.path)}'" if leaf else ""
+        raise TypeError(f"`{argument}`{where} must be an array of numbers; got {value!r:.80}.")
+    return array, weak
+
+
+def _kind(dtype: np.dtype) -> int:
+    kinds = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+
+@functools.cache
+def _fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
+    """Whether every `source` value is a `target` value. A weak type need only be of no higher kind."""
+    if source == target or is_key(source) or is_key(target):
+        return source == target
+    if _kind(source) > _kind(target):
+        return False
+    if weak or source == np.bool_:
+        return True
+    if _kind(source) == 1:
+        have = jnp.iinfo(source)
+        if _kind(target) == 1:
+            return jnp.iinfo(target).min <= have.min and have.max <= jnp.iinfo(target).max
+        return have.max <= min(2 ** (jnp.finfo(target).nmant + 1), float(jnp.finfo(target).max))
+    narrow, wide = jnp.finfo(source), jnp.finfo(target)
+    return (
+        narrow.nmant <= wide.nmant
+        and narrow.nexp <= wide.nexp
+        and narrow.bits < wide.bits + (_kind(target) == 3)
+    )
+
+
+def flag(value: Any, shapes: tuple[Shape, ...], argument: str, hint: str) -> Any:
+    """A flag or mask of one of `shapes`, or None. A Python bool stands for all of the first."""
+    if value is None:
+        return None
+    if isinstance(value, bool):
+        return np.full(shapes[0], value)
+    array, _ = _as_array(value, argument)
+    if array.shape not in shapes:
+        raise ValueError(
+            f"`{argument}` has shape {array.shape}, but {shapes[0]} was expected: {hint}."
+        )
+    if isinstance(array, Array):
+        return array if array.dtype == np.bool_ else array.astype(bool)
+    if array.dtype != np.bool_ and not ((array == 0) | (array == 1)).all():
+        raise ValueError(f"`{argument}` must hold bools, or 0s and 1s; got {array!r:.80}.")
+    return array.astype(bool)
+
+
+def key(value: Any) -> Any:
+    """One typed or legacy PRNG key."""
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    if dtype is not None and (
+        shape == () if is_key(dtype) else dtype == np.uint32 and shape in ((2,), (4,))
+    ):
+        return value.copy() if isinstance(value, np.ndarray) else value
+    came = repr(value) if dtype is None else f"{dtype} of shape {shape}"
+    raise TypeError(f"`key` must be one PRNG key, such as jax.random.key(0); got {came:.80}.")
+
+
+def gamma(value: Any) -> Any:
+    """A discount as a float32 scalar, or None."""
+    if value is None:
+        return None
+    array, _ = _as_array(value, "gamma")
+    if array.shape or (isinstance(array, np.ndarray) and not 0 <= array <= 1):
+        raise ValueError(f"`gamma` must be one number from 0 to 1; got {value!r:.80}.")
+    return array.astype(np.float32)
+
+
+def index(value: Any) -> Index:
+    """A batch's index, perhaps sliced or reshaped."""
+    if not isinstance(value, Index):
+        raise TypeError(
+            f"`index` must be a batch's index, `batch.index`; got {type(value).__name__}. Slice it "
+            "with jax.tree.map."
+        )
+    return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), value)
+
+
+def priorities(value: Any, shape: Shape) -> Any:
+    """One real number per item."""
+    array, _ = _as_array(value, "priorities")
+    if array.shape != shape:
+        raise ValueError(
+            f"`priorities` has shape {array.shape}, but the index has {shape}. Give one number per "
+            "item; for slices, reduce over the time axis first."
+        )
+    if is_key(array.dtype) or _kind(array.dtype) == 3:
+        raise TypeError(f"`priorities` must be real numbers; got {array.dtype}.")
+    return array.astype(np.float32)
+
+
+def axes_hint(streams: int | None, timed: bool) -> str:
+    """What the leading axes of steps are, for an error."""
+    if streams is None:
+        if timed:
+            return "extend takes [T, ...] with one T throughout"
+        return "add takes one step (extend takes many, and streams= adds a stream axis)"
+    if timed:
+        return (
+            f"extend takes [T, {streams}, ...], time first and then streams, with one T throughout"
+        )
+    return f"add takes [{streams}, ...], one step per stream (extend takes many)"
+
+
+def length(spec: Spec, leaves: list[Any]) -> int:
+    """The size of the time axis of several steps."""
+    if not (shape := np.shape(leaves[0])):
+        raise ValueError(
+            f"`steps` leaf '{show(spec.leaves[0].path)}' is a "
+            "scalar, but extend takes a leading time "
+            "axis. Use add for one step."
+        )
+    return shape[0]
+
+
+def writable(
+    spec: Spec,
+    fields: Any,
+    leading: Shape,
+    hint: str,
+    stacked: Container[int],
+    fixed: Container[int],
+) -> dict[int, Any]:
+    """The `fields` of an update, which may be neither `stacked` nor `fixed`."""
+    paths = {path_of(keys) for keys, _ in jax.tree.leaves_with_path(fields)}
+    for i, leaf in enumerate(spec.leaves):
+        if leaf.path in paths and i in stacked:
+            raise ValueError(
+                f"update cannot write '{show(leaf.path)}': it is stacked, so each of its frames "
+                "belongs to several steps. Store what you write back in a leaf of its own."
+            )
+        if leaf.path in paths and i in fixed:
+            name = leaf.path[0] if len(leaf.path) == 1 else leaf.path
+            raise ValueError(
+                f"update cannot write '{show(leaf.path)}': it moves to sealed chunks, which never "
+                f"change. Keep it on the device by giving the storage resident=[{name!r}]."
+            )
+    return subtree(spec, fields, leading, "fields", hint)

@@ -1,0 +1,123 @@
+"""How a buffer is laid over a mesh of devices."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxbuf._peers import Peers
+from jaxbuf._state import Parts
+from jaxbuf._storage.base import HANDLE
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """Splits streams and batches over some axes of a mesh. Without a mesh it does nothing."""
+
+    mesh: Any = None
+    peers: Peers = dataclasses.field(default_factory=Peers)
+
+    @classmethod
+    def of(cls, sharding: Any) -> "Spread":
+        if sharding is None:
+            return cls()
+        spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) else ()
+        if not spec or not isinstance(spec[0], str | tuple) or any(spec[1:]):
+            raise (ValueError if isinstance(sharding, NamedSharding) else TypeError)(
+                "sharding must name the mesh axis that splits the streams, as in "
+                f"NamedSharding(mesh, PartitionSpec('data')); got {sharding!r}."
+            )
+        axes = (spec[0],) if isinstance(spec[0], str) else spec[0]
+        return cls(sharding.mesh, Peers(axes, math.prod(sharding.mesh.shape[x] for x in axes)))
+
+    @property
+    def replicas(self) -> int:
+        """How many devices hold each shard."""
+        return 1 if self.mesh is None else self.mesh.size // self.peers.count
+
+    def split(self, axis: int = 0) -> P:
+        """For arrays whose `axis` is split."""
+        return P(*[None] * axis, self.peers.axes or None)
+
+    def of_parts(self, parts: Parts) -> Parts:
+        """The partition specs of a state."""
+        storage = dict.fromkeys(parts.storage, self.split())
+        if HANDLE in storage and self.mesh is not None:
+            others = (name for name in self.mesh.axis_names if name not in self.peers.axes)
+            storage[HANDLE] = P((*self.peers.axes, *others))
+        return Parts(*[self.split()] * len(parts))._replace(storage=storage)  # type: ignore[arg-type]
+
+    def run(self, function: Callable[..., Any], *arguments: tuple[Any, Any], out: Any) -> Any:
+        """`function` on each shard. Each argument is a value and its partition specs."""
+        values = tuple(value for value, _ in arguments)
+        if self.mesh is None:
+            return function(*values)
+        specs = tuple(spec for _, spec in arguments)
+        if AxisType.Explicit in self.mesh.axis_types:
+            values = jax.tree.map(self._reshard, specs, values, is_leaf=lambda x: isinstance(x, P))
+        on_shards = jax.shard_map(
+            function, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False
+        )
+        return on_shards(*values)
+
+    def local_shards(self, parts: Parts) -> dict[int, Parts]:
+        """The shards that are this process's to save, as NumPy arrays, by their number."""
+        if self.mesh is None:
+            return {0: jax.tree.map(np.asarray, parts)}
+        parts, numbers = jax.device_put(parts, self._shardings(parts)), self._numbers()
+
+        def on(device: Any) -> Parts:
+            return jax.tree.map(
+                lambda x: next(
+                    np.asarray(s.data) for s in x.addressable_shards if s.device == device
+                ),
+                parts,
+            )
+
+        shards = parts.ring.cursor.addressable_shards
+        return {numbers[x.device]: on(x.device) for x in shards if x.replica_id == 0}
+
+    def assemble(self, load: Callable[[int], Parts]) -> Parts:
+        """A state from the NumPy arrays of each shard, loaded one device at a time."""
+        if self.mesh is None:
+            return jax.device_put(load(0))
+        shards = [
+            jax.device_put(load(number), device) for device, number in self._numbers().items()
+        ]
+
+        def join(sharding: NamedSharding, *arrays: jax.Array) -> jax.Array:
+            copies = math.prod(self.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[0]))
+            shape = (len(arrays[0]) * copies, *arrays[0].shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, sharding, list(arrays))
+
+        return jax.tree.map(join, self._shardings(shards[0]), *shards)
+
+    def _numbers(self) -> dict[Any, int]:
+        """The shard on each of this process's devices."""
+        places = NamedSharding(self.mesh, self.split()).addressable_devices_indices_map(
+            (self.peers.count,)
+        )
+        return {device: (index and index[0].start) or 0 for device, index in places.items()}
+
+    def _shardings(self, parts: Parts) -> Parts:
+        def for_leaves(spec: P, tree: Any) -> Any:
+            return jax.tree.map(lambda _: NamedSharding(self.mesh, spec), tree)
+
+        return jax.tree.map(
+            for_leaves, self.of_parts(parts), parts, is_leaf=lambda x: isinstance(x, P)
+        )
+
+    def _reshard(self, spec: P, tree: Any) -> Any:
+        """Along explicit axes `shard_map` takes no argument that is laid out differently."""
+
+        def explicit(names: Any) -> tuple[str, ...] | None:
+            names = (names,) if isinstance(names, str) else names or ()
+            return tuple(name for name in names if name in self.mesh.explicit_axes) or None
+
+        sharding = NamedSharding(self.mesh, P(*map(explicit, spec)))
+        return jax.tree.map(lambda x: jax.sharding.reshard(x, sharding), tree)

@@ -1,0 +1,119 @@
+"""Rows as bytes: the records in a chunk's `.npy` file, and the files of a checkpoint."""
+
+import dataclasses
+import io
+import pathlib
+import zlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxbuf._spec import Leaf, Spec, is_key, show
+
+FILE_BYTES = 1 << 25
+"""The size that chunks and a checkpoint's other files aim for."""
+_NUMPY_HEADER_LIMIT = 9000
+_PAGE = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """Some leaves of one row, one after the other with no padding."""
+
+    spec: Spec
+    leaves: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.spec.leaves[i].nbytes for i in self.leaves)
+
+    def offset(self, leaf: int) -> int:
+        """The byte at which a leaf begins."""
+        return sum(self.spec.leaves[i].nbytes for i in self.leaves[: self.leaves.index(leaf)])
+
+    def dtype(self) -> np.dtype:
+        """One named field per leaf; or plain bytes, where `numpy.load` would refuse the names."""
+        fields = [_field(self.spec.leaves[i]) for i in self.leaves]
+        names = [name for name, _, _ in fields]
+        if len(set(names)) == len(names) and len(ascii(fields)) < _NUMPY_HEADER_LIMIT:
+            return np.dtype(fields)
+        return np.dtype((np.void, self.nbytes))
+
+
+def _field(leaf: Leaf) -> tuple[str, str, tuple[int, ...]]:
+    name = show(leaf.path).encode("ascii", "backslashreplace").decode()
+    if is_key(leaf.dtype):
+        return name, leaf.word.str, (*leaf.shape, leaf.dtype.itemsize // 4)
+    known_to_numpy = leaf.dtype.type.__module__ == "numpy"
+    return name, (leaf.dtype if known_to_numpy else leaf.word).str, leaf.shape
+
+
+def header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    """What precedes an array's bytes in its `.npy` file."""
+    description = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False}
+    text = io.BytesIO()
+    np.lib.format.write_array_header_1_0(text, description | {"shape": shape})
+    return text.getvalue()
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A flat uint8 view of a contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def checksum(head: bytes, body: np.ndarray) -> int:
+    """The checksum of a `.npy` file with this header and these flat bytes.
+
+    It is the CRC-32 of the header, the 64-bit sum of each whole 4 KiB page, and the remaining
+    bytes. Summing first makes it as fast as memory, where a plain CRC would slow sealing down.
+    """
+    whole = len(body) - len(body) % _PAGE
+    sums = body[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1, dtype="<u8")
+    return zlib.crc32(body[whole:].data, zlib.crc32(sums.data, zlib.crc32(head)))
+
+
+SEGMENT = np.dtype([("stream", "<i4"), ("first", "<i4"), ("count", "<i4"), ("row", "<i4")])
+"""`count` rows of a file from `row` on are those of `stream` from `first` on. A stream's oldest
+stored row is number 0."""
+
+
+def segments(**columns: np.ndarray) -> np.ndarray:
+    """A `SEGMENT` array from its columns, without the empty segments."""
+    table = np.empty(len(columns["count"]), SEGMENT)
+    for name, values in columns.items():
+        table[name] = values
+    return table[table["count"] > 0]
+
+
+class Sealed(NamedTuple):
+    """A `.npy` file that will never change, and so can be linked."""
+
+    path: pathlib.Path
+    rows: int
+    checksum: int
+
+
+@dataclasses.dataclass
+class Piece:
+    """One file's worth of steps on their way into a checkpoint."""
+
+    record: Record
+    segments: np.ndarray
+    rows: Callable[[], np.ndarray]
+    """Gives the `[rows, record.nbytes]` bytes."""
+    sealed: Callable[[], Sealed | None] = lambda: None
+    block_rows: int = 0
+    """For a chunk, the rows in each of its blocks."""
+    release: Callable[[], object] = lambda: None
+    """Ends the checkpoint's need for it."""
+
+
+class Source(Protocol):
+    """One shard's steps in a checkpoint. Streams are numbered within the shard."""
+
+    def read(self, leaves: Sequence[int], stream: np.ndarray, row: np.ndarray) -> list[np.ndarray]:
+        """The `[N, leaf.nbytes]` bytes of each leaf at `[N]` rows."""
+
+    def chunks(self, record: Record, block_rows: int) -> list[tuple[Sealed, np.ndarray]]:
+        """The verified chunk files with their segments, if they have this form; else none."""

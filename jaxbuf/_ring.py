@@ -1,0 +1,218 @@
+"""Each stream's timeline: where its rows are, and which episode each belongs to.
+
+A row has three names. Its *slot* is its place in the ring. Its *age* counts back from the cursor:
+the newest row has age 1 and the oldest age `size`. A row that is being written has an *offset*
+from the old cursor. No counter grows without limit, so a stream can run for 2^32 laps in int32.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from jaxbuf import _xla
+
+# A row's mark is a uint16: four flags, and above them its episode's number modulo 4096.
+TERMINATED, TRUNCATED, FIRST, LAST = 1, 2, 4, 8
+EPISODE_SHIFT = 4
+EPISODE_NUMBERS = 1 << 12
+
+LONG_EPISODE = 1 << 29
+"""An open episode's row count is exact up to here, and beyond it only modulo the stride."""
+
+
+def has(marks: Array, flags: int) -> Array:
+    """Whether each mark has any of `flags`."""
+    return marks & flags != 0
+
+
+def is_closing(marks: Array) -> Array:
+    """Whether each mark is a closing row's: the last of its episode, but no step that ended it."""
+    return marks & (TERMINATED | TRUNCATED | LAST) == LAST
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """`streams` rings of `rows` rows each, in one flat array."""
+
+    streams: int
+    rows: int
+    time_major: bool = True
+    """Whether neighbours in memory are streams, which suits `add`, or times, which suits slices."""
+
+    @property
+    def capacity(self) -> int:
+        return self.streams * self.rows
+
+    def address(self, stream: Array, slot: Array) -> Array:
+        """A row's place in the flat array."""
+        return slot * self.streams + stream if self.time_major else stream * self.rows + slot
+
+    def forward(self, slot: Array, by: Array | int) -> Array:
+        """The slot `by` rows later, for `by` from 0 to `rows`."""
+        return self.back(slot, self.rows - by)
+
+    def back(self, slot: Array, by: Array | int) -> Array:
+        """The slot `by` rows earlier, for `by` from 0 to `rows`."""
+        moved = slot - by
+        return jnp.where(moved < 0, moved + self.rows, moved)
+
+    def age(self, cursor: Array, slot: Array) -> Array:
+        """From 1 to `rows`."""
+        return self.back(cursor, slot + 1) + 1
+
+
+class Rows(NamedTuple):
+    """Some rows, as arrays of one shape. Those that `mask` excludes are not touched."""
+
+    stream: Array
+    slot: Array
+    mask: Array | None
+
+
+@struct.dataclass
+class Ring:
+    """The timelines. All but `marks` are `[streams]`."""
+
+    cursor: Array
+    lap: Array
+    size: Array
+    open_rows: Array
+    """The rows of the episode that is still running."""
+    episode: Array
+    marks: Array
+
+    @classmethod
+    def empty(cls, geometry: Geometry) -> "Ring":
+        count = jnp.zeros(geometry.streams, np.int32)
+        marks = jnp.zeros(geometry.capacity, np.uint16)
+        return cls(count, count.astype(np.uint32), count, count, count, marks)
+
+    def replace(self, **fields: Array) -> "Ring":  # Declared for type checkers; flax supplies it.
+        return dataclasses.replace(self, **fields)
+
+    def after(self, done: Array) -> "Ring":
+        """The same ring, with all later writes ordered after the fence that gave `done`."""
+        return self.replace(cursor=self.cursor + done)
+
+    def lap_of(self, stream: Array, slot: Array) -> Array:
+        """The lap in which a slot was last written."""
+        behind = slot >= _xla.take(self.cursor, stream)
+        return _xla.take(self.lap, stream) - behind.astype(np.uint32)
+
+
+class Flags(NamedTuple):
+    """What came with `[T, streams]` steps. A `mask` of None means that all of them count."""
+
+    terminated: Array
+    truncated: Array
+    mask: Array | None
+    closes: bool
+    """Whether a closing row follows each step that ends an episode."""
+
+
+class Placement(NamedTuple):
+    """Where `[T, streams]` steps go, as offsets from the old cursor."""
+
+    offset: Array
+    rows: Array
+    """0 for a masked step, 2 for one with a closing row, else 1."""
+    begin: Array
+    """The offset of the first row of the step's episode."""
+    ended: Array
+    terminated: Array
+    closes: bool
+    count: Array
+    """`[streams]`: all rows written."""
+    open_begin: Array
+    """`[streams]`: `begin` of the episode that is open afterwards."""
+    limit: int
+    """The most that `count` can be."""
+
+
+def append(
+    geometry: Geometry, ring: Ring, flags: Flags, stride: int
+) -> tuple[Ring, Placement, list[Rows]]:
+    """Moves the cursors over new steps and writes their marks.
+
+    Also returns the rows of the steps and, if `flags.closes`, those of the closing rows. At most
+    `geometry.rows` rows per stream may be written at once.
+    """
+    shape = flags.terminated.shape
+    live = jnp.ones(shape, bool) if flags.mask is None else flags.mask
+    terminated = flags.terminated & live
+    ended = terminated | (flags.truncated & live)
+    rows = live.astype(np.int32) + (ended.astype(np.int32) if flags.closes else 0)
+    if flags.mask is None and not flags.closes:
+        offset = lax.broadcasted_iota(np.int32, shape, 0)
+    else:
+        offset = _xla.sum_before(rows)
+    count = offset[-1] + rows[-1]
+
+    # An episode begins where the latest one before it ended.
+    ends = jnp.where(ended, offset + rows, -ring.open_rows[None])
+    ends = ends if len(ends) == 1 else lax.cummax(ends)
+    begin = jnp.concatenate([-ring.open_rows[None], ends[:-1]])
+    episode = ring.episode[None] + _xla.sum_before(ended)
+    placement = Placement(
+        offset, rows, begin, ended, terminated, flags.closes, count, ends[-1],
+        limit=shape[0] * (1 + flags.closes),
+    )  # fmt: skip
+
+    def flag(where: Array, bits: int) -> Array:
+        return where.astype(np.int32) * bits
+
+    number = episode << EPISODE_SHIFT
+    mark = number | flag(offset == begin, FIRST) | flag(terminated, TERMINATED)
+    mark |= flag(ended & ~terminated, TRUNCATED) | flag(ended, 0 if flags.closes else LAST)
+    stream = lax.broadcasted_iota(np.int32, shape, 1)
+    slot = geometry.forward(ring.cursor[None], offset)
+    written = [Rows(stream, slot, flags.mask)]
+    if flags.closes:
+        written.append(Rows(stream, geometry.forward(slot, 1), ended))
+    marks = ring.marks
+    for at, values in zip(written, (mark, number | LAST), strict=False):
+        marks = _xla.put(
+            marks, geometry.address(stream, at.slot), values.astype(np.uint16), at.mask
+        )
+
+    open_rows = count - ends[-1]
+    shortened = open_rows - LONG_EPISODE // stride * stride
+    ring = Ring(
+        cursor=geometry.forward(ring.cursor, count),
+        lap=ring.lap + (count >= geometry.rows - ring.cursor).astype(np.uint32),
+        size=jnp.minimum(ring.size, geometry.rows - count) + count,
+        open_rows=jnp.where(open_rows > 2 * LONG_EPISODE, shortened, open_rows),
+        episode=(episode[-1] + ended[-1].astype(np.int32)) & (EPISODE_NUMBERS - 1),
+        marks=marks,
+    )
+    return ring, placement, written
+
+
+def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placement]:
+    """Ends the open episodes of the streams in `mask` at their newest row."""
+    ended = mask & (ring.open_rows > 0)
+    mark = ring.episode << EPISODE_SHIFT | TRUNCATED | LAST
+    mark = jnp.where(ring.open_rows == 1, mark | FIRST, mark).astype(np.uint16)
+    newest = geometry.address(_xla.iota(geometry.streams), geometry.back(ring.cursor, 1))
+    open_rows = jnp.where(ended, 0, ring.open_rows)
+    none = jnp.zeros_like(ring.cursor)
+    # To the views this is one step that takes no rows.
+    placement = Placement(
+        none[None], none[None], -ring.open_rows[None], ended[None], jnp.zeros_like(ended)[None],
+        closes=False, count=none, open_begin=-open_rows, limit=0,
+    )  # fmt: skip
+    ring = ring.replace(
+        open_rows=open_rows,
+        episode=(ring.episode + ended.astype(np.int32)) & (EPISODE_NUMBERS - 1),
+        marks=_xla.put(ring.marks, newest, mark, ended),
+    )
+    return ring, placement
+
+
+def read_marks(geometry: Geometry, ring: Ring, stream: Array, slot: Array) -> Array:
+    """The marks at some slots. Call it inside a fence."""
+    return _xla.take(ring.marks, geometry.address(stream, slot))

@@ -1,0 +1,1 @@
+"""Samplers: which starts are drawn. `base.Sampler` is the protocol."""

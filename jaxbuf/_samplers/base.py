@@ -1,0 +1,158 @@
+"""The protocol of a sampler, and the pieces that several samplers share."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbuf import _xla
+from jaxbuf._items import Change, Items
+from jaxbuf._peers import Peers
+from jaxbuf._random import Seed
+from jaxbuf._ring import Geometry, Rows
+
+Arrays = dict[str, Any]
+"""A sampler's state. Each array has a leading axis of streams, of rows, or of 1."""
+
+
+class Context(NamedTuple):
+    """What a sampler knows of the buffer that it serves."""
+
+    geometry: Geometry
+    peers: Peers
+    spacing: int
+    """Starts this many ranks apart give items that do not overlap."""
+
+
+class Request(NamedTuple):
+    """`shape[0]` batches of `shape[1]` items each."""
+
+    seed: Seed
+    shape: tuple[int, int]
+    online: bool = True
+    skip: Array | None = None
+    """`[shape[0], 1]`: how many rows at the front of each batch the caller will discard."""
+
+
+class Draw(NamedTuple):
+    """Drawn starts, as arrays of the request's shape. Only `valid` ones need be meaningful."""
+
+    stream: Array
+    slot: Array
+    valid: Array
+    probability: Array
+    epoch_end: Array
+
+
+class Saved(NamedTuple):
+    """A sampler's state in a checkpoint, on the host, independent of any layout."""
+
+    rows: dict[str, np.ndarray]
+    """`[streams, rows]`, by slot."""
+    streams: dict[str, np.ndarray]
+    shard: dict[str, Any]
+    """Numbers that belong to the shard as a whole."""
+
+
+class Sampler(abc.ABC):
+    """The defaults describe a sampler with no state."""
+
+    @property
+    def _by_episode(self) -> bool:
+        """Whether it calls `Change.opens`, and so needs the flags."""
+        return False
+
+    @property
+    def _prioritized(self) -> bool:
+        return False
+
+    def _empty(self, context: Context) -> Arrays:
+        return {}
+
+    def _cleared(self, context: Context, state: Arrays, cursor: Array) -> Arrays:
+        """The empty state. Writes to large arrays must depend on `cursor`."""
+        return _xla.vary(self._empty(context), like=cursor)
+
+    def _observe(self, context: Context, state: Arrays, change: Change) -> tuple[Arrays, Array]:
+        """The state after a write, and a fence's `done` for what it read."""
+        return state, jnp.int32(0)
+
+    @abc.abstractmethod
+    def _draw(
+        self, context: Context, state: Arrays, items: Items, request: Request
+    ) -> tuple[Arrays, Draw]:
+        """The entries of the state that change, all of them small, and the starts.
+
+        It is called inside a fence.
+        """
+
+    def _prioritize(
+        self, context: Context, state: Arrays, at: Rows, priorities: Array
+    ) -> tuple[Arrays, Array]:
+        """If `_prioritized`: the state with new priorities at live rows, and a fence's `done`."""
+        raise NotImplementedError
+
+    def _available(self, context: Context, state: Arrays, count: Array) -> Array:
+        """`[streams]`: how many of the `count` valid items can be drawn."""
+        return count
+
+    def _stats(self, context: Context, state: Arrays, count: Array) -> dict[str, Array]:
+        """Scalars over all shards."""
+        return {}
+
+    def _export(self, context: Context, state: Arrays) -> Saved:
+        return Saved({}, {}, {})
+
+    def _load(self, context: Context, saved: Saved, opens: np.ndarray) -> Arrays:
+        """On the host. `opens` is `[streams, rows]` by rank: the starts of a new episode."""
+        return {}
+
+    def _reshard(self, shards: list[dict[str, Any]], index: int) -> dict[str, Any]:
+        """`Saved.shard` for one of a different number of shards."""
+        return {}
+
+    @abc.abstractmethod
+    def _describe(self) -> dict[str, Any]:
+        """The type and the arguments, as JSON values."""
+
+
+def locate(count: Array, position: Array, often_level: bool = False) -> tuple[Array, Array]:
+    """The stream and the rank at each `position` in the concatenation of `count` ranks each."""
+    if len(count) == 1:
+        return jnp.zeros_like(position), position
+
+    def level() -> tuple[Array, Array]:
+        stream = _xla.quotient(position, jnp.maximum(count[0], 1))
+        return stream, position - stream * count[0]
+
+    def search() -> tuple[Array, Array]:
+        begins = _xla.sum_before(count)
+        stream = jnp.searchsorted(begins, position, side="right").astype(np.int32) - 1
+        return stream, position - _xla.take(begins, stream)
+
+    if not often_level:
+        return search()
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(_xla.everywhere(jnp.all(count == count[0])), level, search),
+        default=search,
+    )
+
+
+def in_turn(
+    draw: Callable[[Arrays, Seed], tuple[Arrays, Any]], state: Arrays, request: Request
+) -> tuple[Arrays, Any]:
+    """Calls `draw` once per batch of the request, and stacks its results."""
+    if request.shape[0] == 1:
+        state, drawn = draw(state, request.seed)
+        return state, jax.tree.map(lambda x: x[None], drawn)
+    batches = _xla.iota(request.shape[0])
+    return lax.scan(lambda state, i: draw(state, request.seed.fold(i)), state, batches)
+
+
+def one_in(count: Array) -> Array:
+    """`1 / count` as float32, and 1 for a count of 0."""
+    return 1 / jnp.maximum(count, 1).astype(np.float32)

@@ -1,0 +1,99 @@
+"""The protocol of a storage."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxbuf._records import Piece, Source
+from jaxbuf._ring import Geometry, Ring, Rows
+from jaxbuf._spec import Leaves, Spec
+
+Arrays = dict[str, Any]
+"""A storage's part of the state."""
+HANDLE = "handle"
+"""The entry of `Arrays` that names host resources. Even replicas of a shard each have their own."""
+
+
+class Memory(NamedTuple):
+    """The bytes that a full buffer takes, over all its devices and processes."""
+
+    device: int
+    host: int
+    disk: int
+
+
+class Storage(abc.ABC):
+    """Where steps live."""
+
+    @abc.abstractmethod
+    def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> "Bound":
+        """The storage for one of `shards` shards, for steps of one structure."""
+
+    def _fixed(self, spec: Spec) -> frozenset[int]:
+        """The leaves that cannot be overwritten."""
+        return frozenset()
+
+    def _prepare(self) -> None:
+        """Raises now what `init` would otherwise raise from inside a compiled program."""
+        return
+
+    @abc.abstractmethod
+    def _describe(self) -> dict[str, Any]:
+        """The type and the arguments that decide the state's layout, as JSON values."""
+
+
+class Bound(abc.ABC):
+    """Writes and gathers the words of rows. It knows nothing of episodes or items."""
+
+    max_rows: int
+    """The most rows per stream that one `write` may take."""
+
+    @abc.abstractmethod
+    def empty(self) -> Arrays: ...
+
+    @abc.abstractmethod
+    def write(
+        self, state: Arrays, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
+    ) -> tuple[Arrays, Array]:
+        """Appends `count` rows per stream at `ring`'s cursors. Also returns a fence's `done`.
+
+        Each write has `[T, streams]` rows and all the leaves, as `[T * streams, words]`.
+        """
+
+    @abc.abstractmethod
+    def gather(
+        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
+    ) -> list[Leaves]:
+        """Some leaves at some rows, with zeros in masked rows. It is called inside a fence."""
+
+    @abc.abstractmethod
+    def overwrite(self, state: Arrays, rows: Rows, leaves: Leaves) -> Arrays:
+        """Replaces some leaves at `[N]` distinct rows."""
+
+    def cleared(self, state: Arrays, ring: Ring) -> Arrays:
+        """After the last row has gone."""
+        return state
+
+    @abc.abstractmethod
+    def tiers(self, state: Arrays, ring: Ring) -> dict[str, Array]:
+        """`[streams]`: the rows in each tier."""
+
+    def memory(self) -> Memory:
+        """The bytes outside the state."""
+        return Memory(0, 0, 0)
+
+    # The rest run on the host, on NumPy arrays.
+
+    def close(self, state: Arrays) -> None:
+        """Frees what the state's `HANDLE` names."""
+        return
+
+    @abc.abstractmethod
+    def export(self, state: Arrays, ring: Ring) -> list[Piece]:
+        """Every stored row, as it is now, whatever is written later."""
+
+    @abc.abstractmethod
+    def load(self, source: Source, ring: Ring) -> Arrays:
+        """The state that holds the rows of `source`."""

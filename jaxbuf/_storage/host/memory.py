@@ -1,0 +1,128 @@
+"""Reads rows by their addresses, so that a batch from hundreds of chunks is one NumPy call.
+
+Callers keep every address alive and mapped for the duration of the call.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import pathlib
+import sys
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+
+_WIDE_ROW = 1 << 14
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def _view(address: int, owner: object = None, **layout: Any) -> np.ndarray:
+    interface = {"version": 3, "data": (address, True), **layout}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+@functools.cache
+def _everything(width: int) -> np.ndarray:
+    """An array whose element `a - 1` is the `width` bytes at address `a`. Only ever index it."""
+    return _view(1, typestr=f"|V{width}", shape=(sys.maxsize // width,), strides=(1,))
+
+
+def gather(out: np.ndarray, rows: np.ndarray, addresses: np.ndarray) -> None:
+    """Copies the bytes at each address into that row of the contiguous `[N, words]` `out`."""
+    width = out.shape[1] * out.itemsize
+    if width >= _WIDE_ROW:  # A call per row is cheaper than the second copy below.
+        targets = address_of(out) + rows * width
+        for target, address in zip(targets.tolist(), addresses.tolist(), strict=True):
+            ctypes.memmove(target, address, width)
+    else:
+        out.view(f"V{width}")[:, 0][rows] = _everything(width)[addresses - 1]
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc, pointer, size, number = (
+        ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int,
+    )  # fmt: skip
+    libc.mmap.argtypes = [pointer, size, number, number, number, ctypes.c_int64]
+    libc.mmap.restype = pointer
+    libc.munmap.argtypes = [pointer, size]
+    libc.madvise.argtypes = [pointer, size, number]
+    libc.mincore.argtypes = [pointer, size, pointer]
+    return libc
+
+
+class _Mapping:
+    """Unmaps when the last array over it is gone."""
+
+    def __init__(self, address: int, size: int) -> None:
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+
+
+def map_file(path: pathlib.Path, size: int) -> np.ndarray:
+    """The bytes of a file that must have `size` of them.
+
+    Unlike `numpy.memmap` this keeps no descriptor open, and asks the kernel not to read ahead.
+    """
+    with path.open("rb", buffering=0) as file:
+        found = os.fstat(file.fileno()).st_size
+        if found != size:
+            raise OSError(
+                f"it is {'cut short' if found < size else 'too long'}: {found} bytes of {size}"
+            )
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _libc().madvise(address, size, mmap.MADV_RANDOM)
+    return _view(address, _Mapping(address, size), typestr="|u1", shape=(size,))
+
+
+class Prefetcher:
+    """Requests a batch's rows from the disk together, instead of one page fault at a time.
+
+    That takes a system call per row, more than a read from the page cache does. So it happens only
+    if one of a few probed rows is not cached, or if a recent batch waited for the disk.
+    """
+
+    _PROBES, _MEMORY = 3, 16
+
+    def __init__(self) -> None:
+        self._wary, self._faults, self._answer = 0, 0, ctypes.create_string_buffer(1)
+
+    def before(self, addresses: np.ndarray, width: int) -> None:
+        self._faults = _major_faults()
+        if any(map(self._absent, addresses[:: -(-len(addresses) // self._PROBES)].tolist())):
+            self._wary = max(self._wary, 1)
+        if self._wary:
+            self._wary -= 1
+            request(addresses, width)
+
+    def after(self) -> None:
+        if _major_faults() > self._faults:
+            self._wary = self._MEMORY
+
+    def _absent(self, address: int) -> bool:
+        failed = _libc().mincore(address & -mmap.PAGESIZE, 1, self._answer)
+        return not failed and not self._answer.raw[0] & 1
+
+
+def request(addresses: np.ndarray, width: int) -> None:
+    """Starts reading `width` bytes at each address. Adjacent ones, as in a slice, are one read."""
+    begin = np.sort(addresses) & -mmap.PAGESIZE
+    end = np.sort(addresses) + width
+    gap = np.flatnonzero(begin[1:] > end[:-1])
+    begin, end = begin[np.append(0, gap + 1)], end[np.append(gap, -1)]
+    advise = _libc().madvise
+    for address, size in zip(begin.tolist(), (end - begin).tolist(), strict=True):
+        advise(address, size, mmap.MADV_WILLNEED)
+
+
+def _major_faults() -> int:
+    import resource  # Not on Windows, where `Host` still works.
+
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_majflt

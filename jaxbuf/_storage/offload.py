@@ -1,0 +1,259 @@
+"""The storages that move older steps off the device, from inside the compiled program."""
+
+import dataclasses
+import functools
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import io_callback
+
+from jaxbuf import _arguments, _xla
+from jaxbuf._records import Piece, Record, Source
+from jaxbuf._ring import Geometry, Ring, Rows
+from jaxbuf._spec import Leaves, Spec, show
+from jaxbuf._storage.base import HANDLE, Arrays, Bound, Memory, Storage
+from jaxbuf._storage.callback import call_host
+from jaxbuf._storage.device import Resident
+from jaxbuf._storage.host import namespace, refill, registry
+from jaxbuf._storage.host.plan import Plan
+from jaxbuf._storage.table import Span, Table
+
+
+class _Offloading(Storage):
+    device_steps: int
+    resident: Any
+
+    def __post_init__(self) -> None:
+        names = [self.resident] if isinstance(self.resident, str) else self.resident
+        if not isinstance(names, list | tuple | set | frozenset):
+            raise TypeError(f"resident lists leaves, such as ('state',); got {self.resident!r}.")
+        _arguments.settle(
+            self,
+            device_steps=_arguments.integer("device_steps", self.device_steps, maximum=2**63),
+            resident=tuple(sorted({_arguments.leaf_path("resident", name) for name in names})),
+        )
+
+    @property
+    def _directory(self) -> pathlib.Path | None:
+        return None
+
+    def _fixed(self, spec: Spec) -> frozenset[int]:
+        resident = {i for path in self.resident for i in spec.find(path, "resident")}
+        return frozenset(range(len(spec.leaves))) - resident
+
+    def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> Bound:
+        moved = Table(geometry, spec, sorted(self._fixed(spec)))
+        record = Record(spec, tuple(i for column in moved.records for i in column.leaves))
+        if record.nbytes:
+            share = -(-self.device_steps // (geometry.streams * shards))
+            plan = Plan.of(geometry.streams, geometry.rows, share, record)
+            if max(share, plan.device_rows) < geometry.rows:
+                return Offloaded(geometry, plan, self._directory)
+        return Resident(geometry, spec, range(len(spec.leaves)))  # Nothing would ever move.
+
+    def _describe(self) -> dict[str, Any]:
+        resident = [show(path) for path in self.resident]
+        return {
+            "type": type(self).__name__,
+            "device_steps": self.device_steps,
+            "resident": resident,
+        }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Host(_Offloading):
+    """The newest steps are on the device, and older ones in host memory.
+
+    Batches are the same as with `Device`. `Buffer.close` frees the memory.
+
+    Args:
+        device_steps: About how many steps, over all streams, stay on the device.
+        resident: Leaves that stay on the device for the full capacity, so that `Buffer.update`
+            can write them. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
+    """
+
+    device_steps: int
+    resident: Any = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Disk(_Offloading):
+    """The newest steps are on the device, and older ones in `.npy` files.
+
+    Batches are the same as with `Device`. `Buffer.close` deletes the files; to keep the steps,
+    use `jaxbuf.save`.
+
+    Args:
+        directory: A local folder. Each `init` or restore makes its own subfolder in it.
+        device_steps: About how many steps, over all streams, stay on the device.
+        resident: Leaves that stay on the device for the full capacity, so that `Buffer.update`
+            can write them. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
+    """
+
+    directory: str | os.PathLike[str]
+    _: dataclasses.KW_ONLY
+    device_steps: int
+    resident: Any = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.directory, str | os.PathLike):
+            raise TypeError(f"Disk's directory must be a path; got {self.directory!r}.")
+        path = os.fspath(self.directory)
+        if not path or "://" in path:
+            raise ValueError(
+                f"Disk's directory must be a folder on a local filesystem; got {path!r}. "
+                "Checkpoints can go elsewhere."
+            )
+        _arguments.settle(self, directory=os.path.abspath(os.path.expanduser(path)))
+
+    @property
+    def _directory(self) -> pathlib.Path:
+        return pathlib.Path(self.directory)
+
+    def _prepare(self) -> None:
+        namespace.prepare(self._directory)
+
+
+class Offloaded(Resident):
+    """Each stream has a short ring on the device, made of blocks.
+
+    Before a write would overrun rows that the host has not got, every stream with a whole such
+    block hands its oldest one over. The state's entries, beside the resident columns:
+
+    - `recent`, `head`: the short ring's columns and cursors.
+    - `fresh`: how many of its rows the host has not got.
+    - `handed`: how many blocks the host was given, which numbers them; it wraps.
+    - `HANDLE`: the name of the host's store, and how often that has changed.
+    """
+
+    def __init__(self, geometry: Geometry, plan: Plan, directory: pathlib.Path | None) -> None:
+        spec, moved = plan.record.spec, plan.record.leaves
+        super().__init__(geometry, spec, (i for i in range(len(spec.leaves)) if i not in moved))
+        self.plan, self.directory, self.max_rows = plan, directory, plan.block_rows
+        self.recent = Table(Geometry(geometry.streams, plan.device_rows, False), spec, moved)
+
+    def empty(self) -> Arrays:
+        create = functools.partial(registry.create, self.plan, self.directory)
+        zero = jnp.zeros(self.geometry.streams, np.int32)
+        # The one callback with an effect: two calls of `init` must not be merged into one.
+        handle = io_callback(create, jax.ShapeDtypeStruct(*registry.HANDLE_SHAPE))
+        counts = {"head": zero, "fresh": zero, "handed": zero}
+        return super().empty() | counts | {"recent": self.recent.empty(), HANDLE: handle}
+
+    def write(
+        self, state: Arrays, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
+    ) -> tuple[Arrays, Array]:
+        state, _ = super().write(state, ring, count, writes)
+        short, block = self.recent.geometry, self.plan.block_rows
+        full = jnp.any(state["fresh"] + count > short.rows)
+        gives = full & (state["fresh"] >= block)
+        fresh = state["fresh"] - gives.astype(np.int32) * block
+        handle = lax.cond(
+            full, lambda: self._hand_over(state, ring, gives, fresh), lambda: state[HANDLE]
+        )
+        _, done = _xla.fence(lambda: None, ring.cursor + (handle[0, 0] == 0).astype(np.int32))
+
+        recent, head = state["recent"], state["head"] + done
+        for rows, leaves in writes:
+            slot = short.forward(head[None], self.geometry.back(rows.slot, ring.cursor[None]))
+            recent = self.recent.write(recent, rows._replace(slot=slot), leaves)
+        return state | {
+            "recent": recent,
+            "head": short.forward(head, count),
+            "fresh": fresh + count,
+            "handed": state["handed"] + gives.astype(np.int32),
+            HANDLE: handle,
+        }, done
+
+    def _hand_over(self, state: Arrays, ring: Ring, gives: Array, fresh: Array) -> Array:
+        short, block = self.recent.geometry, self.plan.block_rows
+        slot = short.back(state["head"], state["fresh"])[:, None] + _xla.iota(block)[None]
+        stream = lax.broadcasted_iota(np.int32, slot.shape, 0)
+        blocks = self.recent.gather(
+            state["recent"], Rows(stream, slot, None), self.plan.record.leaves
+        )
+        keeps = jnp.where(ring.size > fresh, _xla.quotient(ring.size - fresh - 1, block) + 1, 0)
+        operands = (state[HANDLE], gives, keeps, *blocks.values())
+        return call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)[0]
+
+    def gather(
+        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
+    ) -> list[Leaves]:
+        short, block = self.recent.geometry, self.plan.block_rows
+        near, places, reads, shapes = [], [], [], []
+        for leaves, (stream, slot, mask) in requests:
+            assert mask is not None
+            age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
+            far = mask & (age > short.rows)
+            slot = jnp.where(far, 0, short.back(_xla.take(state["head"], stream), age))
+            near.append(
+                (far, self.recent.gather(state["recent"], Rows(stream, slot, mask), leaves))
+            )
+            behind = age - _xla.take(state["fresh"], stream) - 1
+            blocks = _xla.quotient(behind, block)
+            number = _xla.take(state["handed"], stream) - 1 - blocks
+            row = jnp.where(far, (blocks + 1) * block - 1 - behind, -1)
+            places.append(jnp.stack([stream, number, row]).reshape(3, -1))
+            columns = self.recent.holding(leaves)
+            reads.append(
+                [self.plan.record.offset(self.recent.records[c].leaves[0]) for c in columns]
+            )
+            shapes += [self.recent.shapes(*far.shape)[c] for c in columns]
+
+        fetch = functools.partial(registry.read, reads)
+        fetched = iter(call_host(fetch, shapes, state[HANDLE], *places) if shapes else ())
+        results: list[Leaves] = []
+        for (leaves, _), (far, gathered), resident in zip(
+            requests, near, super().gather(state, ring, requests), strict=True
+        ):
+            merged = {c: jnp.where(far[..., None], next(fetched), x) for c, x in gathered.items()}
+            results.append({**resident, **self.recent.unpack(merged, leaves)})
+        return results
+
+    def cleared(self, state: Arrays, ring: Ring) -> Arrays:
+        none = jnp.minimum(ring.cursor, 0)  # Zeros, but only after every earlier read.
+        (handle,) = call_host(
+            registry.receive, [registry.HANDLE_SHAPE], state[HANDLE], none < 0, none
+        )
+        return state | {HANDLE: handle}
+
+    def tiers(self, state: Arrays, ring: Ring) -> dict[str, Array]:
+        near = jnp.minimum(ring.size, self.plan.device_rows)
+        far = "host_rows" if self.directory is None else "disk_rows"
+        return super().tiers(state, ring) | {"device_rows": near, far: ring.size - near}
+
+    def memory(self) -> Memory:
+        plan = self.plan
+        if self.directory is None:
+            return Memory(0, plan.stored_bytes + plan.index_bytes + plan.chunk_bytes, 0)
+        return Memory(0, plan.index_bytes + plan.pending_bytes, plan.stored_bytes)
+
+    def close(self, state: Arrays) -> None:
+        registry.close(state[HANDLE])
+
+    def export(self, state: Arrays, ring: Ring) -> list[Piece]:
+        size = np.asarray(ring.size)
+        fresh = np.minimum(state["fresh"], size)
+        chunks = registry.find(state[HANDLE]).export(state["handed"], size - fresh)
+        recent = self.recent.export(state["recent"], Span(state["head"], ring.size, fresh))
+        return chunks + recent + super().export(state, ring)
+
+    def load(self, source: Source, ring: Ring) -> Arrays:
+        handle, size = registry.create(self.plan, self.directory), np.asarray(ring.size)
+        try:
+            fresh = size - refill.refill(registry.find(handle), source, size)
+            head = fresh % self.plan.device_rows
+            span = Span(head, ring.size, np.minimum(size, self.plan.device_rows))
+            counts = {"head": head, "fresh": fresh, "handed": np.zeros_like(fresh)}
+            recent = self.recent.load(source, span)
+            return super().load(source, ring) | counts | {"recent": recent, HANDLE: handle}
+        except BaseException:
+            registry.close(handle)
+            raise

@@ -1,0 +1,92 @@
+"""Frame stacking: each frame is stored once, and stacks are built when they are sampled."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbuf import _arguments, _ring, _xla
+from jaxbuf._spec import Leaf, Path, Spec, show
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """Returns a leaf with a new axis of its `frames` latest values, oldest first.
+
+    Give it to any view as `stack={"obs": Stack(4)}`, or just `stack={"obs": 4}`. Name a nested
+    leaf by a tuple of keys. A step whose earlier frames were overwritten starts no item.
+
+    Args:
+        frames: How many, the step's own included.
+        fill: What stands for frames from before the episode: its `"first"` frame, or `"zeros"`.
+        axis: Where the new axis goes among the leaf's own.
+    """
+
+    frames: int
+    fill: str = "first"
+    axis: int = -1
+
+    def __post_init__(self) -> None:
+        _arguments.one_of("Stack's fill", self.fill, "first", "zeros")
+        _arguments.settle(
+            self,
+            frames=_arguments.integer("Stack's frames", self.frames, maximum=1 << 16),
+            axis=_arguments.integer("Stack's axis", self.axis, -64, 64),
+        )
+
+
+Stacks = tuple[tuple[Path, Stack], ...]
+
+
+def freeze_stacks(stack: Any) -> Stacks:
+    """A view's `stack` argument in a hashable form."""
+    if stack is None:
+        return ()
+    frozen = isinstance(stack, tuple) and all(isinstance(x, tuple) and len(x) == 2 for x in stack)
+    if not frozen and not isinstance(stack, Mapping):
+        raise TypeError(f"stack maps leaves to frames, such as {{'obs': 4}}; got {stack!r}.")
+    pairs = (
+        (_arguments.leaf_path("stack", name), how if isinstance(how, Stack) else Stack(how))
+        for name, how in dict(stack).items()
+    )
+    return tuple(sorted(pairs, key=lambda pair: pair[0]))
+
+
+def describe_stacks(stacks: Stacks) -> dict[str, Any]:
+    return {show(path): dataclasses.asdict(stack) for path, stack in stacks}
+
+
+def stacked_leaves(stacks: Stacks, spec: Spec) -> dict[int, Stack]:
+    """The stack of each leaf that has one. Of two paths to a leaf, the longer decides."""
+    found = {i: stack for path, stack in stacks for i in spec.find(path, "stack")}
+    for i, stack in found.items():
+        leaf = spec.leaves[i]
+        if not -len(leaf.shape) - 1 <= stack.axis <= len(leaf.shape):
+            raise ValueError(
+                f"Stack's axis {stack.axis} does not fit '{show(leaf.path)}', which is {leaf}. "
+                f"Choose one from {-len(leaf.shape) - 1} to {len(leaf.shape)}."
+            )
+    return found
+
+
+def episode_floor(marks: Array) -> Array:
+    """For each row of `[N, W]` windows, where in the window its episode begins, or 0."""
+    position = lax.broadcasted_iota(jnp.int32, marks.shape, 1)
+    return lax.cummax(jnp.where(_ring.has(marks, _ring.FIRST), position, 0), axis=1)
+
+
+def build(stack: Stack, leaf: Leaf, words: Array, floor: Array, mask: Array) -> Array:
+    """Stacks `[N, L, ...]` from the `[N, frames - 1 + L, words]` rows that end with them.
+
+    `floor` and `mask` are `[N, L]`.
+    """
+    count, width, _ = words.shape
+    wanted = (_xla.iota(mask.shape[1])[:, None] + _xla.iota(stack.frames)[None])[None]
+    source = jnp.maximum(wanted, floor[..., None]) + _xla.iota(count)[:, None, None] * width
+    keep = jnp.broadcast_to(mask[..., None], source.shape)
+    if stack.fill == "zeros":
+        keep &= wanted >= floor[..., None]
+    frames = _xla.where_rows(keep, _xla.take(words.reshape(count * width, leaf.words), source))
+    return jnp.moveaxis(leaf.decode(frames), 2, stack.axis + 2 if stack.axis >= 0 else stack.axis)
