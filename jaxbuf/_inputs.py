@@ -107,7 +107,7 @@ def _kind(dtype: np.dtype) -> int:
 
 @functools.cache
 def _fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
-    """Whether every `source` value is a `target` value. A weak type need only be of no higher kind."""
+    """Whether every `source` value is a `target` value; for a weak type, of no higher kind."""
     if source == target or is_key(source) or is_key(target):
         return source == target
     if _kind(source) > _kind(target):
