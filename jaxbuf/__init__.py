@@ -3,8 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxbuf import datasets
 from jaxbuf._batch import Batch, Transition
 from jaxbuf._buffer import Buffer
+from jaxbuf._mix import mix
 from jaxbuf._samplers.online import Online
 from jaxbuf._samplers.prioritized import Prioritized
 from jaxbuf._samplers.uniform import Uniform
@@ -40,6 +42,8 @@ __all__ = [
     "Transitions",
     "Uniform",
     "WithoutReplacement",
+    "datasets",
+    "mix",
     "restore",
     "save",
 ]

@@ -1,0 +1,72 @@
+"""Interleaves the rows of several batches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbuf._batch import Batch, Index
+from jaxbuf._spec import path_of, show
+
+
+def mix(trees: Sequence[Any]) -> Any:
+    """Joins pytrees of rows so that every aligned block has the same proportions.
+
+    With g the greatest common divisor of the row counts, the result is g blocks, and each holds a
+    g-th of every tree. So minibatches cut from it are all half offline and half online, as RLPD
+    needs (Ball et al. 2023). Works inside jit.
+
+    >>> jaxbuf.mix([jnp.array([1, 2, 3, 4]), jnp.array([10, 20])]).tolist()
+    [1, 2, 10, 3, 4, 20]
+
+    Args:
+        trees: A list of pytrees, such as `batch.data` or `(batch.data, batch.mask)` from each
+            buffer. They agree in structure, dtypes and all axes but the first.
+    """
+    if not isinstance(trees, list | tuple) or hasattr(trees, "_fields") or not trees:
+        came = "an empty one" if isinstance(trees, list) else type(trees).__name__
+        raise TypeError(f"mix takes a list of pytrees, as in mix([a.data, b.data]); got {came}.")
+    if any(map(_has_index, jax.tree.leaves(trees, is_leaf=_has_index))):
+        raise TypeError(
+            "mix refuses a Batch and its index, which belongs to one buffer. Mix the fields that "
+            "you train on, as in mix([(a.data, a.mask), (b.data, b.mask)])."
+        )
+    arrays = [jax.tree.map(jnp.asarray, tree) for tree in trees]
+    counts = [_rows(number, tree, arrays[0]) for number, tree in enumerate(arrays)]
+    blocks = math.gcd(*counts) or 1
+
+    def interleave(*leaves: jax.Array) -> jax.Array:
+        parts = [x.reshape(blocks, len(x) // blocks, *x.shape[1:]) for x in leaves]
+        return jnp.concatenate(parts, axis=1).reshape(sum(counts), *leaves[0].shape[1:])
+
+    return jax.tree.map(interleave, *arrays)
+
+
+def _has_index(node: Any) -> bool:
+    return isinstance(node, Batch | Index)
+
+
+def _rows(number: int, tree: Any, first: Any) -> int:
+    """The rows of a tree, which must be like the `first`."""
+    leaves, structure = jax.tree.flatten_with_path(tree)
+    if structure != jax.tree.structure(first):
+        raise ValueError(
+            f"mix needs trees of one structure, but tree {number} is {structure} and tree 0 is "
+            f"{jax.tree.structure(first)}."
+        )
+    rows = leaves[0][1].shape[:1] if leaves else (0,)
+    for (keys, leaf), like in zip(leaves, jax.tree.leaves(first), strict=True):
+        name = f"Leaf '{show(path_of(keys))}' of tree {number}"
+        if not leaf.ndim or leaf.shape[:1] != rows:
+            raise ValueError(
+                f"{name} has shape {leaf.shape}, but mix needs one leading axis of rows that all "
+                "leaves of a tree share."
+            )
+        if (leaf.shape[1:], leaf.dtype) != (like.shape[1:], like.dtype):
+            raise ValueError(
+                f"{name} has rows of {leaf.dtype}{list(leaf.shape[1:])}, but tree 0 has "
+                f"{like.dtype}{list(like.shape[1:])}. Give all buffers the same example and view."
+            )
+    return rows[0]

@@ -1,0 +1,127 @@
+"""DreamerV3's replay folders: `{time}-{uuid}-{successor}-{length}.npz` files, with no manifest."""
+
+import functools
+import itertools
+import os
+import pathlib
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbuf._buffer import Buffer
+from jaxbuf._state import State
+from jaxbuf.datasets._episodes import Episode, damaged, join_blocks, split
+from jaxbuf.datasets._loader import Loader, Transform
+
+_NAME = re.compile(r"\d{8}T\d{6}\w*-(\w+)-(\w+)-(\d+)\.npz")
+_FLAGS = ("is_first", "is_last", "is_terminal")
+
+Arrays = dict[str, np.ndarray]
+
+
+class _Chunk(NamedTuple):
+    path: pathlib.Path
+    successor: str
+    length: int
+
+
+def load_dreamer(
+    buffer: Buffer,
+    path: str | os.PathLike[str],
+    state: State | None = None,
+    *,
+    keep_rows: bool = False,
+    transform: Transform | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> State:
+    """Adds a DreamerV3 replay folder to a buffer, as flat dicts with the chunks' keys.
+
+    DreamerV3 stores a reward with the observation that it arrives at. Here it moves one row back,
+    to the action that earned it, and an episode's last row becomes a closing row, which a `Steps()`
+    buffer drops. `is_first`, `is_last`, `is_terminal` and `stepid` are left out. An episode that
+    was abandoned, or is still open, counts as truncated.
+
+    If the folder has as many chains of chunks as the buffer has streams, each chain goes to one
+    stream. Otherwise each episode goes to the emptiest stream. The other arguments are those of
+    `load_minari`.
+
+    Args:
+        buffer: Any buffer.
+        path: The folder with the `.npz` chunks. Other files in it are ignored.
+        state: The state to add to, or None to make one from the data.
+        keep_rows: Stores every row as a step, unchanged and with all its keys. The flags are then
+            set on the `is_last` rows.
+    """
+    loader = Loader(buffer, state, transform, overwrite, progress)
+    chains = _chains(pathlib.Path(path).expanduser())
+    keys = _keys(chains[0][0])
+    if missing := [key for key in (*_FLAGS, "reward")[: 4 - keep_rows] if key not in keys]:
+        raise damaged(chains[0][0].path, f"it lacks {', '.join(missing)}")
+    wanted = [key for key in keys if keep_rows or key not in (*_FLAGS, "stepid")]
+    load = functools.lru_cache(2 * loader.streams)(lambda chunk: _read(chunk, keys, wanted))
+    return loader.load_timelines([_episodes(chain, keys, load, keep_rows) for chain in chains])
+
+
+def _chains(folder: pathlib.Path) -> list[list[_Chunk]]:
+    """Each worker's chunks in order, the oldest chain first."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no DreamerV3 replay at {folder}: no such folder.")
+    chunks: dict[str, _Chunk] = {}
+    for path in sorted(folder.iterdir()):
+        if (match := _NAME.fullmatch(path.name)) and path.is_file() and int(match[3]):
+            if match[1] in chunks:
+                raise damaged(path, f"{chunks[match[1]].path.name} has the same uuid")
+            chunks[match[1]] = _Chunk(path, match[2], int(match[3]))
+    if not chunks:
+        raise FileNotFoundError(
+            f"{folder} has no DreamerV3 chunks, which are named TIME-UUID-SUCCESSOR-LENGTH.npz. "
+            "Pass the `replay` folder inside the run's logdir."
+        )
+    successors, chains = {chunk.successor for chunk in chunks.values()}, []
+    for uuid in [uuid for uuid in chunks if uuid not in successors]:
+        chain = [chunks.pop(uuid)]
+        while chain[-1].successor in chunks:
+            chain.append(chunks.pop(chain[-1].successor))
+        chains.append(chain)
+    if chunks:
+        raise damaged(next(iter(chunks.values())).path, "its successors lead in a circle")
+    return chains
+
+
+def _episodes(
+    chain: list[_Chunk], keys: list[str], load: Callable[[_Chunk], Arrays], keep_rows: bool
+) -> list[Episode]:
+    flags = [_read(chunk, keys, _FLAGS) for chunk in chain]
+    first, last, terminal = (np.concatenate([x[key] for x in flags]) != 0 for key in _FLAGS)
+    last[:-1] |= first[1:]
+    bounds = [0, *itertools.accumulate(chunk.length for chunk in chain)]
+    read = join_blocks(bounds, lambda i: load(chain[i]))
+    return split(read, last, terminal, None if keep_rows else ("reward",))
+
+
+def _keys(chunk: _Chunk) -> list[str]:
+    try:
+        with zipfile.ZipFile(chunk.path) as archive:
+            return sorted(name.removesuffix(".npy") for name in archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise damaged(chunk.path, error) from error
+
+
+def _read(chunk: _Chunk, keys: list[str], wanted: Sequence[str]) -> Arrays:
+    if (found := _keys(chunk)) != keys:
+        raise damaged(chunk.path, f"it has the keys {found}, but the first chunk has {keys}")
+    try:
+        with chunk.path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            arrays = {key: np.asarray(archive[key]) for key in wanted}
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError) as error:
+        raise damaged(chunk.path, error) from error
+    for key, array in arrays.items():
+        if array.shape[:1] != (chunk.length,):
+            cause = f"its name says {chunk.length} rows, but '{key}' has shape {array.shape}"
+            raise damaged(chunk.path, cause)
+    return arrays

@@ -1,0 +1,81 @@
+"""What every format is turned into: episodes whose rows are read on demand."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbuf._spec import Path, path_of
+
+Read = Callable[[int, int], Any]
+"""The rows from one position up to another, as a pytree of NumPy arrays."""
+
+
+class Episode(NamedTuple):
+    """`steps` steps, of which the last ends the episode."""
+
+    steps: int
+    terminated: bool
+    closed: bool
+    """Whether row `steps` can be read too: the final observation. One dataset has one answer."""
+    read: Read
+
+
+def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> Read:
+    """Reads a timeline whose block i, `load(i)`, holds the rows from `bounds[i]` to the next."""
+
+    def read(begin: int, end: int) -> Any:
+        def part(i: int) -> Any:
+            rows = slice(max(begin - bounds[i], 0), end - bounds[i])
+            return jax.tree.map(lambda x: x[rows], load(i))
+
+        blocks = range(bisect.bisect_right(bounds, begin) - 1, bisect.bisect_left(bounds, end))
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *map(part, blocks))
+
+    return read
+
+
+def split(read: Read, last: np.ndarray, terminal: np.ndarray, reward: Path | None) -> list[Episode]:
+    """The episodes of a timeline. One that is still open at its end counts as truncated.
+
+    Args:
+        read: The timeline.
+        last: For each row, whether it is an episode's last.
+        terminal: For each such row, whether the episode terminated.
+        reward: If rows hold the reward that arrived with their observation: where. It then moves
+            one row back, and each episode's last row becomes its closing row.
+    """
+    ends = [*(np.flatnonzero(last[:-1]) + 1).tolist(), len(last)]
+    closed = reward is not None
+    return [
+        Episode(
+            end - begin - closed,
+            bool(terminal[end - 1]),
+            closed,
+            functools.partial(_read_episode, read, begin, end, reward),
+        )
+        for begin, end in zip([0, *ends], ends, strict=False)
+        if end - begin > closed
+    ]
+
+
+def _read_episode(
+    read: Read, first: int, stop: int, reward: Path | None, begin: int, end: int
+) -> Any:
+    if reward is None:
+        return read(first + begin, first + end)
+
+    def convert(keys: Any, rows: np.ndarray) -> np.ndarray:
+        if path_of(keys)[: len(reward)] == reward:
+            rows = np.concatenate([rows[1:], np.zeros_like(rows[:1])])
+        return rows[: end - begin]
+
+    return jax.tree.map_with_path(convert, read(first + begin, min(first + end + 1, stop)))
+
+
+def damaged(what: object, cause: object) -> ValueError:
+    """The error for a part of a dataset that cannot be read."""
+    return ValueError(f"{what} is damaged: {cause}. Get a fresh copy of it, or leave it out.")

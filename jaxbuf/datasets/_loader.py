@@ -1,0 +1,199 @@
+"""Deals episodes to a buffer's streams, and writes them in padded pieces of one shape."""
+
+import collections
+import dataclasses
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbuf import _inputs
+from jaxbuf._buffer import Buffer
+from jaxbuf._progress import Progress
+from jaxbuf._state import State
+from jaxbuf.datasets._episodes import Episode
+
+PIECE_BYTES = 1 << 23
+_PIECE_STEPS = 1024
+
+Transform = Callable[[Any], Any]
+Group = Sequence[Episode]
+"""Episodes that go to one stream, in order."""
+
+
+class Loader:
+    """One call of a `load_` function. It checks the arguments that all of them share."""
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        state: State | None,
+        transform: Transform | None,
+        overwrite: bool,
+        progress: bool,
+    ) -> None:
+        if not isinstance(buffer, Buffer):
+            raise TypeError(
+                f"`buffer` must be a jaxbuf.Buffer; got {type(buffer).__name__}. For a "
+                "ReplayBuffer, write replay.state = load_...(replay.buffer, ..., replay.state)."
+            )
+        if transform is not None and not callable(transform):
+            raise TypeError(f"`transform` must be a function of steps; got {transform!r:.80}.")
+        self.streams = buffer.streams or 1
+        self._buffer, self._given, self._state = buffer, state, state
+        self._transform = transform or (lambda rows: rows)
+        self._overwrite, self._progress, self._begun = overwrite, progress, False
+        self._sizes = [0] * self.streams
+        if state is not None:
+            self._sizes = np.asarray(buffer._open(state)[1].ring.size).tolist()
+
+    def load_timelines(self, timelines: Sequence[Group]) -> State:
+        """Loads one timeline per stream if their numbers agree, and else episode by episode."""
+        episodes = [episode for timeline in timelines for episode in timeline]
+        groups = timelines if len(timelines) == self.streams else [[x] for x in episodes]
+        steps = sum(episode.steps for episode in episodes)
+        self.check_total(steps, sum(episode.closed for episode in episodes))
+        rehearsal = self._heap()  # So that a state is refused before it is consumed.
+        for group in groups:
+            self._deal(rehearsal, group)
+        return self.load(groups, steps)
+
+    def check_total(self, steps: int, finals: int) -> None:
+        """Refuses a dataset that is larger than all free rows together."""
+        rows = steps + finals * self._buffer.view._takes_final
+        free = self._buffer._rows * self.streams - sum(self._sizes)
+        if rows > free and not self._overwrite:
+            raise ValueError(
+                f"The dataset does not fit: its {steps:,} steps take {rows:,} rows, and the buffer "
+                f"has {free:,} free. Raise the capacity, or pass overwrite=True to keep the newest."
+            )
+
+    def load(self, groups: Iterable[Group], steps: int | None) -> State:
+        """Writes all `groups`, of which it holds about one per stream at a time."""
+        heap, queues = self._heap(), [_Queue() for _ in range(self.streams)]
+        try:
+            with Progress("Loading", steps, "steps", self._progress) as progress:
+                for group in groups:
+                    queue = queues[self._deal(heap, group)]
+                    if group and not self._begun:
+                        self._begin(group[0])
+                    while queue.steps and queue.steps >= self._piece:
+                        progress.advance(self._write(queues))
+                    queue.extend(group)
+                while any(queue.steps for queue in queues):
+                    progress.advance(self._write(queues))
+        except BaseException as error:
+            if self._given is None and self._state is not None:
+                self._buffer.close(self._state)
+            elif self._state is not self._given:
+                error.add_note("Loading had begun, so the state that was passed in is consumed.")
+            raise
+        if self._state is None:
+            raise ValueError("The dataset has no steps, so there is nothing to make a state from.")
+        return self._state
+
+    def _heap(self) -> list[tuple[int, int]]:
+        return sorted((size, stream) for stream, size in enumerate(self._sizes))
+
+    def _deal(self, heap: list[tuple[int, int]], group: Group) -> int:
+        """The emptiest stream, which now counts as holding `group`."""
+        (size, stream), buffer = heap[0], self._buffer
+        rows = sum(x.steps + (x.closed and buffer.view._takes_final) for x in group)
+        if size + rows > buffer._rows and not self._overwrite:
+            raise ValueError(
+                f"The dataset does not fit: {rows:,} rows must go to one stream, and the emptiest "
+                f"has {buffer._rows - size:,} of its {buffer._rows:,} free. Raise the capacity, "
+                "use fewer streams, or pass overwrite=True to keep the newest."
+            )
+        heapq.heapreplace(heap, (size + rows, stream))
+        return stream
+
+    def _begin(self, episode: Episode) -> None:
+        if self._state is None:
+            row = self._transform(episode.read(0, 1))
+            self._state = self._buffer.init(jax.tree.map(_one_row, row))
+        self._spec = self._state._layout.spec
+        self._leaves(episode, 0, 1)
+        self._closes = episode.closed and self._buffer.view._takes_final
+        step_bytes = self.streams * sum(leaf.nbytes for leaf in self._spec.leaves)
+        self._piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
+        self._begun = True
+
+    def _leaves(self, episode: Episode, begin: int, end: int) -> list[np.ndarray]:
+        """Some rows, transformed and checked."""
+        leaves = _inputs.flatten(self._spec, self._transform(episode.read(begin, end)), "dataset")
+        hint = f"{end - begin} rows were read, and a transform keeps that leading axis"
+        return [
+            _inputs.conform(leaf, value, (end - begin,), "dataset", hint)
+            for leaf, value in zip(self._spec.leaves, leaves, strict=True)
+        ]
+
+    def _write(self, queues: list["_Queue"]) -> int:
+        """Writes the next piece of every stream, and returns the number of steps in it."""
+        shape, buffer = (self._piece, self.streams), self._buffer
+        steps, final = (
+            [np.zeros(shape + leaf.shape, leaf.dtype) for leaf in self._spec.leaves if wanted]
+            for wanted in (True, self._closes)
+        )
+        terminated, truncated, mask = np.zeros((3, *shape), bool)
+        for stream, queue in enumerate(queues):
+            at = 0
+            while queue.steps and at < self._piece:
+                episode, begin, end = queue.take(self._piece - at)
+                ends, count = end == episode.steps, end - begin
+                leaves = self._leaves(episode, begin, end + (ends and self._closes))
+                for column, rows in zip(steps, leaves, strict=True):
+                    column[at : at + count, stream] = rows[:count]
+                at += count
+                if ends:
+                    (terminated if episode.terminated else truncated)[at - 1, stream] = True
+                    for column, rows in zip(final, leaves, strict=False):
+                        column[at - 1, stream] = rows[count]
+            mask[:at, stream] = True
+
+        arguments = {"terminated": terminated, "truncated": truncated, "mask": mask}
+        arguments["steps"] = self._spec.tree.unflatten(steps)
+        if self._closes:
+            arguments["final"] = self._spec.tree.unflatten(final)
+        if buffer.streams is None:
+            arguments = jax.tree.map(lambda x: x[:, 0], arguments)
+        # Waiting for the piece before keeps pieces from piling up in the device's queue.
+        state = jax.block_until_ready(self._state)
+        if state is self._given and any(self._sizes):
+            self._state = state = buffer.truncate(state)
+        self._state = buffer.extend(state, **arguments)
+        return int(mask.sum())
+
+
+@dataclasses.dataclass
+class _Queue:
+    """The steps that wait for one stream."""
+
+    episodes: collections.deque[Episode] = dataclasses.field(default_factory=collections.deque)
+    steps: int = 0
+    written: int = 0
+    """Of the first episode."""
+
+    def extend(self, group: Group) -> None:
+        self.episodes.extend(group)
+        self.steps += sum(episode.steps for episode in group)
+
+    def take(self, most: int) -> tuple[Episode, int, int]:
+        episode, begin = self.episodes[0], self.written
+        self.written = end = min(begin + most, episode.steps)
+        self.steps -= end - begin
+        if end == episode.steps:
+            self.episodes.popleft()
+            self.written = 0
+        return episode, begin, end
+
+
+def _one_row(rows: Any) -> np.ndarray:
+    if np.shape(rows)[:1] != (1,):
+        raise ValueError(
+            "`transform` takes and returns steps with a leading time axis, but for one step it "
+            f"returned a leaf of shape {np.shape(rows)}."
+        )
+    return np.asarray(rows)[0, ...]

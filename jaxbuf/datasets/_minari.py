@@ -1,0 +1,99 @@
+"""Minari datasets, through the episodes that Minari itself yields."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbuf._buffer import Buffer
+from jaxbuf._spec import path_of, show
+from jaxbuf._state import State
+from jaxbuf.datasets._episodes import Episode, damaged
+from jaxbuf.datasets._loader import Group, Loader, Transform
+
+_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+
+
+def load_minari(
+    buffer: Buffer,
+    dataset: Any,
+    state: State | None = None,
+    *,
+    transform: Transform | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> State:
+    """Adds a Minari dataset to a buffer, as steps `{"obs", "action", "reward"}`.
+
+    Each episode goes whole to the emptiest stream. Its last observation becomes a closing row,
+    which a `Steps()` buffer drops. An episode that ends with neither flag counts as truncated.
+
+    Args:
+        buffer: Any buffer.
+        dataset: A `MinariDataset`, or an iterable of its episodes.
+        state: The state to add to, which is consumed; its open episodes are truncated first.
+            None makes one from the data.
+        transform: Maps steps, as NumPy arrays `[T, ...]`, to the structure that you store. It sees
+            any part of an episode, closing rows included, so it must treat each row by itself.
+        overwrite: Lets the rings wrap. Otherwise a dataset that does not fit is a `ValueError`.
+        progress: Shows a progress bar on standard error once loading has taken a second.
+    """
+    loader, steps = Loader(buffer, state, transform, overwrite, progress), None
+    if hasattr(dataset, "iterate_episodes"):
+        steps = int(dataset.total_steps)
+        loader.check_total(steps, int(dataset.total_episodes))
+    elif isinstance(dataset, str | os.PathLike) or not isinstance(dataset, Iterable):
+        raise TypeError(
+            "`dataset` must be a MinariDataset, as minari.load_dataset returns it, or a list of "
+            f"its episodes; got {dataset!r:.80}."
+        )
+    return loader.load(_groups(dataset), steps)
+
+
+def _groups(dataset: Any) -> Iterator[Group]:
+    episodes = None
+    for number in itertools.count():
+        name = f"Episode {number} of the Minari dataset"
+        try:
+            episodes = iter(dataset) if episodes is None else episodes
+            data = next(episodes)
+        except StopIteration:
+            return
+        except (OSError, KeyError, ValueError, RuntimeError) as error:  # h5py's and Arrow's.
+            raise damaged(name, error) from error
+        if missing := [field for field in _FIELDS if not hasattr(data, field)]:
+            raise TypeError(
+                f"{name} is a {type(data).__name__} without .{missing[0]}. Pass what "
+                "iterate_episodes() yields."
+            )
+        if len(data.rewards):
+            yield [_episode(name, data)]
+
+
+def _episode(name: str, data: Any) -> Episode:
+    steps = len(data.rewards)
+    fields = {field: getattr(data, field) for field in _FIELDS}
+    # A text space is a list of strings, which a transform can encode or drop.
+    fields = jax.tree.map(np.asarray, fields, is_leaf=lambda x: isinstance(x, list))
+    for keys, leaf in jax.tree.leaves_with_path(fields):
+        path = path_of(keys)
+        if leaf.shape[:1] != (rows := steps + (path[0] == "observations"),):
+            cause = f"'{show(path)}' has shape {leaf.shape}, but {steps} steps need {rows} rows"
+            raise damaged(name, cause)
+    terminated, truncated = (fields[x].reshape(steps, -1).astype(bool) for x in _FIELDS[3:])
+    if (early := (terminated | truncated).all(1)[:-1]).any():
+        raise damaged(name, f"it has {steps} steps, but ends after {early.argmax() + 1}")
+
+    def read(begin: int, end: int) -> Any:
+        def rows(leaf: np.ndarray) -> np.ndarray:
+            if end <= len(leaf):
+                return leaf[begin:end]
+            return np.concatenate([leaf[begin:], np.zeros_like(leaf[:1])])
+
+        names = {"obs": "observations", "action": "actions", "reward": "rewards"}
+        return {ours: jax.tree.map(rows, fields[theirs]) for ours, theirs in names.items()}
+
+    return Episode(steps, bool(terminated[-1].all()), True, read)

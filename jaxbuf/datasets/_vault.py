@@ -1,0 +1,172 @@
+"""Flashbax Vaults: `metadata.json` beside a TensorStore of Zarr arrays `[rows, time, ...]`."""
+
+import functools
+import json
+import math
+import os
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbuf import _arguments
+from jaxbuf._buffer import Buffer
+from jaxbuf._spec import Path, path_of, show
+from jaxbuf._state import State
+from jaxbuf.datasets._episodes import Episode, damaged, join_blocks, split
+from jaxbuf.datasets._loader import PIECE_BYTES, Loader, Transform
+
+_CACHE_BYTES = 1 << 27
+
+Name = str | tuple[str | int, ...]
+Flag = Name | Callable[[Any], Any]
+
+
+def load_vault(
+    buffer: Buffer,
+    path: str | os.PathLike[str],
+    state: State | None = None,
+    *,
+    terminated: Flag | None = None,
+    truncated: Flag | None = None,
+    arrival_reward: Name | None = None,
+    transform: Transform | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> State:
+    """Adds a Flashbax Vault to a buffer, as nested dicts of all its leaves. Needs no Flashbax.
+
+    A Vault gives its leaves no meaning, so rows stay as they are and you name the flags. With one
+    flag per agent, an episode ends once all agents are done, and is terminated if all of them are.
+    The end of each of the Vault's timelines counts as truncated.
+
+    If the Vault has as many timelines (`add_batch_size`) as the buffer has streams, each goes to
+    one stream. Otherwise each episode goes to the emptiest stream. The other arguments are those
+    of `load_minari`.
+
+    Args:
+        buffer: Any buffer.
+        path: The folder with `metadata.json`, which is `rel_dir/vault_name/vault_uid`.
+        state: The state to add to, or None to make one from the data.
+        terminated: A key, a tuple of keys, or a function of steps `[T, ...]` before `transform`.
+        truncated: Likewise.
+        arrival_reward: The reward's key, if rows hold the reward and flags that arrived with their
+            observation, as a dm_env `TimeStep` does. They are then converted as in `load_dreamer`.
+    """
+    loader = Loader(buffer, state, transform, overwrite, progress)
+    vault = _Vault(pathlib.Path(path).expanduser().absolute(), loader.streams)
+    needs_ends = buffer.view._episodic or buffer.view._stacks or buffer.sampler._by_episode
+    if terminated is None and truncated is None and (needs_ends or arrival_reward is not None):
+        raise ValueError(
+            "This needs to know where episodes end: name the flags with terminated= and "
+            f"truncated=. The Vault's leaves are: {', '.join(map(show, vault.leaves))}."
+        )
+    reward = None if arrival_reward is None else vault.find("arrival_reward", arrival_reward)
+    load = functools.lru_cache(2 * loader.streams)(functools.partial(vault.read, vault.stores))
+
+    def episodes(row: int) -> list[Episode]:
+        last, terminal = [], []
+        for block in range(len(vault.bounds) - 1):
+            dead = vault.flag("terminated", terminated, row, block)
+            cut = vault.flag("truncated", truncated, row, block)
+            last.append((dead | cut).all(1))
+            terminal.append(dead.all(1))
+        read = join_blocks(vault.bounds, functools.partial(load, row))
+        return split(read, np.concatenate(last), np.concatenate(terminal), reward)
+
+    return loader.load_timelines([episodes(row) for row in range(vault.rows)])
+
+
+class _Vault:
+    """An open Vault, read in blocks of one timeline."""
+
+    def __init__(self, folder: pathlib.Path, streams: int) -> None:
+        import tensorstore  # Orbax requires it. It is slow to import.
+
+        self._folder, structure = folder, _structure(folder)
+        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+
+        def store(name: str) -> Any:
+            base = {"driver": "file", "path": f"{folder}/"}
+            spec = {
+                "driver": "zarr",
+                "kvstore": {"driver": "ocdbt", "base": base, "path": name},
+                "recheck_cached_data": False,
+                "fill_missing_data_reads": False,  # Lost rows must not pass for zeros.
+            }
+            return self._wait(tensorstore.open(spec, read=True, context=context))
+
+        # In Flashbax's names, a position in a list adds only its dot.
+        self.stores = jax.tree.map_with_path(
+            lambda keys, _: store("".join(f"{getattr(key, 'key', '')}." for key in keys)), structure
+        )
+        self.leaves = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(self.stores)}
+        length = int(self._wait(store("vault_index").read())[0])
+        rows = {x.shape[0] for x in self.leaves.values()}
+        if len(rows) != 1 or length < 0:
+            raise damaged(f"The Vault {folder}", f"it has {length} steps in {sorted(rows)} rows")
+        self.rows = rows.pop() if length else 0
+        sizes = (
+            math.prod(x.shape[2:]) * x.dtype.numpy_dtype.itemsize for x in self.leaves.values()
+        )
+        self.bounds = [*range(0, length, max(16, PIECE_BYTES // streams // sum(sizes, 1))), length]
+
+    def read(self, stores: Any, row: int, block: int) -> Any:
+        """One block of a pytree of stores."""
+        begin, end = self.bounds[block : block + 2]
+        return jax.tree.map(self._wait, jax.tree.map(lambda x: x[row, begin:end].read(), stores))
+
+    def find(self, argument: str, name: Name) -> Path:
+        """The path of a leaf, or of several."""
+        path = _arguments.leaf_path(argument, name)
+        if not any(leaf[: len(path)] == path for leaf in self.leaves):
+            raise ValueError(
+                f"{argument} names '{show(path)}', which the Vault does not have. Its leaves are: "
+                f"{', '.join(map(show, self.leaves))}. Name a nested leaf by a tuple of keys."
+            )
+        return path
+
+    def flag(self, argument: str, flag: Flag | None, row: int, block: int) -> np.ndarray:
+        """`[T, agents]`."""
+        steps = self.bounds[block + 1] - self.bounds[block]
+        if flag is None:
+            return np.zeros((steps, 1), bool)
+        if callable(flag):
+            values = [np.asarray(flag(self.read(self.stores, row, block)))]
+        else:
+            path = self.find(argument, flag)
+            stores = [x for leaf, x in self.leaves.items() if leaf[: len(path)] == path]
+            values = self.read(stores, row, block)
+        for x in values:
+            if x.shape[:1] != (steps,) or not ((x == 0) | (x == 1)).all():
+                raise ValueError(
+                    f"{argument} must give bools, or 0s and 1s, for each of {steps} steps; got "
+                    f"{x!r:.80}."
+                )
+        return np.concatenate([x.reshape(steps, -1) != 0 for x in values], axis=1)
+
+    def _wait(self, future: Any) -> Any:
+        try:
+            return future.result()
+        except ValueError as error:
+            cause = str(error).split(" [", 1)[0]  # The rest is TensorStore's whole spec.
+            raise damaged(f"The Vault {self._folder}", cause) from error
+
+
+def _structure(folder: pathlib.Path) -> Any:
+    file = folder / "metadata.json"
+    if not file.is_file():
+        inside = sorted(x.parent for depth in (1, 2) for x in folder.glob("*/" * depth + file.name))
+        hint = f"Did you mean {inside[-1]}?" if inside else "Pass rel_dir/vault_name/vault_uid."
+        raise FileNotFoundError(f"There is no Vault at {folder}: {file.name} is missing. {hint}")
+    try:
+        metadata = json.loads(file.read_text())
+        version = int(metadata["version"])
+        structure = metadata["structure_dtype"] if version == 1 else None
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(file, repr(error)) from error
+    if version != 1:
+        raise ValueError(f"{folder} is a Vault of version {version}, and jaxbuf reads version 1.")
+    return structure
