@@ -1,0 +1,189 @@
+"""No order of operations copies the ring, and nothing compiles twice.
+
+A copy shows as temporary memory in the compiled program, so these tests allocate and time nothing.
+"""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbuf
+from jaxbuf import Episodes, Online, Prioritized, Slices, Steps, Transitions, Uniform
+
+STREAMS, CAPACITY, BATCH = 4, 2**22, 8
+EXAMPLE = {"obs": jnp.zeros(80), "h": jnp.zeros(2, jnp.bfloat16), "reward": 0.0}
+# The smallest array that grows with the capacity is the priority tree's second level.
+SMALLEST_COPY = CAPACITY // 4
+
+VIEWS = {
+    "steps": Steps(),
+    "stacked": Steps(stack={"obs": 3}),
+    "slices": Slices(4, stride=2, pad=True),
+    "crossing": Slices(4, stride=2, cross_episodes=True),
+    "episodes": Episodes(8),
+    "transitions": Transitions(3, gamma=0.9, stack={"obs": 2}),
+}
+SAMPLERS = {
+    "uniform": Uniform(),
+    "by_episode": Uniform("episodes"),
+    "prioritized": Prioritized(),
+    "epochs": jaxbuf.WithoutReplacement(),
+    "online": Online(Prioritized()),
+}
+QUICK = [
+    ("steps", "uniform"),
+    ("steps", "prioritized"),
+    ("slices", "by_episode"),
+    ("crossing", "epochs"),
+    ("transitions", "online"),
+]
+GRID = [
+    pytest.param(view, sampler, marks=() if (view, sampler) in QUICK else pytest.mark.full)
+    for view in VIEWS
+    for sampler in SAMPLERS
+]
+
+
+def steps(key, *leading):
+    noise = jax.random.uniform(key, (*leading, STREAMS))
+    values = jax.tree.map(
+        lambda x: jnp.zeros(noise.shape + jnp.shape(x), jnp.result_type(x)), EXAMPLE
+    )
+    return values | {"reward": noise}, noise < 0.1
+
+
+def apply(buffer, name, key, state, batch):
+    """One operation. Those that take an index take an earlier one, which orders nothing."""
+    if name in ("add", "extend"):
+        step, done = steps(key, *([3] if name == "extend" else []))
+        final = None if isinstance(buffer.view, Steps) else {"obs": step["obs"]}
+        return getattr(buffer, name)(state, step, terminated=done, final=final), batch
+    if name == "sample":
+        return buffer.sample(state, key, BATCH)
+    if name == "future":
+        state, goals = buffer.sample_future(state, key, batch.index)
+        return state, batch.replace(probability=goals.data["reward"])
+    if name == "prioritize":
+        return buffer.update_priorities(state, batch.index, jax.random.uniform(key, BATCH)), batch
+    if name == "update":
+        fields = {"h": jnp.ones((*batch.mask.shape, 2), jnp.bfloat16)}
+        return buffer.update(state, batch.index, fields), batch
+    return getattr(buffer, name)(state), batch
+
+
+def temporary_bytes(buffer, *order):
+    """For a donated scan whose body is `order`. A name that ends in ? is under `lax.cond`."""
+
+    def body(carry, key):
+        for number, name in enumerate(order):
+            step = functools.partial(
+                apply, buffer, name.rstrip("?"), jax.random.fold_in(key, number)
+            )
+            if name.endswith("?"):
+                carry = jax.lax.cond(jax.random.bernoulli(key), step, lambda *x: x, *carry)
+            else:
+                carry = step(*carry)
+        return carry, None
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    carry = jax.eval_shape(lambda: buffer.sample(buffer.init(EXAMPLE), keys[0], BATCH))
+    loop = jax.jit(lambda carry, keys: jax.lax.scan(body, carry, keys)[0], donate_argnums=0)
+    return loop.lower(carry, keys).compile().memory_analysis().temp_size_in_bytes
+
+
+def make(view="steps", sampler="uniform", **more):
+    view, sampler = VIEWS[view], SAMPLERS[sampler]
+    return jaxbuf.Buffer(CAPACITY, streams=STREAMS, view=view, sampler=sampler, **more)
+
+
+@pytest.mark.parametrize(("view", "sampler"), GRID)
+def test_a_training_loop_copies_nothing(view, sampler):
+    order = ("sample", "add", "prioritize", "update", "add")
+    assert temporary_bytes(make(view, sampler), *order) < SMALLEST_COPY
+
+
+@pytest.mark.parametrize(
+    "order",
+    ["add sample", "sample? add?", "future extend", "sample truncate add", "sample clear? add"],
+)
+@pytest.mark.parametrize(
+    ("view", "sampler"),
+    [("steps", "uniform"), pytest.param("transitions", "online", marks=pytest.mark.full)],
+)
+def test_no_order_copies(order, view, sampler):
+    assert temporary_bytes(make(view, sampler), *order.split()) < SMALLEST_COPY
+
+
+def test_the_measure_sees_a_copy():
+    # Dropping the state that `sample` returns loses the order of read and write.
+    class Careless(jaxbuf.Buffer):
+        def sample(self, state, key, batch_size):
+            return state, super().sample(state, key, batch_size)[1]
+
+    assert temporary_bytes(Careless(CAPACITY, streams=STREAMS), "sample", "add") > CAPACITY
+
+
+@pytest.mark.parametrize("order", ["add sample", "sample add", "sample? extend?"])
+def test_disk_needs_under_a_quarter_of_its_device_share(order, tmp_path, monkeypatch):
+    # As in a process with one device; with more, the CPU's callback copies its operands again.
+    monkeypatch.setattr("jaxbuf._storage.callback.shares_memory", lambda: True)
+    share = CAPACITY // 20
+    buffer = make(storage=jaxbuf.Disk(tmp_path, device_steps=share))
+    assert temporary_bytes(buffer, *order.split()) < share * 328 / 4
+
+
+def test_calls_from_python_keep_the_ring_where_it_is():
+    buffer = jaxbuf.Buffer(4096, streams=STREAMS, sampler=Prioritized())
+
+    def places(state):
+        return [x.unsafe_buffer_pointer() for x in jax.tree.leaves(state) if x.size >= 4096]
+
+    state, batch, key = buffer.init(EXAMPLE), None, jax.random.key(0)
+    before = places(state)
+    for name in ("add", "sample", "extend", "prioritize", "update", "future", "truncate", "clear"):
+        state, batch = apply(buffer, name, key, state, batch)
+        assert places(state) == before, name
+    assert len(before) >= 4
+
+
+@pytest.mark.parametrize(("view", "sampler"), [(v, s) for v in VIEWS for s in SAMPLERS])
+def test_bookkeeping_stays_within_its_bytes_per_row(view, sampler):
+    state = jax.eval_shape(make(view, sampler).init, EXAMPLE)
+    extra = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) / CAPACITY - 328
+    assert 0 < extra <= (4 if (view, sampler) == ("steps", "uniform") else 16)
+
+
+def test_nothing_compiles_twice(caplog):
+    def run(reward, done, key):
+        buffer = jaxbuf.Buffer(77, view=Transitions(gamma=0.5), sampler=Prioritized())
+        state = buffer.init({"reward": 0.0})
+        for _ in range(2):
+            state = buffer.add(state, {"reward": reward}, terminated=done)
+            state, batch = buffer.sample(state, key, 4)
+            state = buffer.update_priorities(state, batch.index, batch.probability)
+        return buffer.size(state)
+
+    key, array, weak, no = jax.random.key(0), jnp.float32(1), jnp.asarray(1.0), jnp.array(False)
+    run(weak, no, key)
+    with jax.log_compiles():
+        for reward, done in ((1.0, False), (np.float64(1), np.int64(0)), (array, no), (2, 1)):
+            assert int(run(reward, done, key)) == 2
+    assert [x.message for x in caplog.records if "Compiling" in x.message] == []
+
+
+def test_a_scalar_step_and_an_array_step_give_one_type_of_state():
+    buffer = jaxbuf.Buffer(8)
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def size(state):
+        return buffer.size(state)
+
+    state = buffer.init({"reward": 0.0})
+    for count, reward in enumerate((1.0, jnp.ones(()), np.float64(1))):
+        assert size(state) == count
+        state = buffer.add(state, {"reward": reward})
