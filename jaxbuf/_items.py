@@ -4,6 +4,7 @@ Within a stream, starts become valid in order and expire in order. A sampler the
 start by its stream and its *rank*, where rank 0 is the oldest valid one.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ class Slots(NamedTuple):
     mask: Array
 
 
-class Change(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Change:
     """How one write changed the valid starts. The functions spare tracing what nobody needs."""
 
     count: Array
@@ -33,7 +35,8 @@ class Change(NamedTuple):
     """The most starts that were valid before and can have expired."""
 
 
-class Items(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Items:
     """The valid starts, as a sampler sees them when it draws."""
 
     count: Array

@@ -114,7 +114,8 @@ class Flags(NamedTuple):
     """Whether a closing row follows each step that ends an episode."""
 
 
-class Placement(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Placement:
     """Where `[T, streams]` steps go, as offsets from the old cursor."""
 
     offset: Array

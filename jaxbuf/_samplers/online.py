@@ -170,7 +170,9 @@ def _round_robin(waiting: Array, turn: Array, size: int) -> tuple[Array, ...]:
             jnp.where(row >= served, rounds + later, place),
         )
 
-    start = _xla.vary((jnp.int32(0), jnp.int32(0), row * 0, row * 0), like=waiting)
+    start: tuple[Array, ...] = _xla.vary(
+        (jnp.int32(0), jnp.int32(0), row * 0, row * 0), like=waiting
+    )
     most = waiting.max()
     _, served, stream, place = lax.while_loop(lambda c: (c[0] < most) & (c[1] < size), serve, start)
     last = jnp.maximum(served - 1, 0)

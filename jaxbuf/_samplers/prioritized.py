@@ -80,11 +80,8 @@ class Prioritized(Sampler):
         skip = jnp.zeros((1, 1), np.int32) if request.skip is None else request.skip
         stratum = jnp.maximum(lax.broadcasted_iota(np.int32, shape, 1) - skip, 0)
         strata = jnp.broadcast_to(jnp.maximum(shape[1] - skip, 1), shape)
-        leaf, mass, total = tree.descend(
-            state["tree"],
-            *(x.reshape(-1).astype(np.float32) for x in (stratum, strata)),
-            request.seed,
-        )
+        stratum, strata = (x.reshape(-1).astype(np.float32) for x in (stratum, strata))
+        leaf, mass, total = tree.descend(state["tree"], stratum, strata, request.seed)
         leaf, mass = leaf.reshape(shape), mass.reshape(shape)
         slot = _xla.quotient(leaf, streams)
         probability = jnp.maximum(mass / total / context.peers.count, np.finfo(np.float32).tiny)
@@ -96,9 +93,10 @@ class Prioritized(Sampler):
         assert at.mask is not None
         leaf, leaves = at.slot * context.geometry.streams + at.stream, state["tree"][0]
         priorities, finite = jnp.abs(priorities), jnp.isfinite(priorities)
+        usable = at.mask & finite
 
         def current() -> tuple[Array, Array]:
-            return at.mask & finite & (_xla.take(leaves, leaf) > 0), self._mass(priorities)
+            return usable & (_xla.take(leaves, leaf) > 0), self._mass(priorities)
 
         (applied, mass), read = _xla.fence(current, at.slot)
         # Among repeats of one leaf the largest wins, in whatever order they are written.

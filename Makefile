@@ -1,0 +1,60 @@
+# Each target makes a virtual environment and installs what it needs. With `VENV=` it uses
+# $(PYTHON) as it is and installs nothing, for a machine with no network.
+PYTHON ?= python3
+VENV ?= .venv
+# More requirements, such as PINS="jax[cuda12]" or PINS="jax==0.10.2".
+PINS ?=
+# Arguments for the demo, pytest or the benchmarks.
+ARGS ?=
+# Test processes.
+JOBS ?= 2
+
+RUN = $(if $(VENV),$(VENV)/bin/python,PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON))
+needs = $(if $(VENV),$(addprefix $(VENV)/installed-,$(1)))
+PYTEST = $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
+
+.PHONY: demo test test-all notebooks lint bench bench-all accelerator api
+.NOTPARALLEL:
+
+demo: $(call needs,examples)
+	$(RUN) examples/dqn_cartpole.py $(ARGS)
+
+test: $(call needs,test-peers)
+	$(PYTEST) -m "not notebook" $(ARGS)
+
+test-all: $(call needs,test-peers)
+	$(PYTEST) -m "not notebook" --full $(ARGS)
+
+notebooks: $(call needs,test-peers notebooks)
+	$(PYTEST) -m notebook $(ARGS)
+
+lint: $(call needs,lint)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+# Rows whose peer is not installed are skipped. bench-all installs PyTorch, which is several GB.
+bench: $(call needs,bench)
+	$(RUN) -m benchmarks $(ARGS)
+
+bench-all: $(call needs,bench-peers)
+	$(RUN) -m benchmarks $(ARGS)
+
+# The tests, then the benchmarks, on JAX's default device.
+accelerator: $(call needs,test-peers bench)
+	$(RUN) -c "import jax; print(jax.devices()[0].device_kind, 'x', jax.device_count())"
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -q -m "not notebook"; tests=$$?; \
+	$(RUN) -m benchmarks $(ARGS) && exit $$tests
+
+api: $(call needs,test)
+	$(RUN) docs/build_api.py
+
+ifneq ($(VENV),)
+$(VENV)/bin/python:
+	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'jaxbuf needs Python 3.11 or later: set PYTHON=')"
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: pyproject.toml | $(VENV)/bin/python
+	$(RUN) -m pip install --quiet --disable-pip-version-check -e ".[$*]" $(foreach pin,$(PINS),"$(pin)")
+	touch $@
+endif

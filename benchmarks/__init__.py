@@ -1,0 +1,1 @@
+"""jaxbuf beside its peers. `python -m benchmarks --help` lists the options."""

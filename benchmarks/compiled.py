@@ -1,0 +1,152 @@
+"""Compiled loops beside Flashbax."""
+
+import dataclasses
+import statistics
+import tempfile
+import time
+
+import jax
+from jax import lax
+
+import jaxbuf
+from benchmarks import loops, workloads
+from benchmarks.harness import Row, Runner, best, case, race, scanned
+from benchmarks.loops import Loop, Work
+from benchmarks.workloads import PIXEL, VECTOR
+
+
+def runner(loop: Loop, work: Work, count: int | None = None) -> Runner:
+    moved = (work.streams * work.steps + work.items * work.length) * work.load.row_bytes
+    return scanned(loop.body, loop.start(), count or max(20, min(2000, 2**28 // moved)))
+
+
+def limit(work: Work) -> Runner:
+    length = 2 if work.kind == "transitions" else work.length
+    added = work.streams * work.steps
+    return workloads.limit(work.load.capacity, work.load.row_bytes, added, work.items, length)
+
+
+def flashbax_runners(work: Work) -> dict[str, Runner]:
+    # In these cases each of its iterations costs as much as the whole ring.
+    slow = work.sample_first or (work.streams == 1 and jax.__version__ == "0.11.1")
+    if work.kind == "prioritized":
+        trees = ("cpu", "gpu")
+        return {f"Flashbax, {x} tree": runner(loops.flashbax(work, x), work, 500) for x in trees}
+    return {"Flashbax": runner(loops.flashbax(work), work, 3 if slow else None)}
+
+
+def against_flashbax(title: str, work: Work, target: float) -> list[Row]:
+    runners = {"ours": runner(loops.ours(work), work), "limit": limit(work)}
+    times = race(runners | flashbax_runners(work))
+    return [Row(title, times["ours"], *best(times, "Flashbax"), target, times["limit"])]
+
+
+def against_itself(title: str, work: Work, name: str, other: Work, target: float) -> list[Row]:
+    times = race({"ours": runner(loops.ours(work), work), name: runner(loops.ours(other), other)})
+    return [Row(title, times["ours"], name, times[name], target)]
+
+
+def samplers() -> list[Row]:
+    work = Work(VECTOR)
+    kinds = (jaxbuf.Uniform, jaxbuf.WithoutReplacement, jaxbuf.Online)
+    times = race({x.__name__: runner(loops.ours(work, sampler=x()), work) for x in kinds})
+    uniform = times.pop("Uniform")
+    return [Row(f"vector: `{name}`", x, "`Uniform`", uniform, 1 / 2) for name, x in times.items()]
+
+
+def gather(title: str, work: Work) -> list[Row]:
+    times = race({"ours": runner(loops.ours(work), work), "limit": limit(work)})
+    return [Row(title, times["ours"], "`numpy.take`", times["limit"], 1 / 1.3, times["limit"])]
+
+
+def offloaded(work: Work, target: float | None) -> list[Row]:
+    share = work.load.capacity // 20
+    with tempfile.TemporaryDirectory() as directory:
+        storages = (
+            jaxbuf.Disk(directory, device_steps=share),
+            jaxbuf.Host(device_steps=share),
+            jaxbuf.Device(),
+        )
+        times = race(
+            {type(x).__name__: runner(loops.ours(work, storage=x), work, 1000) for x in storages}, 5
+        )
+    return [
+        Row(f"{work.load.name}: `{name}`, warm", times[name], "`Device`", times["Device"], goal)
+        for name, goal in (("Disk", target), ("Host", None))
+    ]
+
+
+def compile_time(title: str, work: Work) -> list[Row]:
+    def seconds(loop: Loop) -> float:
+        carry = jax.eval_shape(loop.start)
+        keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 100))
+        jax.clear_caches()
+        begin = time.perf_counter()
+        scan = lambda carry, keys: lax.scan(lambda c, k: (loop.body(c, k), None), carry, keys)[0]  # noqa: E731
+        jax.jit(scan, donate_argnums=0).lower(carry, keys).compile()
+        return time.perf_counter() - begin
+
+    times = [(seconds(loops.ours(work)), seconds(loops.flashbax(work))) for _ in range(3)]
+    ours, theirs = (1e3 * statistics.median(x) for x in zip(*times, strict=True))
+    return [Row(f"trace and compile: {title}", ours, "Flashbax", theirs, 1 / 1.5, unit="ms")]
+
+
+def sized(work: Work, capacity: int) -> Work:
+    return dataclasses.replace(work, load=dataclasses.replace(work.load, capacity=capacity))
+
+
+PRIORITIZED = Work(VECTOR, "prioritized")
+SHORT_SLICES = Work(VECTOR, "slices", items=8, length=32)
+_KINDS = {
+    "steps": Work(VECTOR),
+    "prioritized": PRIORITIZED,
+    "transitions": Work(VECTOR, "transitions"),
+    "slices": Work(VECTOR, "slices", items=16, length=64),
+}
+
+for _name, _title, _work, _target in (
+    ("vector", "vector: add 128, sample 256", Work(VECTOR), 2),
+    ("vector-1", "vector: 1 stream", Work(VECTOR, streams=1), 1),
+    ("vector-4096", "vector: 4,096 streams", Work(VECTOR, streams=4096), 1),
+    ("vector-extend", "vector: extend by 16", Work(VECTOR, steps=16), 1),
+    ("vector-sample-first", "vector: sample, then add", Work(VECTOR, sample_first=True), 100),
+    ("vector-prioritized", "vector: prioritized, with update", PRIORITIZED, 2),
+    ("vector-transitions", "vector: 256 transitions", _KINDS["transitions"], 1),
+    ("vector-slices", "vector: 16 slices of 64", _KINDS["slices"], 1),
+    ("pixel", "pixel: add 128, sample 256", Work(PIXEL), 1),
+    ("pixel-1", "pixel: 1 stream", Work(PIXEL, streams=1), 1),
+    ("pixel-4096", "pixel: 4,096 streams", Work(PIXEL, streams=4096), 1),
+    ("pixel-extend", "pixel: extend by 16", Work(PIXEL, steps=16), 1),
+    ("pixel-slices", "pixel: 16 slices of 64", Work(PIXEL, "slices", items=16, length=64), 1),
+):
+    case(f"loop/{_name}", against_flashbax, _title, _work, _target)
+case("loop/gather-steps", gather, "pixel: sample 256, no add", Work(PIXEL, steps=0))
+case(
+    "loop/gather-slices",
+    gather,
+    "pixel: 16 slices of 64, no add",
+    Work(PIXEL, "slices", steps=0, items=16, length=64),
+)
+case("loop/samplers", samplers)
+case(
+    "loop/large-prioritized",
+    against_itself,
+    "vector: prioritized, 2^24 rows",
+    sized(PRIORITIZED, 2**24),
+    "2^20 rows",
+    PRIORITIZED,
+    1 / 3,
+)
+case(
+    "loop/large-slices",
+    against_itself,
+    "vector: 8 slices of 32, 1e7 rows",
+    sized(SHORT_SLICES, 10**7),
+    "1e5 rows",
+    sized(SHORT_SLICES, 10**5),
+    1 / 3,
+)
+case("loop/offloaded-pixel", offloaded, Work(PIXEL), 1 / 2.5)
+case("loop/offloaded-vector", offloaded, Work(VECTOR), None)
+for _name, _work in _KINDS.items():
+    case(f"compile/{_name}", compile_time, _name, _work)

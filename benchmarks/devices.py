@@ -1,0 +1,59 @@
+"""Many seeds under vmap, and a sharded buffer beside independent ones."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from benchmarks import loops
+from benchmarks.compiled import sized
+from benchmarks.harness import Row, Runner, case, race, scanned
+from benchmarks.loops import Loop, Work
+from benchmarks.workloads import VECTOR
+
+SEEDS = 8
+
+
+def _mapped(loop: Loop, wrap, lanes: int) -> Runner:
+    carry = jax.tree.map(lambda x: jnp.stack([x] * lanes), loop.start())
+    return scanned(loop.body, carry, 300, wrap, (lanes,))
+
+
+def seeds() -> list[Row]:
+    def wrap(loop):
+        return jax.jit(jax.vmap(loop), donate_argnums=0)
+
+    work = sized(Work(VECTOR), VECTOR.capacity // SEEDS)
+    times = race({x.__name__: _mapped(x(work), wrap, SEEDS) for x in (loops.ours, loops.flashbax)})
+    return [
+        Row(f"vector: `vmap` over {SEEDS} seeds", times["ours"], "Flashbax", times["flashbax"], 1)
+    ]
+
+
+def sharded() -> list[Row]:
+    if jax.device_count() < 2:
+        return []
+    mesh, each = Mesh(np.array(jax.devices()[:2]), ("data",)), Work(VECTOR)
+    both = dataclasses.replace(sized(each, 2 * VECTOR.capacity), streams=256, items=512)
+    split = NamedSharding(mesh, PartitionSpec("data"))
+    loop = loops.ours(both, sharding=split)
+    state, batch, pool, clock = loop.start()
+    pool = jax.device_put(pool, NamedSharding(mesh, PartitionSpec(None, "data")))
+    carry = (state, jax.device_put(batch, split), pool, clock)
+    alone = _mapped(loops.ours(each), lambda loop: jax.pmap(loop, donate_argnums=0), 2)
+    times = race({"ours": scanned(loop.body, carry, 300), "pmap": alone})
+    return [
+        Row(
+            "vector: sharded over 2 devices",
+            times["ours"],
+            "2 under `pmap`",
+            times["pmap"],
+            1 / 1.3,
+        )
+    ]
+
+
+case("loop/seeds", seeds)
+case("loop/sharded", sharded)

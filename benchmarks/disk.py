@@ -1,0 +1,250 @@
+"""The disk tier and checkpoints at size. The files go where `TMPDIR` says. Linux only."""
+
+import dataclasses
+import itertools
+import mmap
+import os
+import pathlib
+import shutil
+import tempfile
+
+import jax
+import numpy as np
+
+import jaxbuf
+from benchmarks import loops
+from benchmarks.harness import Row, Runner, case, race, repeated
+from benchmarks.workloads import ATARI, Workload
+from jaxbuf._storage.host import memory, registry
+
+STREAMS, BATCH, PIECE = 16, 256, 4000
+
+
+def disk_buffer(load: Workload, directory, share: int) -> jaxbuf.Buffer:
+    return jaxbuf.Buffer(
+        load.capacity, streams=STREAMS, storage=jaxbuf.Disk(directory, device_steps=share)
+    )
+
+
+def filled(buffer: jaxbuf.Buffer, load: Workload):
+    state = jax.block_until_ready(loops.fill(buffer, load))
+    registry.drain()
+    return state
+
+
+def sampling(buffer: jaxbuf.Buffer, state):
+    """A function that samples from Python, and waits for the batch."""
+    keys = itertools.cycle(list(jax.random.split(jax.random.key(0), 1000)))
+    return lambda: buffer.sample(state, next(keys), BATCH)[1].mask.block_until_ready()
+
+
+def evict(directory) -> None:
+    """Drops the files under `directory` from this process's maps and from the page cache."""
+    for line in pathlib.Path("/proc/self/maps").read_text().splitlines():
+        if str(directory) in line:
+            begin, end = (int(x, 16) for x in line.split()[0].split("-"))
+            memory._libc().madvise(begin, end - begin, mmap.MADV_DONTNEED)
+    for path in pathlib.Path(directory).rglob("*.npy"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def after(prepare, runner: Runner) -> Runner:
+    def run() -> float:
+        prepare()
+        return runner()
+
+    return run
+
+
+def _write_plain(path: pathlib.Path, rows: int) -> None:
+    piece = ATARI.random(PIECE)["obs"]
+    with path.open("wb") as file:
+        for _ in range(rows // PIECE):
+            file.write(piece.data)
+        os.fsync(file.fileno())
+
+
+def fill_rate() -> list[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        root, share = pathlib.Path(name), ATARI.capacity // 20
+        buffer, states = disk_buffer(ATARI, root, share), []
+        steps = jax.device_put(ATARI.random(PIECE // STREAMS, STREAMS))
+
+        def reset() -> None:
+            while states:
+                buffer.close(states.pop())
+            (root / "plain").unlink(missing_ok=True)
+            os.sync()
+
+        def ours() -> None:
+            state = buffer.init(ATARI.example())
+            for _ in range(ATARI.capacity // PIECE):
+                state = buffer.extend(state, steps)
+            states.append(jax.block_until_ready(state))
+            registry.drain()
+            os.sync()
+
+        def plain() -> None:
+            _write_plain(root / "plain", ATARI.capacity - share)
+
+        times = race({x.__name__: after(reset, repeated(x, 1)) for x in (ours, plain)}, 3)
+        reset()
+    return [
+        Row(
+            "Atari: fill and sync",
+            times["ours"] / 1e3,
+            "plain writes",
+            times["plain"] / 1e3,
+            0.7,
+            unit="ms",
+        )
+    ]
+
+
+def cold_reads() -> list[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        root, generator = pathlib.Path(name), np.random.default_rng(0)
+        buffer = disk_buffer(ATARI, root / "ours", ATARI.capacity // 20)
+        state = filled(buffer, ATARI)
+        _write_plain(root / "plain.npy", ATARI.capacity)
+        plain = np.memmap(root / "plain.npy", np.uint8, "r", shape=(ATARI.capacity, 84 * 84))
+        work = {
+            "ours": sampling(buffer, state),
+            "plain": lambda: plain[generator.integers(len(plain), size=BATCH)],
+        }
+        times = race({name: after(lambda: evict(root), repeated(x, 1)) for name, x in work.items()})
+        buffer.close(state)
+    return [Row("Atari: 256 rows, cold", times["ours"], "`numpy.memmap`", times["plain"], 10)]
+
+
+def warm_reads() -> list[Row]:
+    import torch
+    from tensordict import TensorDict
+    from torchrl import data as rl
+
+    with tempfile.TemporaryDirectory() as name:
+        buffer = disk_buffer(ATARI, f"{name}/ours", ATARI.capacity // 20)
+        state = filled(buffer, ATARI)
+        storage = rl.LazyMemmapStorage(ATARI.capacity, scratch_dir=f"{name}/torchrl")
+        peer = rl.TensorDictReplayBuffer(storage=storage, batch_size=BATCH)
+        steps = TensorDict(jax.tree.map(torch.from_numpy, ATARI.random(PIECE)), [PIECE])
+        for _ in range(ATARI.capacity // PIECE):
+            peer.extend(steps)
+        os.sync()
+        times = race(
+            {"ours": repeated(sampling(buffer, state), 200), "peer": repeated(peer.sample, 200)}
+        )
+        buffer.close(state)
+    return [Row("Atari: 256 rows, warm", times["ours"], "TorchRL, memmap", times["peer"], 1)]
+
+
+def anonymous_megabytes() -> float:
+    """This process's memory, without the page cache that its maps show."""
+    lines = pathlib.Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) * 1024 / 1e6
+
+
+def ten_times() -> list[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        runners, used, opened = {}, {}, []
+        # The first buffer also pays for what JAX allocates once.
+        for label, capacity in (("first", 60_000), ("small", 60_000), ("large", 600_000)):
+            load, before = dataclasses.replace(ATARI, capacity=capacity), anonymous_megabytes()
+            buffer = disk_buffer(load, name, 30_000)
+            opened.append((buffer, filled(buffer, load)))
+            runners[label] = repeated(sampling(*opened[-1]), 200)
+            runners[label]()
+            used[label] = anonymous_megabytes() - before
+        os.sync()
+        times = race(runners)
+        for buffer, state in opened:
+            buffer.close(state)
+    return [
+        Row(
+            "Atari: 256 rows, warm",
+            times["large"],
+            "a tenth of the capacity",
+            times["small"],
+            1 / 2,
+        ),
+        Row(
+            "Atari: process memory",
+            used["large"],
+            "a tenth of the capacity",
+            used["small"],
+            unit="MB",
+        ),
+    ]
+
+
+def incremental() -> list[Row]:
+    def files(folder: pathlib.Path) -> dict[int, int]:
+        return {x.stat().st_ino: x.stat().st_size for x in folder.rglob("*") if x.is_file()}
+
+    with tempfile.TemporaryDirectory() as name:
+        root = pathlib.Path(name)
+        buffer = disk_buffer(ATARI, root / "work", ATARI.capacity * 3 // 100)
+        state = filled(buffer, ATARI)
+        jaxbuf.save(root / "1", buffer, state)
+        state = buffer.extend(state, ATARI.random(ATARI.capacity // 100 // STREAMS, STREAMS))
+        jaxbuf.save(root / "2", buffer, state)
+        earlier = files(root / "1")
+        new = sum(size for inode, size in files(root / "2").items() if inode not in earlier)
+        buffer.close(state)
+    whole = ATARI.capacity * ATARI.row_bytes
+    return [
+        Row(
+            "Atari: checkpoint after 1% new steps",
+            new / 1e6,
+            "the whole buffer",
+            whole / 1e6,
+            10,
+            unit="MB",
+        )
+    ]
+
+
+def checkpoints() -> list[Row]:
+    import orbax.checkpoint as ocp
+
+    load = dataclasses.replace(ATARI, capacity=10**9 // ATARI.row_bytes)
+    buffer = jaxbuf.Buffer(load.capacity, streams=STREAMS)
+    state = filled(buffer, load)
+    with tempfile.TemporaryDirectory() as name, ocp.StandardCheckpointer() as orbax:
+        ours, theirs = pathlib.Path(name, "ours"), pathlib.Path(name, "orbax")
+
+        def saving(path: pathlib.Path, save) -> Runner:
+            return after(
+                lambda: (shutil.rmtree(path, ignore_errors=True), os.sync()), repeated(save, 1)
+            )
+
+        runners = {
+            "save": saving(ours, lambda: jaxbuf.save(ours, buffer, state)),
+            "their save": saving(
+                theirs, lambda: (orbax.save(theirs, state), orbax.wait_until_finished())
+            ),
+            "restore": repeated(
+                lambda: jax.block_until_ready(jaxbuf.restore(ours, buffer, load.example())), 1
+            ),
+            "their restore": repeated(
+                lambda: jax.block_until_ready(orbax.restore(theirs, state)), 1
+            ),
+        }
+        times = {name: x / 1e3 for name, x in race(runners, 3).items()}
+    return [
+        Row(
+            f"1 GB on the device: {x}",
+            times[x],
+            "Orbax's defaults",
+            times[f"their {x}"],
+            2,
+            unit="ms",
+        )
+        for x in ("save", "restore")
+    ]
+
+
+for _function in (fill_rate, cold_reads, warm_reads, ten_times, incremental, checkpoints):
+    case(f"disk/{_function.__name__.replace('_', '-')}", _function)

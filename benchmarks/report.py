@@ -1,0 +1,113 @@
+"""Turns saved results, one file per JAX version, into tables and a chart.
+
+`python -m benchmarks.report A B C --chart docs/benchmarks.png` prints the tables of the docs.
+"""
+
+import argparse
+import json
+import pathlib
+
+SECTIONS = {
+    "loop": "Compiled loops, per iteration",
+    "python": "From Python, per call",
+    "compile": "Compile time",
+    "training": "Training",
+    "disk": "Disk and checkpoints",
+}
+
+
+def read(paths: list[pathlib.Path]) -> list[dict]:
+    return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:.2f}"
+
+
+def _ratio(row: dict) -> float:
+    return row["theirs"] / row["ours"]
+
+
+def _missed(row: dict) -> bool:
+    return row["target"] is not None and _ratio(row) < row["target"]
+
+
+def summary(row: dict) -> str:
+    costs = f"{_number(row['ours'])} {row['unit']}, {row['peer']} {_number(row['theirs'])}"
+    limit = f", limit {_number(row['limit'])}" if row["limit"] else ""
+    return f"{row['work']}: {costs}{limit}: {_number(_ratio(row))}x{' (missed)' * _missed(row)}"
+
+
+def _by_row(results: list[dict], section: str) -> list[dict[str, dict]]:
+    """Each row of a section, by JAX version."""
+    rows: dict[tuple[str, int], dict[str, dict]] = {}
+    for result in results:
+        if result["case"].startswith(f"{section}/"):
+            for number, row in enumerate(result["rows"]):
+                rows.setdefault((result["case"], number), {})[result["jax"]] = row
+    return list(rows.values())
+
+
+def tables(results: list[dict]) -> str:
+    lines = [f"Measured on {' and '.join(sorted({x['machine'] for x in results}))}."]
+    for section, title in SECTIONS.items():
+        if not (rows := _by_row(results, section)):
+            continue
+        versions = list(dict.fromkeys(version for row in rows for version in row))
+        header = ["Work", "Peer", "Unit", "Limit", *(f"JAX {x}" for x in versions), "Target"]
+        lines += ["", f"### {title}", "", f"| {' | '.join(header)} |", "| --- " * len(header) + "|"]
+        for row in rows:
+            first, peers = next(iter(row.values())), [x["peer"] for x in row.values()]
+            peer = peers[0] if len(set(peers)) == 1 else peers[0].split(",")[0]
+            unit, target = first["unit"].replace("us", "µs"), first["target"]
+            cells = [first["work"], peer, unit, _number(first["limit"])]
+            cells += [_cell(row[x]) if x in row else "" for x in versions]
+            lines.append(f"| {' | '.join(cells)} | {f'{target:.3g}x' if target else ''} |")
+    return "\n".join(lines)
+
+
+def _cell(row: dict) -> str:
+    ratio = f"{_number(_ratio(row))}x"
+    verdict = f"{ratio} ✗" if _missed(row) else f"**{ratio}**"
+    return f"{_number(row['ours'])} / {_number(row['theirs'])}: {verdict}"
+
+
+def chart(results: list[dict], path: pathlib.Path) -> None:
+    """The speed-up in every row whose peer is another replay buffer."""
+    import matplotlib.pyplot as plt
+
+    rows = [
+        (row, first)
+        for section in ("loop", "python", "training")
+        for row in _by_row(results, section)
+        if (first := next(iter(row.values())))["peer"].startswith(("Flashbax", "TorchRL", "cpprb"))
+    ]
+    figure, axes = plt.subplots(figsize=(8.5, 0.22 * len(rows) + 1), layout="constrained")
+    for version, marker in zip(dict.fromkeys(x["jax"] for x in results), "osD^v", strict=False):
+        points = [(_ratio(row[version]), y) for y, (row, _) in enumerate(rows) if version in row]
+        axes.plot(*zip(*points, strict=True), marker, markersize=5, label=f"JAX {version}")
+    labels = [f"{x['work']} vs {x['peer'].split(',')[0]}".replace("`", "") for _, x in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
+    axes.set(
+        xscale="log",
+        ylim=(len(rows), -1),
+        xlabel="peer's time / jaxbuf's time (above 1, jaxbuf is faster)",
+    )
+    ticks = [x for x in (0.5, 1, 2, 5, 10, 100, 1000) if x <= axes.get_xlim()[1]]
+    axes.set_xticks(ticks, [f"{x:g}x" for x in ticks])
+    axes.axvline(1, color="black", linewidth=1)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=pathlib.Path)
+    parser.add_argument("--chart", type=pathlib.Path)
+    arguments = parser.parse_args()
+    print(tables(read(arguments.results)))
+    if arguments.chart:
+        chart(read(arguments.results), arguments.chart)
