@@ -31,10 +31,13 @@ def fence(compute: Callable[[], T], after: Array) -> tuple[T, Array]:
             return jax.tree.map(_zeros, once.eval_shape()), jnp.int32(1)
 
         always = everywhere(after.reshape(-1)[0] >= 0)
-        return lax.cond(always, lambda: (once(), jnp.int32(0)), never)
+        return alike(lax.cond(always, lambda: (once(), jnp.int32(0)), never))
 
     def barrier() -> tuple[T, Array]:
-        return lax.optimization_barrier((once(), jnp.int32(0)))
+        return alike(lax.optimization_barrier((once(), jnp.int32(0))))
+
+    def alike(results: tuple[T, Array]) -> tuple[T, Array]:
+        return vary(results, like=(results, after))  # Both platforms must give one type.
 
     return lax.platform_dependent(cpu=conditional, default=barrier)
 
