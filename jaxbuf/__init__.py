@@ -7,6 +7,7 @@ from jaxbuf import datasets
 from jaxbuf._batch import Batch, Transition
 from jaxbuf._buffer import Buffer
 from jaxbuf._mix import mix
+from jaxbuf._replay.replay_buffer import ReplayBuffer
 from jaxbuf._samplers.online import Online
 from jaxbuf._samplers.prioritized import Prioritized
 from jaxbuf._samplers.uniform import Uniform
@@ -32,6 +33,7 @@ __all__ = [
     "Host",
     "Online",
     "Prioritized",
+    "ReplayBuffer",
     "RestoreArgs",
     "SaveArgs",
     "Slices",

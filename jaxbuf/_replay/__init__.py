@@ -1,0 +1,1 @@
+"""`ReplayBuffer`, the stateful face for Python loops."""

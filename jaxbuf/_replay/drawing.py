@@ -1,0 +1,73 @@
+"""One compiled call that samples, transforms, and moves the key on."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbuf import _arguments
+from jaxbuf._batch import Batch, Index
+from jaxbuf._buffer import Buffer
+from jaxbuf._state import State
+
+Transform = Callable[[Any], Any]
+Drawn = tuple[dict[int, Array], Array, Batch]
+"""The state's leaves that changed, by position; the next key; the batch."""
+
+
+def first_key(seed: int) -> np.ndarray:
+    """A legacy key that serves as a 64-bit counter. Each seed starts at a place of its own."""
+    seed = _arguments.integer("seed", seed, 0, 2**64 - 1)
+    return np.random.SeedSequence(seed).generate_state(2)
+
+
+def _next_key(key: Array) -> Array:
+    # Samplers hash their key, so counting does what `jax.random.split` does, without its loop.
+    low = key[1] + np.uint32(1)
+    return jnp.stack([key[0] + (low == 0).astype(np.uint32), low])
+
+
+class Drawing:
+    """`sample` and `sample_future` on the flat leaves of a state, which jit takes fastest.
+
+    They return only the small leaves that change, so the ring is neither copied nor consumed.
+    """
+
+    def __init__(self, buffer: Buffer, tree: Any, transform: Transform | None) -> None:
+        self._buffer, self._tree, self._transform = buffer, tree, transform
+        self.sample = jax.jit(self._sample, static_argnums=(3, 4))
+        self.sample_future = jax.jit(self._sample_future)
+
+    @staticmethod
+    def of(buffer: Buffer, tree: Any, transform: Transform | None) -> "Drawing":
+        """Equal buffers without a transform share their programs."""
+        return _shared(buffer, tree) if transform is None else Drawing(buffer, tree, transform)
+
+    def _sample(
+        self, leaves: list[Array], key: Array, gamma: Array | None, size: Any, online: bool
+    ) -> Drawn:
+        state = self._tree.unflatten(leaves)
+        state, batch = self._buffer.sample(state, key, size, gamma=gamma, online=online)
+        if self._transform is not None:
+            batch = batch.replace(data=self._transform(batch.data))  # type: ignore[attr-defined]
+        return _changed(leaves, state), _next_key(key), batch
+
+    def _sample_future(
+        self, leaves: list[Array], key: Array, gamma: Array | None, index: Index
+    ) -> Drawn:
+        state = self._tree.unflatten(leaves)
+        state, batch = self._buffer.sample_future(state, key, index, gamma=gamma)
+        return _changed(leaves, state), _next_key(key), batch
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(buffer: Buffer, tree: Any) -> Drawing:
+    return Drawing(buffer, tree, None)
+
+
+def _changed(before: list[Array], state: State) -> dict[int, Array]:
+    return {i: leaf for i, leaf in enumerate(jax.tree.leaves(state)) if leaf is not before[i]}

@@ -1,0 +1,152 @@
+"""A state that is changed in place: its arrays, the steps that wait, and a bound on its items."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxbuf._batch import Batch
+from jaxbuf._buffer import Buffer
+from jaxbuf._replay.drawing import Drawing, Drawn, Transform
+from jaxbuf._replay.staging import Call, Stage
+from jaxbuf._samplers.online import Online
+from jaxbuf._state import State
+
+_EXACT_LENGTHS = 2
+"""How many lengths of `extend` are compiled as they come. Others are padded to a power of two."""
+
+
+class Live:
+    """One state of one buffer. The caller holds a lock around every use."""
+
+    def __init__(self, buffer: Buffer, state: State, transform: Transform | None) -> None:
+        self.buffer, self.spec = buffer, state._layout.spec
+        self._leaves, self._tree = jax.tree.flatten(state)
+        self._refuse_tracer(self._leaves)
+        self.stage = Stage(self.spec, buffer._stream_shape)
+        self._drawing = Drawing.of(buffer, self._tree, transform)
+        self._lengths: set[int] = set()
+        self._queue = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
+        # Asking the device for the count would make every call wait for it.
+        self._fewest_items, self._exact = 0, False
+
+    @property
+    def written(self) -> State:
+        """The state without the steps that wait."""
+        return self._tree.unflatten(self._leaves)
+
+    def state(self) -> State:
+        """The state with every step that was added."""
+        self._flush()
+        return self.written
+
+    def change(self, method: Callable[..., State], *args: Any, **kwargs: Any) -> None:
+        """Applies a method of the buffer that neither makes nor ends an item."""
+        self._keep(method(self.state(), *args, **kwargs))
+
+    def replace(self, state: State) -> None:
+        """Goes on with any other state of the same steps."""
+        self._keep(state)
+        self.stage.count, self._fewest_items, self._exact = 0, 0, False
+
+    def add(self, call: Call) -> None:
+        """One step, or several, that the stage did not collect."""
+        self._flush()
+        if self.stage.collect(call):
+            return
+        first = jax.tree.leaves(call[0])[:1]
+        axes = len(self.buffer._stream_shape) + len(self.spec.leaves[0].shape)
+        if first and np.ndim(first[0]) == axes + 1:
+            self.extend(call)
+        else:
+            self._write(self.buffer.add, call, 1)
+            self.stage.learn(call)
+
+    def extend(self, call: Call) -> None:
+        """Several steps."""
+        self._flush()
+        leaves = jax.tree.leaves(call[0])
+        length = (np.shape(leaves[0]) or (0,))[0] if leaves else 0
+        if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
+            self._write(self.buffer.extend, call, length)
+            self._lengths.add(length)
+        else:
+            self._write(self.buffer.extend, self._padded(call, length), length)
+
+    def _padded(self, call: Call, length: int) -> Call:
+        """Host steps with masked ones after them, so that episodes of any length share programs."""
+        if any(isinstance(x, Array) for x in jax.tree.leaves(call)):
+            return call
+        steps, terminated, truncated, final, mask = call
+        checked = self.buffer._input(self.spec, steps, (terminated, truncated, mask), final, True)
+        extra = (1 << max(length - 1, 7).bit_length()) - length
+        mask = checked.mask
+        if mask is None:
+            mask = np.ones((length, *self.buffer._stream_shape), bool)
+        return jax.tree.map(
+            lambda x: np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)]),
+            (steps, checked.terminated, checked.truncated, final, mask),
+        )
+
+    def _flush(self) -> None:
+        if count := self.stage.count:
+            method = self.buffer.add if count == 1 else self.buffer.extend
+            self._write(method, self.stage.waiting(), count)
+            self.stage.count = 0
+
+    def _write(self, method: Callable[..., State], call: Call, steps: int) -> None:
+        step, terminated, truncated, final, mask = call
+        flags = {"terminated": terminated, "truncated": truncated, "mask": mask}
+        self._keep(method(self.written, step, final=final, **flags))
+        # A row that is overwritten ends its own item, and those that stack its frame.
+        rows = steps * (self.buffer.streams or 1) * (1 if final is None else 2)
+        self._fewest_items -= rows * (1 + self.buffer.view._lookback)
+        self._exact = False
+
+    def _keep(self, state: State) -> None:
+        leaves = jax.tree.leaves(state)
+        self._refuse_tracer(leaves)
+        self._leaves = leaves
+
+    def num_items(self) -> int:
+        self._flush()
+        if not self._exact:
+            count = self.buffer.num_items(self.written)
+            self._refuse_tracer([count])
+            self._fewest_items, self._exact = int(count), True
+        return self._fewest_items
+
+    def has_items(self, count: Any) -> bool:
+        """Waits for the device only if the bound does not settle it."""
+        self._flush()
+        return bool(self._fewest_items >= count or self.num_items() >= count)
+
+    def sample(self, key: Any, gamma: Any, size: Any, online: bool) -> tuple[Array, Batch]:
+        """The next key and a batch. `has_items` has written the steps that waited."""
+        drawn = self._took(self._drawing.sample(self._leaves, key, gamma, size, online))
+        if self._queue:
+            self._fewest_items -= math.prod(drawn[1].probability.shape)
+            self._exact = False
+        return drawn
+
+    def sample_future(self, key: Any, gamma: Any, index: Any) -> tuple[Array, Batch]:
+        self._flush()
+        return self._took(self._drawing.sample_future(self._leaves, key, gamma, index))
+
+    def _took(self, drawn: Drawn) -> tuple[Array, Batch]:
+        changed, key, batch = drawn
+        self._refuse_tracer([key])
+        for i, leaf in changed.items():
+            self._leaves[i] = leaf
+        return key, batch
+
+    @staticmethod
+    def _refuse_tracer(leaves: list[Any]) -> None:
+        if isinstance(leaves[0], jax.core.Tracer):
+            raise TypeError(
+                "A ReplayBuffer changes in place, so it cannot be used inside jit, scan or vmap. "
+                "Call it outside, or use Buffer, whose methods take and return a state."
+            )

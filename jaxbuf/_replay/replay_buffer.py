@@ -1,0 +1,336 @@
+"""`ReplayBuffer`: a `Buffer`, its state and a key behind one lock."""
+
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxbuf import _arguments, _display, _inputs
+from jaxbuf._batch import Batch, Index
+from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint.folder import Directory, Folder, InMemory
+from jaxbuf._replay import saved
+from jaxbuf._replay.drawing import Transform, first_key
+from jaxbuf._replay.live import Live
+from jaxbuf._replay.staging import Call
+from jaxbuf._samplers.without_replacement import WithoutReplacement
+from jaxbuf._spec import Spec, show
+from jaxbuf._state import State
+from jaxbuf._storage.base import Memory
+
+Size = int | tuple[int, ...]
+
+
+class ReplayBuffer:
+    """The stateful face of a `Buffer`, for Python loops, with RLlib's `ReplayBufferInterface`.
+
+    Its methods mean what they mean on `Buffer`, without the state and the key. Any number of
+    threads may call them. It cannot be used inside jit.
+
+    >>> replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(1000), batch_size=32)
+    >>> replay.add({"obs": np.ones(3), "reward": 1.0})
+    >>> len(replay), replay.sample().data["obs"].shape
+    (1, (32, 3))
+
+    Args:
+        buffer: The configuration.
+        example: One step, as for `Buffer.init`. Without it the first call fixes the structure: one
+            step for `add`, several for `extend`.
+        batch_size: The default of `sample`, and the size of the batches that iterating yields.
+        seed: Equal seeds and calls give equal batches.
+        transform: A JAX function of `batch.data`, compiled into `sample`.
+    """
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        example: Any = None,
+        *,
+        batch_size: Size | None = None,
+        seed: int = 0,
+        transform: Transform | None = None,
+    ) -> None:
+        if not isinstance(buffer, Buffer):
+            raise TypeError(
+                "`buffer` must be a jaxbuf.Buffer, as in ReplayBuffer(jaxbuf.Buffer(100_000)); "
+                f"got {buffer!r:.80}."
+            )
+        if isinstance(example, State):
+            raise TypeError("`example` is one step, not a state. Assign a state to `.state`.")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"`transform` must be a function of batch.data; got {transform!r:.80}.")
+        self._buffer, self._transform = buffer, transform
+        self._batch_size = None if batch_size is None else _batch_shape(batch_size, "batch_size")
+        self._key: Any = first_key(seed)
+        self._lock = threading.RLock()
+        self._spec: Spec | None = None
+        self._live: Live | None = None  # None before the first step, and after `close`.
+        if example is not None:
+            self.state = buffer.init(example)
+
+    @property
+    def buffer(self) -> Buffer:
+        """The configuration."""
+        return self._buffer
+
+    @property
+    def state(self) -> State | None:
+        """The `Buffer`'s state, or None before the first step. The next write consumes it.
+
+        Assign to it to take over a state, such as one from a compiled loop or a dataset.
+        """
+        with self._lock:
+            return None if self._spec is None else self._open().state()
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._buffer._open(state)
+        with self._lock:
+            if self._live is not None and self._live.spec == state._layout.spec:
+                self._live.replace(state)
+            else:
+                self._live = Live(self._buffer, state, self._transform)
+            self._spec = self._live.spec
+
+    def add(
+        self,
+        batch: Any,
+        *,
+        terminated: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
+        final: Any = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        """Appends one step per stream; or, as in RLlib, several, known by one more leading axis.
+
+        The values are checked and copied at the call. Small NumPy steps then wait on the host, and
+        are written together before anything reads the buffer.
+        """
+        call = (batch, terminated, truncated, final, mask)
+        with self._lock:
+            if self._spec is None:
+                self._begin(call, timed=False)
+            elif not (live := self._live or self._open()).stage.collect(call):
+                live.add(call)
+
+    def extend(
+        self,
+        steps: Any,
+        *,
+        terminated: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
+        final: Any = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        """`add` for `[T, S, ...]`, time first."""
+        call = (steps, terminated, truncated, final, mask)
+        with self._lock:
+            if self._spec is None:
+                self._begin(call, timed=True)
+            else:
+                self._open().extend(call)
+
+    def sample(
+        self, num_items: Size | None = None, *, gamma: ArrayLike | None = None, online: bool = True
+    ) -> Batch:
+        """Draws `num_items` items, by default `batch_size`. With no items it is a `ValueError`."""
+        size = self._batch_size if num_items is None else _batch_shape(num_items, "num_items")
+        if size is None:
+            raise ValueError("Say how many items to draw: sample(256), or set batch_size=.")
+        gamma = _inputs.gamma(gamma)
+        with self._lock:
+            if self._spec is None or not (live := self._open()).has_items(1):
+                raise ValueError(
+                    f"There is no item to sample: the buffer holds {self.size():,} rows, and its "
+                    f"view is {self._buffer.view}. Add steps until can_sample() is true."
+                )
+            self._key, batch = live.sample(self._key, gamma, size, online)
+        return batch
+
+    def sample_future(self, index: Index, *, gamma: ArrayLike | None = None) -> Batch:
+        """For each item, one later row of its episode. The `transform` is not applied."""
+        gamma, index = _inputs.gamma(gamma), _inputs.index(index)
+        with self._lock:
+            self._key, batch = self._open().sample_future(self._key, gamma, index)
+        return batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Batches of `batch_size`: with `WithoutReplacement` to the epoch's end, else for ever."""
+        epochs = isinstance(self._buffer.sampler, WithoutReplacement)
+        while True:
+            batch = self.sample()
+            yield batch
+            if epochs and np.asarray(batch.epoch_end).any():
+                return
+
+    def update_priorities(self, index: Index, priorities: ArrayLike) -> None:
+        """Sets the priorities of sampled items."""
+        with self._lock:
+            self._open().change(self._buffer.update_priorities, index, priorities)
+
+    def update(self, index: Index, fields: Any, *, mask: ArrayLike | None = None) -> None:
+        """Overwrites some leaves at the steps that were sampled."""
+        with self._lock:
+            self._open().change(self._buffer.update, index, fields, mask=mask)
+
+    def truncate(self, mask: ArrayLike | None = None) -> None:
+        """Ends each stream's open episode as truncated."""
+        with self._lock:
+            if self._spec is not None:
+                self.state = self._buffer.truncate(self._open().state(), mask)
+
+    def clear(self) -> None:
+        """Empties the buffer. The structure stays, and earlier indices go stale."""
+        with self._lock:
+            if self._spec is not None:
+                self.state = self._buffer.clear(self._open().state())
+
+    def size(self) -> int:
+        """The stored rows, closing rows included."""
+        with self._lock:
+            return 0 if self._spec is None else int(self._buffer.size(self._open().state()))
+
+    def num_items(self) -> int:
+        """The valid items, or with `Online(None)` those that are waiting."""
+        with self._lock:
+            return 0 if self._spec is None else self._open().num_items()
+
+    def __len__(self) -> int:
+        return self.num_items()
+
+    def can_sample(self, min_items: int = 1) -> bool:
+        """Whether `len(self) >= min_items`. Unlike `len`, it seldom waits for the device."""
+        with self._lock:
+            return min_items <= 0 if self._spec is None else self._open().has_items(min_items)
+
+    def stats(self) -> dict[str, Array]:
+        """Scalars for logging."""
+        with self._lock:
+            return self._buffer.stats(self._open().state())
+
+    def memory(self, example: Any = None) -> Memory:
+        """The bytes that the full buffer takes. It needs an `example` until the first step."""
+        return self._buffer.memory(self._known().example() if example is None else example)
+
+    def close(self) -> None:
+        """Frees the steps. Afterwards only `restore` and `set_state` make the buffer usable."""
+        with self._lock:
+            live, self._live = self._live, None
+            if live is not None:
+                self._buffer.close(live.written)
+
+    def get_state(self) -> dict[str, Any]:
+        """A picklable snapshot of all steps and the key, in memory whatever the storage."""
+        with self._lock:
+            if self._spec is None:
+                return {"format": 1, "files": {}, "key": np.asarray(self._key).tolist()}
+            taken = self._take()
+        taken.write(folder := InMemory({}))
+        return {"format": 1, "files": folder.files, "structure": taken.structure}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes back to a `get_state()`. Only the storage and the sharding may differ."""
+        if not isinstance(state, dict) or not {"format", "files"} <= state.keys():
+            raise TypeError(f"`state` must come from get_state(); got {type(state).__name__}.")
+        if state["format"] != 1:
+            raise ValueError(f"The snapshot has format {state['format']}, not 1. Upgrade jaxbuf.")
+        with self._lock:
+            if "key" in state:  # From before the first step.
+                empty = self._spec and self._buffer.init(self._spec.example())
+                self._replace(empty, np.array(state["key"], np.uint32))
+            else:
+                self._load(InMemory(state["files"]), state["structure"])
+
+    def get_host(self) -> str:
+        """The computer's network name, as in RLlib."""
+        return platform.node()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, with the key, to a new `path`. Other threads go on meanwhile."""
+        from jaxbuf._replay import orbax  # Orbax takes seconds to import.
+
+        with self._lock:
+            self._open()
+        orbax.save(path, self._take)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Replaces the contents with a checkpoint's, from `save` or from `jaxbuf.save`."""
+        with self._lock:
+            self._load(Directory(path))
+
+    def _table(self) -> _display.Table:
+        if (live := self._live) is None:
+            status = "no steps yet" if self._spec is None else "closed"
+            return _display.Table(f"ReplayBuffer: {self._buffer.capacity:,} rows, {status}", [])
+        table = live.written._table()
+        return table._replace(title=table.title.replace("State", "ReplayBuffer", 1))
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _known(self) -> Spec:
+        if self._spec is None:
+            raise ValueError(
+                "This ReplayBuffer does not know what a step is yet. Add one, or pass an example."
+            )
+        return self._spec
+
+    def _open(self) -> Live:
+        if self._live is None:
+            self._known()
+            raise ValueError("This ReplayBuffer is closed. Make a new one, or restore it.")
+        return self._live
+
+    def _begin(self, call: Call, timed: bool) -> None:
+        """The first write. If it is refused, the structure stays open."""
+        example = _example(call[0], self._buffer, timed)
+        live = Live(self._buffer, self._buffer.init(example), self._transform)
+        try:
+            (live.extend if timed else live.add)(call)
+        except BaseException:
+            self._buffer.close(live.written)
+            raise
+        self._live, self._spec = live, live.spec
+
+    def _take(self) -> saved.Saved:
+        with self._lock:
+            return saved.Saved(self._buffer, self._open().state(), self._key)
+
+    def _load(self, folder: Folder, structure: Any = None) -> None:
+        example = None if self._spec is None else self._spec.example()
+        self._replace(*saved.read(folder, self._buffer, example, structure))
+
+    def _replace(self, state: State | None, key: np.ndarray | None) -> None:
+        old = self._live and self._live.written
+        self._key = self._key if key is None else key
+        if state is not None:
+            self.state = state
+        # A call that failed may have consumed the old state, and a restore is the way out.
+        if old is not None and not any(x.is_deleted() for x in jax.tree.leaves(old)):
+            self._buffer.close(old)
+
+
+def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
+    """One step of one stream."""
+    spec, axes = Spec.of(steps), timed + len(buffer._stream_shape)
+    for leaf in spec.leaves:
+        if len(leaf.shape) < axes or leaf.shape[timed:axes] != buffer._stream_shape:
+            raise ValueError(
+                f"Leaf '{show(leaf.path)}' has shape {leaf.shape}, but "
+                f"{_inputs.axes_hint(buffer.streams, timed)}."
+            )
+    return spec.tree.unflatten(jax.ShapeDtypeStruct(x.shape[axes:], x.dtype) for x in spec.leaves)
+
+
+def _batch_shape(size: Any, name: str) -> tuple[int, ...]:
+    sizes = size if isinstance(size, tuple | list) and size else (size,)
+    return tuple([_arguments.integer(name, x) for x in sizes])

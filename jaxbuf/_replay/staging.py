@@ -1,0 +1,118 @@
+"""Collects single steps in NumPy arrays, since a compiled call costs far more than a step's copy.
+
+Nothing here decides what input is valid. A call is collected only if `Buffer.add` has accepted one
+with the same structure, shapes and dtypes, and if its values survive their casts. Any other call
+goes to `Buffer.add`, which raises its own errors.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbuf._spec import Spec, path_of
+
+_MOST_STEPS = 256
+_MOST_BYTES = 1 << 18
+"""A write costs as much as a full stage, so this bounds the waste when few steps wait."""
+_MOST_FORMS = 32
+
+Call = tuple[Any, Any, Any, Any, Any]
+"""The arguments of an add: the step, `terminated`, `truncated`, `final` and `mask`."""
+
+
+class _Columns(NamedTuple):
+    """For each leaf of calls of one structure, an array with a leading axis of steps."""
+
+    tree: Any
+    arrays: list[np.ndarray]
+
+
+class _Form(NamedTuple):
+    """How to collect calls of one structure, shapes and dtypes."""
+
+    columns: _Columns
+    narrowed: list[int]
+    """The leaves whose cast can change a value."""
+
+
+class Stage:
+    """The steps that wait to be written. All of them came in calls of one structure."""
+
+    def __init__(self, spec: Spec, streams: tuple[int, ...]) -> None:
+        self.count = 0
+        self._spec, self._streams = spec, streams
+        size = math.prod(streams) * sum(leaf.nbytes for leaf in spec.leaves)
+        self._length = min(_MOST_STEPS, _MOST_BYTES // (size or 1))
+        self._current: _Columns | None = None
+        self._columns: dict[Any, _Columns] = {}
+        self._forms: dict[Any, _Form] = {}
+
+    def collect(self, call: Call) -> bool:
+        """Copies a call's values, unless its form is unknown or the waiting steps must go first."""
+        leaves, tree = jax.tree_util.tree_flatten(call)
+        form, row = self._forms.get(_signature(leaves, tree)), self.count
+        if form is None or (row and (row == self._length or form.columns is not self._current)):
+            return False
+        arrays = form.columns.arrays
+        try:
+            for array, leaf in zip(arrays, leaves):  # noqa: B905 (`strict` costs as much as a leaf)
+                array[row] = leaf
+        except (OverflowError, ValueError):
+            return False
+        for i in form.narrowed:
+            stored, leaf = arrays[i], leaves[i]
+            same = stored.item(row) == leaf if stored.ndim == 1 else (stored[row] == leaf).all()
+            if not same:
+                return False
+        self._current, self.count = form.columns, row + 1
+        return True
+
+    def learn(self, call: Call) -> None:
+        """Collects calls like this one from now on. `Buffer.add` must have accepted it."""
+        leaves, tree = jax.tree_util.tree_flatten(call)
+        step, terminated, truncated, final, mask = call
+        if (
+            self._length < 2
+            or len(self._forms) >= _MOST_FORMS
+            or not all(isinstance(x, np.ndarray | np.generic | int | float) for x in leaves)
+            or any(isinstance(x, list | tuple) for x in (terminated, truncated, mask))
+        ):
+            return
+        if tree not in self._columns:
+            by_path = {leaf.path: leaf for leaf in self._spec.leaves}
+            shape = (self._length, *self._streams)
+
+            def column(keys: Any, _: Any) -> np.ndarray:
+                leaf = by_path[path_of(keys)]
+                return np.zeros(shape + leaf.shape, leaf.dtype)
+
+            step, final = (jax.tree.map_with_path(column, x) for x in (step, final))
+            terminated, truncated, mask = jax.tree.map(
+                lambda _: np.zeros(shape, bool), (terminated, truncated, mask)
+            )
+            arrays = jax.tree.leaves((step, terminated, truncated, final, mask))
+            self._columns[tree] = _Columns(tree, arrays)
+        columns = self._columns[tree]
+        narrowed = [
+            i
+            for i, (array, leaf) in enumerate(zip(columns.arrays, leaves, strict=True))
+            if array.dtype.kind in "biu" and not np.can_cast(np.asarray(leaf).dtype, array.dtype)
+        ]
+        self._forms[_signature(leaves, tree)] = _Form(columns, narrowed)
+
+    def waiting(self) -> Call:
+        """The waiting steps as a call of `add` if there is one, else as a masked `extend`."""
+        assert self._current is not None
+        tree, arrays = self._current
+        if self.count == 1:
+            return tree.unflatten([array[0] for array in arrays])
+        step, terminated, truncated, final, mask = tree.unflatten(arrays)
+        filled = np.zeros((self._length, *self._streams), bool)
+        filled[: self.count] = True if mask is None else mask[: self.count]
+        return step, terminated, truncated, final, filled
+
+
+def _signature(leaves: list[Any], tree: Any) -> tuple[Any, ...]:
+    return tree, *[(x.dtype, x.shape) if isinstance(x, np.ndarray) else type(x) for x in leaves]
