@@ -9,28 +9,21 @@ from typing import Any
 from jaxbuf import _display
 from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.folder import Directory
-from jaxbuf._checkpoint.reading import Checkpoint
+from jaxbuf._checkpoint.reading import Checkpoint, checkpoints_in
 from jaxbuf._progress import Progress
+from jaxbuf._records import show_bytes
 from jaxbuf._spec import show
 from jaxbuf._storage.host import namespace
 
+_SUMMARY = "Inspects and verifies checkpoints, and cleans Disk directories."
 
-def _checkpoints(path: str) -> list[Checkpoint]:
+
+def _checkpoints(path: str) -> list[Directory]:
     """The checkpoint at `path`, or those among the items or steps of a `CheckpointManager`."""
     folder = Directory(path)
     if folder.path.is_dir() and not (folder.path / format.MANIFEST).exists():
-        for pattern in ("*", "*/*"):
-            found = (x.parent for x in folder.path.glob(f"{pattern}/{format.MANIFEST}"))
-            if finished := sorted(x for x in found if "orbax-checkpoint-tmp" not in str(x)):
-                return [Checkpoint(Directory(x)) for x in finished]
-    return [Checkpoint(folder)]
-
-
-def _size(nbytes: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} bytes"
+        return checkpoints_in(folder) or [folder]
+    return [folder]
 
 
 def _setting(value: Any) -> str:
@@ -41,38 +34,42 @@ def _setting(value: Any) -> str:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    for checkpoint in _checkpoints(arguments.path):
+    for checkpoint in map(Checkpoint, _checkpoints(arguments.path)):
         manifest, files = checkpoint.manifest, list(checkpoint.files())
         print(f"{checkpoint.folder.describe('')}: format {manifest['format']}")
         for name, value in manifest["buffer"].items():
             print(f"  {name}: {_setting(value)}")
         rows = sum(checkpoint.index(shard)["size"] for shard in range(checkpoint.shards))
-        print(
-            f"  size: {rows} rows, "
-            f"{_size(sum(x.entry['bytes'] for x in files))} in {len(files)} files"
-        )
+        nbytes = sum(file.entry["bytes"] for file in files)
+        print(f"  size: {rows} rows, {show_bytes(nbytes)} in {len(files)} files")
         leaves = [(show(x["path"]), str(x["shape"]), x["dtype"]) for x in manifest["leaves"]]
         print(_display.Table("One step", leaves).text(most=len(leaves)))
     return 0
 
 
+def _faults(folder: Directory) -> list[str]:
+    try:
+        checkpoint, faults = Checkpoint(folder), []
+        files = list(checkpoint.files())
+    except (OSError, ValueError) as error:
+        return [str(error)]
+    with Progress("Verifying", len(files), "files") as progress:
+        for file in files:
+            try:
+                checkpoint.body(file)
+            except (OSError, ValueError) as error:
+                faults.append(str(error))
+            progress.advance()
+    return faults
+
+
 def _verify(arguments: argparse.Namespace) -> int:
     failed = False
-    for checkpoint in _checkpoints(arguments.path):
-        files, faults = list(checkpoint.files()), []
-        with Progress("Verifying", len(files), "files") as progress:
-            for file in files:
-                try:
-                    checkpoint.body(file)
-                except (OSError, ValueError) as error:
-                    faults.append(str(error))
-                progress.advance()
+    for folder in _checkpoints(arguments.path):
+        faults = _faults(folder)
         for fault in faults:
             print(fault, file=sys.stderr)
-        verdict = (
-            f"{len(faults)} of {len(files)} files are bad" if faults else f"ok, {len(files)} files"
-        )
-        print(f"{checkpoint.folder.describe('')}: {verdict}")
+        print(f"{folder.path}: {f'{len(faults)} bad file(s)' if faults else 'ok'}")
         failed |= bool(faults)
     return int(failed)
 
@@ -89,20 +86,20 @@ def _clean(arguments: argparse.Namespace) -> int:
         for run in dead:
             namespace.remove(run.path)
             progress.advance()
-    print(f"Removed {_size(sum(run.nbytes for run in dead))} that {len(dead)} dead run(s) left.")
+    nbytes = sum(run.nbytes for run in dead)
+    print(f"Removed {show_bytes(nbytes)} that {len(dead)} dead run(s) left.")
     for run in found:
         if run not in dead:
             print(
-                f"Kept {run.path} ({_size(run.nbytes)}): its run was "
-                "on another host or could take no "
-                "lock, so it may be alive. If it is not, pass --force."
+                f"Kept {run.path} ({show_bytes(run.nbytes)}): its run was on another host or could "
+                "take no lock, so it may be alive. If it is not, pass --force."
             )
     return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
-    parser = argparse.ArgumentParser(prog="python -m jaxbuf", description=__doc__.split(": ")[1])
+    parser = argparse.ArgumentParser(prog="python -m jaxbuf", description=_SUMMARY)
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, run, path, summary in (
         ("inspect", _inspect, "checkpoint", "print a checkpoint's configuration, size and leaves"),

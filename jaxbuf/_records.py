@@ -1,7 +1,6 @@
 """Rows as bytes: the records in a chunk's `.npy` file, and the files of a checkpoint."""
 
 import dataclasses
-import io
 import pathlib
 import zlib
 from collections.abc import Callable, Sequence
@@ -50,11 +49,22 @@ def _field(leaf: Leaf) -> tuple[str, str, tuple[int, ...]]:
 
 
 def header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
-    """What precedes an array's bytes in its `.npy` file."""
-    description = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False}
-    text = io.BytesIO()
-    np.lib.format.write_array_header_1_0(text, description | {"shape": shape})
-    return text.getvalue()
+    """What precedes an array's bytes in its `.npy` file.
+
+    A chunk's header is compared byte for byte, so its spelling must not follow NumPy's version.
+    """
+    descr, shape = np.lib.format.dtype_to_descr(dtype), tuple(map(int, shape))
+    text = ascii({"descr": descr, "fortran_order": False, "shape": shape})
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return np.lib.format.magic(1, 0) + len(text).to_bytes(2, "little") + text.encode()
+
+
+def show_bytes(nbytes: int) -> str:
+    """A size as messages spell it."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} bytes"
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

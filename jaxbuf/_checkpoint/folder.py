@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import errno
 import os
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,13 +38,8 @@ class Folder(abc.ABC):
         return None
 
     def sync(self, name: str) -> None:
-        """Waits until a file would survive a power cut."""
-        if (path := self.local(name)) is not None and os.name == "posix":
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        """Waits until a file, or a folder's list of names, would survive a power cut."""
+        return
 
 
 class Directory(Folder):
@@ -52,14 +49,40 @@ class Directory(Folder):
         self._remote = "://" in str(path)
         self.path = epath.Path(path if self._remote else os.path.abspath(os.path.expanduser(path)))
 
-    def _new(self, name: str) -> epath.Path:
-        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        return self.path / name
+    @contextlib.contextmanager
+    def _saving(self, name: str) -> Iterator[epath.Path]:
+        try:
+            yield self.path / name
+        except OSError as error:
+            raise type(error)(
+                f"Cannot save {self.describe(name)}: {error}. Earlier checkpoints are untouched."
+            ) from error
+
+    @contextlib.contextmanager
+    def _new(self, name: str) -> Iterator[epath.Path]:
+        with self._saving(name) as target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not self._remote:  # Writing into a link would change the chunk behind it.
+                target.unlink(missing_ok=True)
+            yield target
 
     def write(self, name: str, *parts: Any) -> None:
-        with self._new(name).open("wb") as file:
+        with self._new(name) as target, target.open("wb") as file:
             for part in parts:
                 file.write(bytes(part) if self._remote else part)
+
+    def sync(self, name: str) -> None:
+        if self._remote or os.name != "posix":
+            return
+        with self._saving(name) as path:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # A filesystem without it.
+                    raise
+            finally:
+                os.close(descriptor)
 
     def read(self, name: str) -> np.ndarray:
         path = self.local(name)
@@ -71,14 +94,14 @@ class Directory(Folder):
         return str(self.path / name)
 
     def add(self, name: str, source: pathlib.Path) -> None:
-        target = self._new(name)
-        if not self._remote:
-            with contextlib.suppress(OSError):  # Another filesystem, or one without links.
-                os.link(source, target)
-                return
-        with source.open("rb") as original, target.open("wb") as copy:
-            while part := original.read(_COPY_BYTES):
-                copy.write(part)  # type: ignore[arg-type]
+        with self._new(name) as target:
+            if not self._remote:
+                with contextlib.suppress(OSError):  # Another filesystem, or one without links.
+                    os.link(source, target)
+                    return
+            with source.open("rb") as original, target.open("wb") as copy:
+                while part := original.read(_COPY_BYTES):
+                    copy.write(part)  # type: ignore[arg-type]
 
     def local(self, name: str) -> pathlib.Path | None:
         return None if self._remote else pathlib.Path(self.path, name)

@@ -59,9 +59,9 @@ def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec) -> list[int]:
     ]
     if found:
         raise ValueError(
-            f"{checkpoint.folder.describe('')} does not fit this "
-            f"buffer: {'; '.join(found)}. Only the "
-            "storage and the sharding may differ. `python -m jaxbuf inspect` shows what was saved."
+            f"{checkpoint.folder.describe('')} does not fit this buffer: {'; '.join(found)}. Only "
+            "the storage and the sharding may differ. `python -m jaxbuf inspect` shows what was "
+            "saved."
         )
     return [list(theirs).index(path) for path in ours]
 

@@ -1,6 +1,7 @@
 """The Orbax handler. Orbax supplies atomic commits, background saves, retention and barriers."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 from typing import Any
@@ -82,12 +83,13 @@ def save(path: str | os.PathLike[str], buffer: Buffer, state: State) -> None:
     target, args = Directory(path).path, SaveArgs(buffer, state)
     if target.exists():
         raise FileExistsError(
-            f"{target} already exists, and jaxbuf.save overwrites "
-            "nothing. Choose a new path, or let "
-            "an Orbax CheckpointManager with jaxbuf.SaveArgs keep the latest few."
+            f"{target} already exists, and jaxbuf.save overwrites nothing. Choose a new path, or "
+            "let an Orbax CheckpointManager with jaxbuf.SaveArgs keep the latest few."
         )
     with ocp.Checkpointer(ReplayHandler()) as checkpointer:
         checkpointer.save(target, args=args)
+    with contextlib.suppress(PermissionError):
+        Directory(target.parent).sync("")  # Orbax has renamed the folder.
 
 
 def restore(path: str | os.PathLike[str], buffer: Buffer, example: Any) -> State:

@@ -10,6 +10,8 @@ from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.folder import Directory, Folder
 from jaxbuf._records import Record, Sealed
 
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
 
 class File(NamedTuple):
     """A `.npy` file, and its entry in its shard's index."""
@@ -61,12 +63,26 @@ class Checkpoint:
         return body
 
 
+def checkpoints_in(folder: Directory) -> list[Directory]:
+    """The finished checkpoints among the steps or items of a `CheckpointManager`, oldest first.
+
+    Those that have lost their manifest count too, so that nothing passes over them in silence.
+    """
+    names = (format.MANIFEST, format.shard_folder(0))
+    for depth in ("*", "*/*"):
+        found = {str(x.parent) for name in names for x in folder.path.glob(f"{depth}/{name}")}
+        finished = [x for x in found if _UNFINISHED not in x.removeprefix(str(folder.path))]
+        if finished:
+            return [Directory(x) for x in sorted(finished, key=lambda x: (len(x), x))]
+    return []
+
+
 def _no_checkpoint(folder: Directory) -> str:
     if not folder.path.is_dir():
         return f"There is no checkpoint at {folder.path}: no such folder."
-    patterns = (f"*/{format.MANIFEST}", f"*/*/{format.MANIFEST}")
-    inside = sorted(str(x.parent) for pattern in patterns for x in folder.path.glob(pattern))
-    hint = f"Did you mean {inside[-1]}?" if inside else "Save with jaxbuf.save or jaxbuf.SaveArgs."
+    hint = "Save with jaxbuf.save or jaxbuf.SaveArgs."
+    if inside := checkpoints_in(folder):
+        hint = f"Did you mean {inside[-1].path}?"
     return f"{folder.path} is no jaxbuf checkpoint: {format.MANIFEST} is missing. {hint}"
 
 

@@ -46,6 +46,7 @@ class Snapshot:
             if 0 in self._shards:
                 format.write_json(folder, format.MANIFEST, self._manifest)
                 folder.sync(format.MANIFEST)
+            folder.sync("")
         finally:
             for pieces in self._pieces.values():
                 for piece in pieces:
@@ -72,22 +73,20 @@ class Snapshot:
             format.write_json(folder, f"{prefix}/index.json", document)
             names = ["index.json", *(f"{name}.npy" for name in arrays), *(x["file"] for x in steps)]
             list(pool.map(folder.sync, (f"{prefix}/{name}" for name in names)))
+        folder.sync(prefix)
 
 
 def _write_piece(folder: Folder, prefix: str, name: str, piece: Piece) -> dict[str, Any]:
     path, record = f"{prefix}/{name}", piece.record
-    try:
-        if (sealed := piece.sealed()) is not None:
-            folder.add(path, sealed.path)
-            count = sealed.rows
-            size = len(_records.header(record.dtype(), (count,))) + count * record.nbytes
-            entry = {"bytes": size, "checksum": sealed.checksum}
-        else:
-            rows = piece.rows()
-            count = len(rows)
-            entry = format.write_array(folder, path, record.dtype(), (count,), rows)
-    except OSError as error:
-        raise OSError(f"Cannot save {folder.describe(path)}: {error}") from error
+    if (sealed := piece.sealed()) is not None:
+        folder.add(path, sealed.path)
+        count = sealed.rows
+        size = len(_records.header(record.dtype(), (count,))) + count * record.nbytes
+        entry = {"bytes": size, "checksum": sealed.checksum}
+    else:
+        rows = piece.rows()
+        count = len(rows)
+        entry = format.write_array(folder, path, record.dtype(), (count,), rows)
     layout = {"leaves": list(record.leaves), "rows": count, "block_rows": piece.block_rows}
     return {"file": name, **layout, **entry}
 

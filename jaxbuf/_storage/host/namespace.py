@@ -12,9 +12,11 @@ import socket
 import warnings
 from typing import NamedTuple
 
+from jaxbuf._records import show_bytes
+
 _FOLDER = re.compile(r"jaxbuf-[0-9a-f]{16}")
 _CHUNK = re.compile(r"chunk-\d+\.(npy|partial)")
-_OWNER = "owner.json"
+_OWNER, _DRAFT = "owner.json", "owner.json.partial"
 _reported: set[pathlib.Path] = set()
 
 
@@ -24,14 +26,18 @@ class Namespace:
     def __init__(self, directory: pathlib.Path, name: int) -> None:
         prepare(directory)
         self.path = directory / f"jaxbuf-{name:016x}"
-        self.path.mkdir()
-        # The file gets its name once it is locked, so that `leftovers` never sees it free.
-        draft = self.path / f"{_OWNER}.partial"
-        self._owner = draft.open("w")
-        locked = _lock(self._owner.fileno(), exclusive=True)
-        json.dump({"host": socket.gethostname(), "pid": os.getpid(), "locked": locked}, self._owner)
-        self._owner.flush()
-        draft.rename(self.path / _OWNER)
+        try:
+            self.path.mkdir()
+            # The file gets its name once it is locked, so that `leftovers` never sees it free.
+            self._owner = (self.path / _DRAFT).open("wb", buffering=0)
+            locked = _lock(self._owner.fileno(), exclusive=True)
+            owner = {"host": socket.gethostname(), "pid": os.getpid(), "locked": locked}
+            self._owner.write(json.dumps(owner).encode())
+            (self.path / _DRAFT).rename(self.path / _OWNER)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                remove(self.path)
+            raise _unwritable(directory, error) from None
 
     def chunk(self, number: int) -> pathlib.Path:
         return self.path / f"chunk-{number:08d}.npy"
@@ -52,6 +58,13 @@ def _lock(descriptor: int, exclusive: bool) -> bool:
     return True
 
 
+def _unwritable(directory: pathlib.Path, error: OSError) -> OSError:
+    return type(error)(
+        f"Disk cannot write to {directory}: {error.strerror or error}. Choose a folder that you "
+        "can write to, on a disk with room."
+    )
+
+
 def prepare(directory: pathlib.Path) -> None:
     """Makes sure that `directory` can be written, and warns once of each dead run's chunks."""
     if os.name != "posix":
@@ -61,16 +74,13 @@ def prepare(directory: pathlib.Path) -> None:
         if not os.access(directory, os.W_OK | os.X_OK):
             raise PermissionError("permission denied")
     except OSError as error:
-        raise type(error)(
-            f"Disk cannot write to {directory}: {error}. Choose a folder that you can write to."
-        ) from None
+        raise _unwritable(directory, error) from None
     dead = [x for x in leftovers(directory) if x.nbytes and x.path not in _reported]
     _reported.update(x.path for x in dead)
     for certain, whose, flag in ((True, "ended", ""), (False, "may have ended", " --force")):
         if found := [x.nbytes for x in dead if x.certain == certain]:
             warnings.warn(
-                f"{directory} holds {sum(found) / 1e6:,.3f} MB of "
-                f"leftover chunks from {len(found)} "
+                f"{directory} holds {show_bytes(sum(found))} of leftover chunks from {len(found)} "
                 f"run(s) that {whose}. To remove them: python -m jaxbuf clean{flag} {directory}",
                 stacklevel=2,
             )
@@ -105,7 +115,7 @@ def _chunks(folder: pathlib.Path) -> list[pathlib.Path]:
 
 def remove(folder: pathlib.Path) -> None:
     """Deletes what jaxbuf wrote in a run's folder, and the folder if nothing else is in it."""
-    for path in [*_chunks(folder), folder / _OWNER]:
+    for path in [*_chunks(folder), folder / _DRAFT, folder / _OWNER]:
         path.unlink(missing_ok=True)
     if not any(folder.iterdir()):
         folder.rmdir()

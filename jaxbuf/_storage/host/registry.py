@@ -5,6 +5,7 @@ current version and yields the next, so of two futures of one state only the fir
 """
 
 import atexit
+import os
 import pathlib
 import secrets
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ from jaxbuf._storage.host.store import Store
 
 HANDLE_SHAPE = ((1, 3), np.uint32)
 _stores: dict[int, Store] = {}
+if hasattr(os, "register_at_fork"):
+    # A forked child, such as an environment's worker, has no writer thread to wait for at exit.
+    os.register_at_fork(after_in_child=_stores.clear)
 
 
 def create(plan: Plan, directory: pathlib.Path | None) -> np.ndarray:
@@ -34,10 +38,9 @@ def _name(handle: np.ndarray) -> int:
 def find(handle: np.ndarray) -> Store:
     if (store := _stores.get(_name(handle))) is None:
         raise RuntimeError(
-            "This state's chunks are not in this process: it was "
-            "closed, or it was saved as a plain "
-            "pytree, which leaves the chunks out. Save a Host or Disk buffer with jaxbuf.save or "
-            "jaxbuf.SaveArgs."
+            "This state's chunks are not in this process: it was closed, or it was saved as a "
+            "plain pytree, which leaves the chunks out. Save a Host or Disk buffer with "
+            "jaxbuf.save or jaxbuf.SaveArgs."
         )
     return store
 

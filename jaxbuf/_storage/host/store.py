@@ -1,5 +1,6 @@
 """One state's blocks on the host: which chunk holds each, and when a chunk can go."""
 
+import collections
 import functools
 import threading
 import weakref
@@ -11,6 +12,7 @@ from jaxbuf import _records
 from jaxbuf._records import Piece, Sealed
 from jaxbuf._storage.host import memory
 from jaxbuf._storage.host.chunk import Chunk
+from jaxbuf._storage.host.index import Index
 from jaxbuf._storage.host.namespace import Namespace
 from jaxbuf._storage.host.plan import Plan
 from jaxbuf._storage.host.writer import Writer
@@ -24,26 +26,18 @@ _GONE = _SUPERSEDED.format("has overwritten steps that it needs")
 
 
 class Store:
-    """Without a namespace, chunks stay in memory.
-
-    Each stream's blocks are numbered in order, modulo 2^32. The index has one *cell* for each
-    stream and each number modulo `plan.cells`.
-    """
+    """Without a namespace, chunks stay in memory."""
 
     def __init__(self, plan: Plan, namespace: Namespace | None) -> None:
         self.plan, self.lock, self.version = plan, threading.Condition(), 0
         self.writer = namespace and Writer(namespace, self.lock, self._written)
         self.chunks: dict[int, Chunk] = {}
-        self._row_bytes, self._cells = plan.record.nbytes, plan.cells
-        self._next = np.zeros(plan.streams, np.int32)
-        self._held = np.zeros(plan.streams, np.int32)
-        self._number = np.zeros(plan.streams * plan.cells, np.int32)
-        self._home = np.full(len(self._number), -1, np.int64)  # Chunk * chunk_blocks + position.
-        self._address = np.zeros(len(self._number), np.int64)  # 0 if absent or not yet mapped.
+        self.index, self._row_bytes = Index(plan), plan.record.nbytes
         self._open: Chunk | None = None
         self._spare: np.ndarray | None = None  # Reused, since fresh pages are slow to touch.
         self._made = self._unreleased = 0
         self._closed = False
+        self._released: collections.deque[Chunk] = collections.deque()
         self._prefetcher = namespace and memory.Prefetcher()
 
     def receive(
@@ -54,18 +48,20 @@ class Store:
         Each stream then keeps only its newest `keeps` blocks. `columns` are `[streams, rows, ...]`.
         """
         with self.lock:
+            self._unpin_released()
             if self.writer and columns:
                 self.writer.make_room()
             if version != self.version:
                 raise RuntimeError(_SUPERSEDED.format("has already moved its steps off the device"))
             self.version = (version + 1) % 2**32
-            self._drop(np.clip(self._held + gives - keeps, 0, self._held))
+            index = self.index
+            self._drop(np.clip(index.held + gives - keeps, 0, index.held))
             stream = np.flatnonzero(gives & (keeps > 0))
             if len(stream):
                 chosen = columns if len(stream) == len(gives) else [x[stream] for x in columns]
-                self._append(stream, self._next[stream], chosen)
-            self._next += gives
-            self._held[stream] += 1
+                self._append(stream, index.next[stream], chosen)
+            index.next += gives
+            index.held[stream] += 1
             self._compact()
             return self.version
 
@@ -75,20 +71,16 @@ class Store:
             if self.writer:
                 self.writer.make_room()
             self._append(stream, number, columns)
-            np.add.at(self._held, stream, 1)
+            np.add.at(self.index.held, stream, 1)
 
     def adopt(self, sealed: Sealed, stream: np.ndarray, number: np.ndarray, at: np.ndarray) -> None:
         """For a restore: adds the blocks at some positions of a file, which becomes its own."""
         with self.lock:
             chunk = self._new_chunk()
-            chunk.sealed, chunk.filled, chunk.live = (
-                sealed,
-                sealed.rows // self.plan.block_rows,
-                len(at),
-            )
-            cells = chunk.cells[at] = self._cell(stream, number)
-            self._number[cells], self._home[cells] = number, self._base(chunk) + at
-            np.add.at(self._held, stream, 1)
+            chunk.sealed, chunk.live = sealed, len(at)
+            chunk.filled = sealed.rows // self.plan.block_rows
+            self.index.place(chunk, at, stream, number)
+            np.add.at(self.index.held, stream, 1)
 
     def read(self, place: np.ndarray, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> None:
         """Copies the bytes from each of `offsets` on, of some rows, into the matching `outs`.
@@ -99,13 +91,14 @@ class Store:
         if not len(wanted) or not outs:
             return
         stream, number, row = place.take(wanted, axis=1).astype(np.int64)
-        cells = self._cell(stream, number)
+        index = self.index
+        cells = index.cell(stream, number)
         with self.lock:
-            if (self._number[cells] != number).any():
+            if (index.number[cells] != number).any():
                 raise RuntimeError(_GONE)
-            if not (address := self._address[cells]).all():
+            if not (address := index.address[cells]).all():
                 self._map(cells[address == 0])
-                address = self._address[cells]
+                address = index.address[cells]
             address += row * self._row_bytes
             if self._prefetcher:
                 width = offsets[-1] - offsets[0] + outs[-1].shape[-1] * outs[-1].itemsize
@@ -123,10 +116,10 @@ class Store:
         back = count.cumsum()[stream] - np.arange(len(stream))
         number, first = (handed[stream] - back).astype(np.int32), rows[stream] - back * block
         with self.lock:
-            cells = self._cell(stream, number)
-            if (self._number[cells] != number).any() or (self._home[cells] < 0).any():
+            cells = self.index.cell(stream, number)
+            owner, at = self.index.homes(cells)
+            if (self.index.number[cells] != number).any() or (owner < 0).any():
                 raise RuntimeError(_GONE)
-            owner, at = np.divmod(self._home[cells], self.plan.chunk_blocks)
             dead = np.maximum(-first, 0)
             found = _records.segments(
                 stream=stream, first=first + dead, count=block - dead, row=at * block + dead
@@ -145,24 +138,14 @@ class Store:
     def close(self) -> None:
         """Frees everything; what a save still needs, when that save ends."""
         with self.lock:
+            self._unpin_released()
             self._closed = True
-            self._drop(self._held.copy())
+            self._drop(self.index.held.copy())
             if (chunk := self._open) is not None:
                 self._open = None
                 self._retire(chunk)
             self.drain()
             self._remove_if_unused()
-
-    def _cell(self, stream: np.ndarray, number: np.ndarray) -> np.ndarray:
-        return stream * self._cells + (number & (self._cells - 1))
-
-    def _base(self, chunk: Chunk) -> int:
-        return chunk.number * self.plan.chunk_blocks
-
-    def _live(self, chunk: Chunk) -> np.ndarray:
-        """The positions of a chunk's live blocks."""
-        homes = self._base(chunk) + np.arange(chunk.filled)
-        return np.flatnonzero(self._home[chunk.cells[: chunk.filled]] == homes)
 
     def _new_chunk(self) -> Chunk:
         chunk = self.chunks[self._made] = Chunk(self.plan, self._made)
@@ -172,9 +155,8 @@ class Store:
     def _append(
         self, stream: np.ndarray, number: np.ndarray, columns: Sequence[np.ndarray]
     ) -> None:
-        plan, cells, done = self.plan, self._cell(stream, number), 0
-        self._number[cells] = number
-        while done < len(cells):
+        plan, done = self.plan, 0
+        while done < len(stream):
             if self._open is None:
                 shape = (plan.chunk_blocks, plan.block_rows, self._row_bytes)
                 fresh = np.empty(shape, np.uint8) if self._spare is None else self._spare
@@ -182,14 +164,14 @@ class Store:
                 self._open.memory = fresh
             chunk, at, byte = self._open, self._open.filled, 0
             assert chunk.memory is not None
-            count = min(len(cells) - done, plan.chunk_blocks - at)
+            count = min(len(stream) - done, plan.chunk_blocks - at)
             for column in columns:
                 part = column[done : done + count].view(np.uint8)
                 chunk.memory[at : at + count, :, byte : byte + part.shape[2]] = part
                 byte += part.shape[2]
-            taken, positions = cells[done : done + count], np.arange(at, at + count)
-            chunk.cells[positions], self._home[taken] = taken, self._base(chunk) + positions
-            self._address[taken] = memory.address_of(chunk.memory) + positions * plan.block_bytes
+            taken, positions = slice(done, done + count), np.arange(at, at + count)
+            self.index.place(chunk, positions, stream[taken], number[taken])
+            self.index.point(chunk, positions, memory.address_of(chunk.memory))
             chunk.filled, chunk.live, done = at + count, chunk.live + count, done + count
             if chunk.filled == plan.chunk_blocks:
                 self._open = None
@@ -197,22 +179,18 @@ class Store:
                     self.writer.write(chunk)
 
     def _map(self, cells: np.ndarray) -> None:
-        if (self._home[cells] < 0).any():
+        owners, _ = self.index.homes(cells)
+        if (owners < 0).any():
             raise RuntimeError(_GONE)
-        for number in np.unique(self._home[cells] // self.plan.chunk_blocks).tolist():
+        for number in np.unique(owners).tolist():
             chunk = self.chunks[number]
-            live, begin = self._live(chunk), memory.address_of(chunk.blocks())
-            self._address[chunk.cells[live]] = begin + live * self.plan.block_bytes
+            self.index.point(chunk, self.index.live(chunk), memory.address_of(chunk.blocks()))
 
     def _drop(self, count: np.ndarray) -> None:
         """Forgets each stream's `count` oldest blocks."""
-        stream = np.repeat(np.arange(len(count)), count)
-        later = np.arange(len(stream)) - (count.cumsum() - count)[stream]
-        cells = self._cell(stream, (self._next - self._held)[stream] + later)
-        owners = self._home[cells] // self.plan.chunk_blocks
-        self._home[cells], self._address[cells] = -1, 0
-        self._held -= count
-        for number, lost in zip(*np.unique(owners, return_counts=True), strict=True):
+        for number, lost in zip(
+            *np.unique(self.index.drop(count), return_counts=True), strict=True
+        ):
             chunk = self.chunks[number]
             chunk.live -= lost
             if not chunk.live and chunk is not self._open:
@@ -221,20 +199,19 @@ class Store:
     def _compact(self) -> None:
         """Moves the live blocks out of the emptiest chunks, which lagging streams keep alive."""
         plan = self.plan
-        while (
-            len(self.chunks) * plan.chunk_blocks * plan.block_rows > 1.25 * plan.streams * plan.rows
-        ):
+        most = 1.25 * plan.streams * plan.rows / (plan.chunk_blocks * plan.block_rows)
+        while len(self.chunks) > most:
             full = (chunk for chunk in self.chunks.values() if chunk is not self._open)
             chunk = min(full, key=lambda chunk: chunk.live, default=None)
             if chunk is None or chunk.live > 0.875 * plan.chunk_blocks:
                 return
-            live, blocks = self._live(chunk), chunk.blocks()
+            live, blocks = self.index.live(chunk), chunk.blocks()
             if chunk.memory is None:
                 memory.request(
                     memory.address_of(blocks) + live * plan.block_bytes, plan.block_bytes
                 )
             cells = chunk.cells[live]
-            self._append(cells // self._cells, self._number[cells], [blocks[live]])
+            self._append(self.index.stream(cells), self.index.number[cells], [blocks[live]])
             self._retire(chunk)
 
     def _retire(self, chunk: Chunk) -> None:
@@ -248,14 +225,29 @@ class Store:
         rows = functools.partial(self._rows, chunk, chunk.filled)
 
         def sealed() -> Sealed | None:
-            self.drain()
+            if self.writer:
+                with self.lock:
+                    self.writer.wait_for(chunk)
             if chunk.sealed is not None and chunk.memory is None:
                 chunk.open()  # A file that is missing or cut short must not pass into a checkpoint.
             return chunk.sealed
 
         piece = Piece(self.plan.record, segments, rows, sealed, self.plan.block_rows)
-        piece.release = weakref.finalize(piece, self._unpin, chunk)
+        # The collector may drop an unwritten piece in the middle of a read, under this thread's
+        # lock. So its finalizer frees nothing, and only leaves a note.
+        note = weakref.finalize(piece, self._released.append, chunk)
+
+        def release() -> None:
+            note()
+            with self.lock:
+                self._unpin_released()
+
+        piece.release = release
         return piece
+
+    def _unpin_released(self) -> None:
+        while self._released:
+            self._unpin(self._released.popleft())
 
     def _rows(self, chunk: Chunk, blocks: int) -> np.ndarray:
         contents = chunk.open() if chunk.memory is None else chunk.memory
@@ -277,7 +269,7 @@ class Store:
             return
         retired = chunk.number not in self.chunks
         if chunk.memory is not None and (retired or chunk.sealed):
-            self._address[chunk.cells[self._live(chunk)]] = 0
+            self.index.unpoint(chunk)
             self._spare, chunk.memory = chunk.memory, None
         if retired:
             self._unreleased -= 1

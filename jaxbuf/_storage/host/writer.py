@@ -41,6 +41,7 @@ class Writer:
         """Does not write `chunk` after all."""
         if chunk in self._waiting:
             self._waiting.remove(chunk)
+            self._lock.notify_all()
 
     def delete(self, chunk: Chunk) -> None:
         self._dead.append(chunk)
@@ -65,10 +66,17 @@ class Writer:
         """Waits until all work is done, or the disk fails."""
         self._lock.wait_for(lambda: not self._running or (self._failure and self._waiting))
 
+    def wait_for(self, chunk: Chunk) -> None:
+        """Waits until `chunk` has its file, if it is to get one and the disk works.
+
+        Unlike `drain`, this ends even if training keeps the writer busy for ever.
+        """
+        self._lock.wait_for(lambda: chunk not in self._waiting or self._failure)
+
     def _wake(self) -> None:
         if not self._running:
-            self._running = True
             threading.Thread(target=self._run, name="jaxbuf-writer", daemon=True).start()
+            self._running = True
 
     def _run(self) -> None:
         while True:
@@ -90,7 +98,7 @@ class Writer:
         path, sealed, failure = self.namespace.chunk(chunk.number), None, None
         try:
             sealed = chunk.write(path)
-        except (OSError, MemoryError) as error:
+        except Exception as error:  # If this thread died, the program would wait for ever.
             failure = f"Cannot write the chunk {path}: {getattr(error, 'strerror', None) or error}"
             if self._failure is None:
                 with contextlib.suppress(Warning):  # A filter may turn it into an exception.
