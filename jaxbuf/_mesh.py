@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxbuf import _xla
 from jaxbuf._peers import Peers
 from jaxbuf._state import Parts
 from jaxbuf._storage.base import HANDLE
@@ -57,13 +58,22 @@ class Spread:
         values = tuple(value for value, _ in arguments)
         if self.mesh is None:
             return function(*values)
+        if _xla.manual_axes():
+            raise ValueError(
+                "A sharded buffer spreads itself over the devices, so call it under a plain jit. "
+                "Inside your own pmap or shard_map, leave out sharding= and give each device a "
+                "buffer of its own."
+            )
         specs = tuple(spec for _, spec in arguments)
-        if AxisType.Explicit in self.mesh.axis_types:
-            values = jax.tree.map(self._reshard, specs, values, is_leaf=lambda x: isinstance(x, P))
+        values = jax.tree.map(self._reshard, specs, values, is_leaf=lambda x: isinstance(x, P))
         on_shards = jax.shard_map(
             function, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False
         )
         return on_shards(*values)
+
+    def whole(self, tree: Any) -> Any:
+        """`tree` in a layout that can take any reshape."""
+        return self._reshard(P(), tree)
 
     def local_shards(self, parts: Parts) -> dict[int, Parts]:
         """The shards that are this process's to save, as NumPy arrays, by their number."""
@@ -114,6 +124,8 @@ class Spread:
 
     def _reshard(self, spec: P, tree: Any) -> Any:
         """Along explicit axes `shard_map` takes no argument that is laid out differently."""
+        if self.mesh is None or AxisType.Explicit not in self.mesh.axis_types:
+            return tree
 
         def explicit(names: Any) -> tuple[str, ...] | None:
             names = (names,) if isinstance(names, str) else names or ()

@@ -82,6 +82,7 @@ class Programs:
     def _update_priorities(self, parts: Parts, index: Index, priorities: Array) -> Parts:
         shape, shards = priorities.shape, self.spread.peers.count
         if not shape or shape[-1] % shards:
+            index, priorities = self.spread.whole((index, priorities))
             padding = (0, -math.prod(shape) % shards)
             index = jax.tree.map(
                 lambda x: jnp.pad(x.reshape(-1), padding, constant_values=_none(x)), index

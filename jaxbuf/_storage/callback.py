@@ -31,7 +31,8 @@ def shares_memory() -> bool:
 
     That aborts the process in a program that XLA partitions over devices.
     """
-    return jax.default_backend() == "cpu" and (jax.device_count() == 1 or bool(_xla.manual_axes()))
+    per_device = jax.sharding.get_abstract_mesh().are_all_axes_manual
+    return jax.default_backend() == "cpu" and (jax.device_count() == 1 or per_device)
 
 
 def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list[Array]:

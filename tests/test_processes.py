@@ -1,0 +1,31 @@
+"""Meshes that need processes of their own: two hosts on loopback, and four devices."""
+
+import socket
+
+import mesh_worker
+import pytest
+from devices import EXAMPLE, HOST, make, run_processes
+from mesh_worker import STEPS
+
+import jaxbuf
+
+
+def test_two_processes_feed_offload_and_save_their_own_streams(tmp_path):
+    buffer = make("steps", "prioritized", HOST)
+    state = mesh_worker.fill(buffer, buffer.init(EXAMPLE), range(STEPS))
+    jaxbuf.save(tmp_path / "from-one", buffer, state)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    commands = [("one_of_two_processes", tmp_path, port, rank) for rank in range(2)]
+    run_processes("mesh_worker.py", *commands, devices=2)
+
+    for path in "from-two", "manager/1/replay":
+        state = jaxbuf.restore(tmp_path / path, buffer, EXAMPLE)
+        mesh_worker.check_holds(buffer, state, STEPS)
+        odd = mesh_worker.draw(buffer, state)["id"] % 2
+        assert abs(odd.mean() - 2 / 3) < 0.03  # The processes gave odd steps twice the priority.
+
+
+@pytest.mark.full
+def test_a_mesh_with_a_second_axis_for_the_model(tmp_path):
+    run_processes("mesh_worker.py", ("two_axes", tmp_path), devices=4)
