@@ -50,7 +50,8 @@ def _has_index(node: Any) -> bool:
 
 def _rows(number: int, tree: Any, first: Any) -> int:
     """The rows of a tree, which must be like the `first`."""
-    leaves, structure = jax.tree.flatten_with_path(tree)
+    leaves = jax.tree.leaves_with_path(tree)
+    structure: Any = jax.tree.structure(tree)
     if structure != jax.tree.structure(first):
         raise ValueError(
             f"mix needs trees of one structure, but tree {number} is {structure} and tree 0 is "

@@ -24,8 +24,9 @@ class Live:
 
     def __init__(self, buffer: Buffer, state: State, transform: Transform | None) -> None:
         self.buffer, self.spec = buffer, state._layout.spec
-        self._leaves, self._tree = jax.tree.flatten(state)
-        self._refuse_tracer(self._leaves)
+        self._tree: Any = jax.tree.structure(state)
+        self._leaves: list[Array] = []
+        self._keep(state)
         self.stage = Stage(self.spec, buffer._stream_shape)
         self._drawing = Drawing.of(buffer, self._tree, transform)
         self._lengths: set[int] = set()
@@ -57,9 +58,11 @@ class Live:
         self._flush()
         if self.stage.collect(call):
             return
-        first = jax.tree.leaves(call[0])[:1]
-        axes = len(self.buffer._stream_shape) + len(self.spec.leaves[0].shape)
-        if first and np.ndim(first[0]) == axes + 1:
+        leaves, axes = jax.tree.leaves(call[0]), len(self.buffer._stream_shape) + 1
+        if len(leaves) == len(self.spec.leaves) and all(
+            np.ndim(x) == axes + len(leaf.shape)
+            for x, leaf in zip(leaves, self.spec.leaves, strict=True)
+        ):
             self.extend(call)
         else:
             self._write(self.buffer.add, call, 1)

@@ -23,7 +23,7 @@ class _Handler(ocp.CheckpointHandler):
         raise ValueError("Restore this checkpoint with ReplayBuffer.restore or jaxbuf.restore.")
 
 
-@ocp.args.register_with_handler(_Handler, for_save=True)
+@ocp.args.register_with_handler(_Handler, for_save=True, for_restore=True)
 @dataclasses.dataclass
 class _Args(ocp.args.CheckpointArgs):
     take: Callable[[], Saved]

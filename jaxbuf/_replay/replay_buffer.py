@@ -242,7 +242,7 @@ class ReplayBuffer:
             raise ValueError(f"The snapshot has format {state['format']}, not 1. Upgrade jaxbuf.")
         with self._lock:
             if "key" in state:  # From before the first step.
-                empty = self._spec and self._buffer.init(self._spec.example())
+                empty = None if self._spec is None else self._buffer.init(self._spec.example())
                 self._replace(empty, np.array(state["key"], np.uint32))
             else:
                 self._load(InMemory(state["files"]), state["structure"])
@@ -310,7 +310,7 @@ class ReplayBuffer:
         self._replace(*saved.read(folder, self._buffer, example, structure))
 
     def _replace(self, state: State | None, key: np.ndarray | None) -> None:
-        old = self._live and self._live.written
+        old = None if self._live is None else self._live.written
         self._key = self._key if key is None else key
         if state is not None:
             self.state = state

@@ -160,8 +160,8 @@ class Loader:
         if buffer.streams is None:
             arguments = jax.tree.map(lambda x: x[:, 0], arguments)
         # Waiting for the piece before keeps pieces from piling up in the device's queue.
-        state = jax.block_until_ready(self._state)
-        if state is self._given and any(self._sizes):
+        state: State = jax.block_until_ready(self._state)
+        if self._state is self._given and any(self._sizes):
             self._state = state = buffer.truncate(state)
         self._state = buffer.extend(state, **arguments)
         return int(mask.sum())
