@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 
@@ -33,7 +34,7 @@ def real(name: str, value: Any, minimum: float = 0.0, maximum: float = math.inf)
 
 def one_of(name: str, value: Any, *choices: Any) -> None:
     """Refuses a `value` that is none of the `choices`."""
-    if not any(value == choice for choice in choices):
+    if not isinstance(value, Hashable) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 

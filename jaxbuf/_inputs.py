@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf._batch import Index
-from jaxbuf._spec import Leaf, Spec, is_key, path_of, show
+from jaxbuf._spec import Leaf, Spec, is_key, is_numeric, path_of, show
 
 Shape = tuple[int, ...]
 
@@ -35,9 +35,8 @@ def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
     ]
     problem = " and ".join(problems) or f"is {tree}, but the example was {spec.tree}"
     raise ValueError(
-        f"`{argument}` {problem}. Give it the structure of the "
-        "example passed to init, whose leaves "
-        f"are: {spec.names()}. A list counts as structure; make it an array."
+        f"`{argument}` {problem}. Give it the structure of the example passed to init, whose "
+        f"leaves are: {spec.names()}. A list counts as structure; make it an array."
     )
 
 
@@ -48,9 +47,8 @@ def subtree(spec: Spec, tree: Any, leading: Shape, argument: str, hint: str) -> 
         if (i := positions.get(path_of(keys))) is None:
             what = f"the leaf '{show(path_of(keys))}'" if keys else "a bare array"
             raise ValueError(
-                f"`{argument}` has {what}, which the example lacks. "
-                "Give a part of a step, nested as "
-                f"in the example, whose leaves are: {spec.names()}."
+                f"`{argument}` has {what}, which the example lacks. Give a part of a step, nested "
+                f"as in the example, whose leaves are: {spec.names()}."
             )
         found[i] = conform(spec.leaves[i], value, leading, argument, hint)
     return found
@@ -76,14 +74,14 @@ def conform(leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str) ->
         )
     if not on_host:
         return lax.convert_element_type(array, leaf.dtype)
-    cast = array.astype(leaf.dtype)
-    if array.dtype.kind in "iu" and leaf.dtype.kind in "iu" and (cast != array).any():
-        raise ValueError(
-            f"`{argument}` leaf '{show(leaf.path)}' holds "
-            f"{array[cast != array].flat[0]}, which does "
-            f"not fit the buffer's {leaf.dtype}. Give the example passed to init a wider dtype."
-        )
-    return cast
+    if array.dtype.kind in "iu" and _kind(leaf.dtype) == 1:
+        limits = jnp.iinfo(leaf.dtype)
+        if (outside := (array < int(limits.min)) | (array > int(limits.max))).any():
+            raise ValueError(
+                f"`{argument}` leaf '{show(leaf.path)}' holds {array[outside].flat[0]}, which does "
+                f"not fit the buffer's {leaf.dtype}. Give the example passed to init a wider dtype."
+            )
+    return array.astype(leaf.dtype)
 
 
 def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any, bool]:
@@ -94,15 +92,23 @@ def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any,
         return value, getattr(value, "weak_type", False)
     else:
         array, weak = np.asarray(value), isinstance(value, int | float | complex)
-    if array.dtype.kind in "OSUMm" or array.dtype.names:
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if not is_numeric(array.dtype):
         where = f" leaf '{show(leaf.path)}'" if leaf else ""
         raise TypeError(f"`{argument}`{where} must be an array of numbers; got {value!r:.80}.")
     return array, weak
 
 
+@functools.cache
 def _kind(dtype: np.dtype) -> int:
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
     kinds = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return not is_key(dtype) and _kind(dtype) < 3
 
 
 @functools.cache
@@ -112,7 +118,11 @@ def _fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
         return source == target
     if _kind(source) > _kind(target):
         return False
-    if weak or source == np.bool_:
+    if weak:
+        return True
+    if _kind(target) == 2 and float(jnp.finfo(target).min) > 0:  # float8_e8m0fnu has no zero.
+        return False
+    if source == np.bool_:
         return True
     if _kind(source) == 1:
         have = jnp.iinfo(source)
@@ -161,7 +171,8 @@ def gamma(value: Any) -> Any:
     if value is None:
         return None
     array, _ = _as_array(value, "gamma")
-    if array.shape or (isinstance(array, np.ndarray) and not 0 <= array <= 1):
+    scalar = not array.shape and _is_real(array.dtype)
+    if not scalar or (isinstance(array, np.ndarray) and not 0 <= array <= 1):
         raise ValueError(f"`gamma` must be one number from 0 to 1; got {value!r:.80}.")
     return array.astype(np.float32)
 
@@ -184,7 +195,7 @@ def priorities(value: Any, shape: Shape) -> Any:
             f"`priorities` has shape {array.shape}, but the index has {shape}. Give one number per "
             "item; for slices, reduce over the time axis first."
         )
-    if is_key(array.dtype) or _kind(array.dtype) == 3:
+    if not _is_real(array.dtype):
         raise TypeError(f"`priorities` must be real numbers; got {array.dtype}.")
     return array.astype(np.float32)
 
@@ -206,9 +217,8 @@ def length(spec: Spec, leaves: list[Any]) -> int:
     """The size of the time axis of several steps."""
     if not (shape := np.shape(leaves[0])):
         raise ValueError(
-            f"`steps` leaf '{show(spec.leaves[0].path)}' is a "
-            "scalar, but extend takes a leading time "
-            "axis. Use add for one step."
+            f"`steps` leaf '{show(spec.leaves[0].path)}' is a scalar, but extend takes a leading "
+            "time axis. Use add for one step."
         )
     return shape[0]
 

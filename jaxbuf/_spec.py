@@ -1,6 +1,7 @@
 """What one step is: its structure, and each leaf's path, shape and dtype."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -30,12 +31,19 @@ def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+@functools.cache
+def is_numeric(dtype: np.dtype) -> bool:
+    """Whether `dtype` holds bools or numbers. NumPy counts durations as numbers; JAX does not."""
+    return dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.number) and dtype.kind != "m")
+
+
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     """One array of a step.
 
     Storages hold a leaf as `words`: flat unsigned integers with the same bits. So they need no
-    case for any dtype, and XLA never widens a bfloat16 ring to scatter into it.
+    case for any dtype, and XLA never widens a bfloat16 ring to scatter into it. No word has more
+    than 32 bits: a callback's thread does not see `with jax.enable_x64()`, and would cut it.
     """
 
     path: Path
@@ -45,9 +53,7 @@ class Leaf:
     @property
     def word(self) -> np.dtype:
         """The dtype of the words."""
-        if is_key(self.dtype):
-            return np.dtype(np.uint32)
-        return np.dtype(f"u{self.dtype.itemsize // (2 if self.dtype.kind == 'c' else 1)}")
+        return np.dtype(f"u{min(self.dtype.itemsize, 4)}")
 
     @property
     def words(self) -> int:
@@ -76,15 +82,19 @@ class Leaf:
             data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, self.dtype))
             return jax.random.wrap_key_data(words.reshape(data.shape), dtype=self.dtype)
         if self.dtype.kind == "c":
-            parts = lax.bitcast_convert_type(words.reshape(*shape, 2), jnp.finfo(self.dtype).dtype)
+            parts = self._from_bits(words, (*shape, 2), jnp.finfo(self.dtype).dtype)
             return lax.complex(parts[..., 0], parts[..., 1])
         if self.dtype == bool:
             return words.reshape(shape) != 0
-        return lax.bitcast_convert_type(words.reshape(shape).astype(self._bits), self.dtype)
+        return self._from_bits(words, shape, self.dtype)
+
+    def _from_bits(self, words: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        words = words.reshape((*shape, 2) if dtype.itemsize == 8 else shape)
+        return lax.bitcast_convert_type(words.astype(self._bits), dtype)
 
     @property
     def _bits(self) -> np.dtype:
-        return jnp.dtype(f"uint{jax.dtypes.itemsize_bits(self.dtype)}")
+        return jnp.dtype(f"uint{min(jax.dtypes.itemsize_bits(self.dtype), 32)}")
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -130,12 +140,13 @@ class Spec:
 def _leaf(path: Path, value: Any) -> Leaf:
     if isinstance(value, bool | int | float | complex):
         value = np.asarray(value)
-    dtype = getattr(value, "dtype", None)
+    dtype = None if isinstance(value, type) else getattr(value, "dtype", None)
     try:
         if dtype is not None and is_key(dtype):
             return Leaf(path, tuple(value.shape), dtype)
-        if dtype is not None and (dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number)):
-            return Leaf(path, tuple(value.shape), np.dtype(jax.dtypes.canonicalize_dtype(dtype)))
+        if isinstance(dtype, np.dtype) and is_numeric(dtype):
+            native = dtype if dtype.isnative else dtype.newbyteorder("=")
+            return Leaf(path, tuple(value.shape), np.dtype(jax.dtypes.canonicalize_dtype(native)))
     except TypeError:  # A dtype of another library.
         pass
     raise TypeError(
