@@ -57,7 +57,7 @@ class Spread:
         """`function` on each shard. Each argument is a value and its partition specs."""
         values = tuple(value for value, _ in arguments)
         if self.mesh is None:
-            return function(*values)
+            return function(*jax.tree.map(_replicated, values))
         if _xla.manual_axes():
             raise ValueError(
                 "A sharded buffer spreads itself over the devices, so call it under a plain jit. "
@@ -133,3 +133,12 @@ class Spread:
 
         sharding = NamedSharding(self.mesh, P(*map(explicit, spec)))
         return jax.tree.map(lambda x: jax.sharding.reshard(x, sharding), tree)
+
+
+def _replicated(array: jax.Array) -> jax.Array:
+    """A buffer without `sharding` is whole on every device, so it needs its inputs that way.
+
+    Along automatic axes the compiler sees to that, but not along explicit ones.
+    """
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=P())) if any(sharding.spec) else array

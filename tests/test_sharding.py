@@ -300,6 +300,15 @@ def test_a_buffer_without_sharding_works_under_set_mesh(storage):
         check_batches("steps", trained(make(storage=storage))[1])
 
 
+@pytest.mark.parametrize("set_mesh", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_a_buffer_without_sharding_takes_sharded_steps(set_mesh):
+    buffer, mesh = make(), mesh_of(AxisType.Explicit)
+    step = jax.device_put(devices.step_at(0, np)[0], NamedSharding(mesh, P("data")))
+    with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
+        _, batch = buffer.sample(buffer.add(buffer.init(EXAMPLE), step), KEY, 64)
+    assert set(np.asarray(batch.data["id"])) == items("steps", [1] * STREAMS)
+
+
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_checkpoints_move_between_one_device_and_two(on_disk, tmp_path):
     storage = jaxbuf.Disk(tmp_path / "chunks", device_steps=8) if on_disk else None

@@ -81,7 +81,7 @@ def test_each_device_equals_a_run_of_its_own(name):
 def test_every_method_keeps_the_carry_type_under_shard_map(view, sampler):
     buffer = make(view, sampler, HOST if view in ("steps", "transitions") else None)
     mapped = shard_mapped(lambda key: devices.use_every_method(buffer, buffer.init(EXAMPLE), key))
-    _, (batch, _, _) = mapped.eval_shape(keys(2))
+    _, (batch, _, _) = mapped.lower(keys(2)).out_info
     assert batch.probability.shape == (2, 2, 2, devices.BATCH)
 
 
