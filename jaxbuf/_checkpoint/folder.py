@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import pathlib
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,6 +41,11 @@ class Folder(abc.ABC):
     def sync(self, name: str) -> None:
         """Waits until a file, or a folder's list of names, would survive a power cut."""
         return
+
+    def discard(self, name: str) -> None:
+        """Frees the room that a folder of a failed save takes, as far as it can."""
+        if (path := self.local(name)) is not None:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 class Directory(Folder):

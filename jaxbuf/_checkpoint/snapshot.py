@@ -47,6 +47,10 @@ class Snapshot:
                 format.write_json(folder, format.MANIFEST, self._manifest)
                 folder.sync(format.MANIFEST)
             folder.sync("")
+        except BaseException:
+            for index in self._shards:  # The disk may be full, and the run needs it.
+                folder.discard(format.shard_folder(index))
+            raise
         finally:
             for pieces in self._pieces.values():
                 for piece in pieces:

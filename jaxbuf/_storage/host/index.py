@@ -52,6 +52,10 @@ class Index:
         """Forgets the addresses into `chunk`, before its memory goes."""
         self.address[chunk.cells[self.live(chunk)]] = 0
 
+    def clear(self) -> None:
+        """Forgets every block."""
+        self._home[:], self.address[:], self.held[:] = -1, 0, 0
+
     def drop(self, count: np.ndarray) -> np.ndarray:
         """Forgets each stream's `count` oldest blocks, and returns their chunks' numbers."""
         stream = np.repeat(np.arange(len(count)), count)

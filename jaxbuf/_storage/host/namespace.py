@@ -29,10 +29,10 @@ class Namespace:
         try:
             self.path.mkdir()
             # The file gets its name once it is locked, so that `leftovers` never sees it free.
-            self._owner = (self.path / _DRAFT).open("wb", buffering=0)
+            self._owner = (self.path / _DRAFT).open("wb")
             locked = _lock(self._owner.fileno(), exclusive=True)
             owner = {"host": socket.gethostname(), "pid": os.getpid(), "locked": locked}
-            self._owner.write(json.dumps(owner).encode())
+            (self.path / _DRAFT).write_text(json.dumps(owner))
             (self.path / _DRAFT).rename(self.path / _OWNER)
         except OSError as error:
             with contextlib.suppress(OSError):

@@ -139,10 +139,9 @@ class Store:
         """Frees everything; what a save still needs, when that save ends."""
         with self.lock:
             self._unpin_released()
-            self._closed = True
-            self._drop(self.index.held.copy())
-            if (chunk := self._open) is not None:
-                self._open = None
+            self._closed, self._open = True, None
+            self.index.clear()  # Not `_drop`: a restore that failed half way leaves gaps.
+            for chunk in list(self.chunks.values()):
                 self._retire(chunk)
             self.drain()
             self._remove_if_unused()

@@ -1,0 +1,211 @@
+"""`Host` and `Disk` give what `Device` gives, within bounded resources."""
+
+import os
+import threading
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from disk_rig import (
+    CAPACITY,
+    DEVICE,
+    DISK,
+    EXAMPLE,
+    HOST,
+    ROW_BYTES,
+    ROWS,
+    SHARE,
+    STREAMS,
+    WORK,
+    Run,
+    assert_same,
+    make,
+    output_of,
+    steps_named,
+)  # fmt: skip
+from disk_scenarios import laps
+
+import jaxbuf
+from jaxbuf._storage.host import memory, plan
+from jaxbuf._storage.host.chunk import Chunk
+
+both = pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [jaxbuf.Host(device_steps=32), jaxbuf.Disk(WORK, device_steps=32)],
+    ids=["host", "disk"],
+)
+@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.full)])
+def test_many_laps_in_one_program_equal_the_device(storage, count):
+    assert laps(storage, count).mask.any()
+    assert_same(laps(storage, count), laps(jaxbuf.Device(), count))
+
+
+@pytest.mark.parametrize(
+    ("devices", "laps"), [(1, 0), (2, 0), pytest.param(1, 1000, marks=pytest.mark.full)]
+)
+def test_large_operands_on_one_core(devices, laps):
+    """One device takes `buffer_callback`, and two take the portable `pure_callback`."""
+    output_of("-m", "disk_scenarios", "one_core", laps, devices=devices)
+
+
+@both
+def test_a_python_loop_equals_the_device_at_every_chunk_edge(buffer):
+    ours, theirs = Run(buffer), Run(DEVICE)
+    for seed, count in enumerate([[1, 1, 1, 1]] * 50 + [[13, 5, 1, 0]] * 15):
+        assert_same(ours.advance(count).draw(seed), theirs.advance(count).draw(seed))
+    ours.close()
+
+
+@both
+def test_stats_count_the_rows_of_each_tier(buffer):
+    run = Run(buffer).advance([3 * ROWS, ROWS, 40, 5])
+    stats, near = jax.device_get(buffer.stats(run.state)), 3 * SHARE // STREAMS + 5
+    far, other = ("disk_rows", "host_rows") if buffer is DISK else ("host_rows", "disk_rows")
+    assert (stats["device_rows"], stats[far], stats[other]) == (near, 2 * ROWS + 45 - near, 0)
+
+
+def test_planning_touches_no_disk(tmp_path):
+    buffer = make(jaxbuf.Disk(tmp_path / "new", device_steps=SHARE))
+    jax.eval_shape(buffer.init, EXAMPLE)
+    jax.eval_shape(lambda: buffer.init(EXAMPLE))
+    assert buffer.memory(EXAMPLE).disk > 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_numpy_opens_the_chunks():
+    run = Run().advance(ROWS)
+    rows = np.concatenate([np.load(path, mmap_mode="r") for path in run.chunks()])
+    assert len(set(rows["name"])) == len(rows) >= CAPACITY - SHARE - 32
+    expected = steps_named(rows["name"])
+    np.testing.assert_array_equal(rows["obs"], expected["obs"])
+    np.testing.assert_array_equal(rows["half"], expected["half"].view(np.uint16))
+
+
+@pytest.mark.parametrize(
+    ("rates", "bound"),
+    [([8, 8, 8, 8], 1.0), ([32, 1, 1, 2], 1.5), ([32, 32, 1, 0], 1.5), ([8, 0, 0, 0], 1.5)],
+    ids=["together", "lagging", "lagging_and_stopped", "stopped"],
+)
+def test_disk_use_is_bounded(rates, bound):
+    run, most = Run().advance(ROWS), 0
+    for _ in range(40):
+        most = max(most, sum(x.stat().st_size for x in run.advance(rates).chunks()))
+    assert 0.7 < most / (CAPACITY * ROW_BYTES) <= bound
+    if len(set(rates)) == 1:
+        assert most == pytest.approx(DISK.memory(EXAMPLE).disk, rel=0.1)
+    run.check().close()
+
+
+def test_host_memory_is_bounded_when_streams_lag():
+    run = Run(HOST).advance(ROWS)
+    for _ in range(40):
+        chunks = run.advance([32, 1, 1, 2]).store.chunks.values()
+        assert sum(x.memory.nbytes for x in chunks) <= 1.5 * CAPACITY * ROW_BYTES
+    run.check().close()
+
+
+def test_4096_streams_take_few_files_no_descriptors_and_little_memory():
+    buffer = make(jaxbuf.Disk(WORK, device_steps=4096 * 8), capacity=4096 * 64, streams=4096)
+    run = Run(buffer).advance(4)
+    run.draw()
+    before = len(os.listdir("/dev/fd"))
+    tracemalloc.start()
+    try:
+        run.advance(64).advance(np.arange(4096) % 8).draw()
+        files, (kept, _) = run.chunks(), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(os.listdir("/dev/fd")) <= before
+    assert 16 <= len(files) <= 48
+    assert kept <= buffer.memory(EXAMPLE).host < buffer.memory(EXAMPLE).disk / 4
+    run.close()
+
+
+def test_sealing_does_not_hold_up_the_loop_and_its_memory_is_bounded(monkeypatch):
+    run, gate, write = Run().advance(SHARE // STREAMS), threading.Event(), Chunk.write
+    monkeypatch.setattr(Chunk, "write", lambda *x: gate.wait(300) and write(*x))
+    store, folder = run.store, run.folder
+    loop = threading.Thread(target=run.advance, args=[ROWS])
+    try:
+        run.advance(8 * plan.IN_FLIGHT).check()  # Eight steps make a chunk.
+        loop.start()
+        loop.join(0.5)
+        assert loop.is_alive() and not list(folder.glob("chunk-*"))
+        assert len(store.chunks) == plan.IN_FLIGHT
+    finally:
+        gate.set()
+    loop.join()
+    run.check().close()
+
+
+def test_rows_that_are_not_cached_are_requested_together(monkeypatch):
+    run, calls, libc = Run().advance(ROWS), [], memory._libc()
+    run.chunks()
+    run.check()
+    monkeypatch.setattr(memory.Prefetcher, "_absent", lambda *_: True)
+    monkeypatch.setattr(libc, "madvise", lambda *call: calls.append(call))
+    run.draw()
+    assert 0 < len(calls) <= len(run.chunks())  # Every page of a chunk is wanted: one request.
+
+
+def test_rows_on_the_device_are_not_read_from_the_host(monkeypatch):
+    run, read, gather = Run().advance(ROWS), [], memory.gather
+    monkeypatch.setattr(memory, "gather", lambda *x: (read.append(len(x[1])), gather(*x)))
+    number = (run.draw()["name"] - 1) // STREAMS
+    assert set(read) == {(number < ROWS - SHARE // STREAMS).sum()}
+
+
+@both
+@pytest.mark.parametrize("start", [2**31 - 20, -20])
+def test_block_numbers_wrap(buffer, start, tmp_path):
+    run = Run(buffer)
+    storage = run.state._parts.storage
+    run.store.index.next[:] = start
+    storage["handed"] = storage["handed"] + np.int32(start)
+    run.advance([ROWS + 30, ROWS, 90, 3]).check().save(tmp_path / "saved").restore().check()
+    for _ in range(20):
+        run.advance([32, 1, 8, 2])
+    run.check().close()
+
+
+@both
+def test_clear_frees_the_chunks_and_starts_afresh(buffer):
+    run = Run(buffer).advance(ROWS + 6)
+    run = run.copy(state=buffer.clear(run.state), taken=run.taken * 0, tag=1)
+    assert len(run.store.chunks) <= 1
+    assert buffer is HOST or not run.chunks()
+    run.advance([2, 7, 40, 0]).check().advance(ROWS - 20).check().advance(ROWS).check().close()
+
+
+def test_close_deletes_its_own_files_only():
+    run, other = Run().advance(ROWS), Run(tag=1).advance(ROWS)
+    folder, others = run.folder, other.folder
+    (folder / "notes.txt").write_text("mine")
+    run.close()
+    run.close()
+    assert os.listdir(folder) == ["notes.txt"]
+    with pytest.raises(Exception, match="it was closed"):
+        run.draw()
+    other.check().close()
+    assert not others.exists()
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: jaxbuf.Disk("", device_steps=8), ValueError, "local filesystem"),
+        (lambda: jaxbuf.Disk("scheme://replay", device_steps=8), ValueError, "local filesystem"),
+        (lambda: jaxbuf.Disk(None, device_steps=8), TypeError, "must be a path"),
+        (lambda: jaxbuf.Host(device_steps=0), ValueError, "device_steps"),
+        (lambda: jaxbuf.Host(device_steps=8, resident=3), TypeError, "resident lists leaves"),
+        (lambda: Run(make(jaxbuf.Host(device_steps=8, resident="ob"))), ValueError, "resident"),
+        (lambda: Run(make(jaxbuf.Disk(__file__, device_steps=8))), OSError, "cannot write to"),
+    ],
+)
+def test_bad_arguments_are_refused(build, error, message):
+    with pytest.raises(error, match=message):
+        build()
