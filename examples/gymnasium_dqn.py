@@ -35,7 +35,7 @@ def learn(params, target, opt_state, batch):
     goal = step["reward"] + discount * q_values(target, next_obs)[rows, best]
 
     def loss(params):
-        return optax.huber_loss(q_values(params, step["obs"])[rows, step["action"]], goal).mean()
+        return optax.l2_loss(q_values(params, step["obs"])[rows, step["action"]], goal).mean()
 
     updates, opt_state = optimizer.update(jax.grad(loss)(params), opt_state)
     params = optax.apply_updates(params, updates)
