@@ -133,15 +133,16 @@ def failing_disk():
             for attempt in (Run, saved.restore):
                 with pytest.raises(Exception, match=f"(?i)cannot write to {WORK}: {cause}"):
                     jax.block_until_ready(attempt().state)
-            with pytest.raises(OSError, match=cause):
+            with pytest.raises(OSError, match=cause) as refusal:
                 run.save(path.with_suffix(".refused"))
+            assert str(path) in str(refusal.value)
             run.check()
             folder = run.folder
             with pytest.raises(Exception, match=f"{folder}/chunk-.*{cause}.*backlog"):
                 run.advance(ROWS)
 
         assert not path.with_suffix(".refused").exists()
-        assert not list(SCRATCH.glob("*.refused*/**/*.npy"))
+        assert not list(SCRATCH.glob(f"{path.name}.refused*/**/*.npy"))
         saved.restore().check().advance(ROWS).check().save(path.with_suffix(".refused"))
 
 

@@ -86,8 +86,13 @@ def save(path: str | os.PathLike[str], buffer: Buffer, state: State) -> None:
             f"{target} already exists, and jaxbuf.save overwrites nothing. Choose a new path, or "
             "let an Orbax CheckpointManager with jaxbuf.SaveArgs keep the latest few."
         )
-    with ocp.Checkpointer(ReplayHandler()) as checkpointer:
-        checkpointer.save(target, args=args)
+    try:
+        with ocp.Checkpointer(ReplayHandler()) as checkpointer:
+            checkpointer.save(target, args=args)
+    except OSError as error:
+        if error.errno is not None and error.filename is None:  # From one of Orbax's own files.
+            error.filename = str(target)
+        raise
     with contextlib.suppress(PermissionError):
         Directory(target.parent).sync("")  # Orbax has renamed the folder.
 
