@@ -66,7 +66,8 @@ class Snapshot:
         with concurrent.futures.ThreadPoolExecutor(_WRITERS) as pool:
             steps = list(pool.map(write_steps, range(len(pieces))))
             kept = bookkeeping.export(self._engine, parts)
-            streams = np.rec.fromarrays(list(kept.streams.values()), names=list(kept.streams))
+            fields = np.dtype([(name, x.dtype) for name, x in kept.streams.items()])
+            streams = np.rec.fromarrays(list(kept.streams.values()), dtype=fields)
             arrays = kept.rows | {"streams": np.asarray(streams), "segments": _segments(pieces)}
             entries = {
                 name: format.write_array(folder, f"{prefix}/{name}.npy", x.dtype, x.shape, x)

@@ -26,7 +26,7 @@ if hasattr(os, "register_at_fork"):
 def create(plan: Plan, directory: pathlib.Path | None) -> np.ndarray:
     """The handle of a new, empty store."""
     name = secrets.randbits(64)
-    _stores[name] = Store(plan, directory and Namespace(directory, name))
+    _stores[name] = Store(plan, None if directory is None else Namespace(directory, name))
     return np.array([[name >> 32, name & 0xFFFFFFFF, 0]], np.uint32)
 
 

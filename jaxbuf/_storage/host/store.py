@@ -30,7 +30,7 @@ class Store:
 
     def __init__(self, plan: Plan, namespace: Namespace | None) -> None:
         self.plan, self.lock, self.version = plan, threading.Condition(), 0
-        self.writer = namespace and Writer(namespace, self.lock, self._written)
+        self.writer = Writer(namespace, self.lock, self._written) if namespace else None
         self.chunks: dict[int, Chunk] = {}
         self.index, self._row_bytes = Index(plan), plan.record.nbytes
         self._open: Chunk | None = None
@@ -38,7 +38,7 @@ class Store:
         self._made = self._unreleased = 0
         self._closed = False
         self._released: collections.deque[Chunk] = collections.deque()
-        self._prefetcher = namespace and memory.Prefetcher()
+        self._prefetcher = memory.Prefetcher() if namespace else None
 
     def receive(
         self, version: int, gives: np.ndarray, keeps: np.ndarray, columns: Sequence[np.ndarray]
