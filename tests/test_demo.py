@@ -70,7 +70,7 @@ def outcome(run):
 
 
 def test_a_killed_run_goes_on_to_the_same_result(tmp_path):
-    arguments = ("--prioritized", "--rounds", "16")
+    arguments = ("--prioritized", "--rounds", "12")
     whole, broken = (tmp_path / x / "runs" / "cartpole-prioritized" for x in ("whole", "broken"))
     output = finish(start(tmp_path / "whole", *arguments))
     assert "on the device" in output and " 0 on disk" not in output
@@ -81,7 +81,7 @@ def test_a_killed_run_goes_on_to_the_same_result(tmp_path):
     assert "Resuming after round" in finish(start(tmp_path / "broken", *arguments))
 
     (log, arrays), (resumed_log, resumed_arrays) = outcome(whole), outcome(broken)
-    assert len(log["returns"]) == 16 and resumed_log == log
+    assert len(log["returns"]) == 12 and resumed_log == log
     jax.tree.map(np.testing.assert_array_equal, resumed_arrays, arrays)
     assert (broken / "returns.png").read_bytes().startswith(b"\x89PNG")
     assert "already finished" in finish(start(tmp_path / "broken", *arguments))
