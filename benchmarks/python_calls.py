@@ -1,6 +1,7 @@
 """Calls from Python, beside TorchRL and cpprb."""
 
 import itertools
+import logging
 import tempfile
 
 import jax
@@ -29,6 +30,7 @@ def _torchrl(sampler: str, storage: str, count: int):
     from tensordict import TensorDict
     from torchrl import data as rl
 
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     kinds = {"tensor": rl.LazyTensorStorage, "memmap": rl.LazyMemmapStorage, "list": rl.ListStorage}
     size = LIST_SIZE if storage == "list" else SIZE
     count, common = min(count, size), {"storage": kinds[storage](size), "batch_size": BATCH}

@@ -52,7 +52,7 @@ class Engine:
         peers: Peers,
     ) -> None:
         view._check(spec)
-        self.geometry = Geometry(streams, rows, time_major=view._span + view._lookback == 1)
+        self.geometry = Geometry(streams, rows, time_major=view._span + view._lookback <= 2)
         self.spec, self.view, self.sampler, self.peers = spec, view, sampler, peers
         self.starts: Any = (Listed if view._episodic else Grid)(self.geometry, view)
         self.context = Context(self.geometry, peers, view._spacing)

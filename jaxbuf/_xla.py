@@ -6,6 +6,7 @@ read of a large array goes through `fence`, whose `done` value (always 0) the ca
 cursors from which all later writes take their addresses. `tests/test_no_copy.py` holds this.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
+_CACHE_LINE = 64
+_LARGE_ARRAY_BYTES = 1 << 22
 
 
 def fence(compute: Callable[[], T], after: Array) -> tuple[T, Array]:
@@ -125,14 +128,45 @@ def where_rows(mask: Array, values: Array) -> Array:
     return lax.select(wide, values, jnp.zeros_like(values))
 
 
-def take(array: Array, index: Array) -> Array:
-    """`array[index]` along axis 0. An index out of bounds gives some other row."""
+def take(array: Array, index: Array, column: int | None = None) -> Array:
+    """`array[index]` or `array[index, column]`. An index out of bounds gives some other row."""
+    if column is not None:
+        return array.at[index, column].get(mode="clip", wrap_negative_indices=False)
     dimensions = lax.GatherDimensionNumbers(
         offset_dims=tuple(range(index.ndim, index.ndim + array.ndim - 1)),
         collapsed_slice_dims=(0,),
         start_index_map=(0,),
     )
     return lax.gather(array, index[..., None], dimensions, (1, *array.shape[1:]), mode="clip")
+
+
+def take_transposed(array: Array, index: Array) -> Array:
+    """`array[index].T` for a matrix and a vector, with no pass to transpose it."""
+    dimensions = lax.GatherDimensionNumbers((0,), (0,), (0,))
+    return lax.gather(array, index[:, None], dimensions, (1, array.shape[1]), mode="clip")
+
+
+def take_scattered(array: Array, index: Array) -> Array:
+    """`take` of short rows that are far apart in a large matrix.
+
+    From JAX 0.12 on, the CPU compiler copies a short row word by word, so that few cache misses
+    overlap. A first pass that reads one word per cache line overlaps many, and halves the time.
+    """
+    width, line = array.shape[1], _CACHE_LINE // array.dtype.itemsize
+    short = 4 < width <= 4 * line and jax.__version_info__ >= (0, 12)
+    if not short or array.nbytes < _LARGE_ARRAY_BYTES:
+        return take(array, index)
+
+    def touched() -> Array:
+        def touch() -> Array:
+            columns = sorted({*range(0, width, line), width - 1})
+            return functools.reduce(lax.bitwise_or, (take(array, index, x) for x in columns))
+
+        words, done = fence(touch, index)
+        # Always 0, but the compiler cannot know, and so cannot drop the pass.
+        return index + done * words.reshape(-1)[0].astype(np.int32)
+
+    return take(array, lax.platform_dependent(cpu=touched, default=lambda: index))
 
 
 def put(

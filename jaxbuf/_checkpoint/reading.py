@@ -108,22 +108,27 @@ class StepReader:
         self._lookup = functools.cache(self._lookup_of)
 
     def read(self, leaves: Sequence[int], stream: np.ndarray, row: np.ndarray) -> list[np.ndarray]:
+        return [self._read_leaf(self._saved_as[i], stream, row) for i in leaves]
+
+    def _read_leaf(self, saved: int, stream: np.ndarray, row: np.ndarray) -> np.ndarray:
         sizes = [leaf["bytes"] for leaf in self._checkpoint.manifest["leaves"]]
-        results = []
-        for saved in (self._saved_as[i] for i in leaves):
-            out = np.empty((len(row), sizes[saved]), np.uint8)
-            results.append(out)
-            if not out.size:
-                continue
-            table, keys = self._lookup(saved)
-            found = table[np.searchsorted(keys, stream.astype(np.int64) << 32 | row, "right") - 1]
-            place = found["row"] + (row - found["first"])
-            for number in np.unique(found["file"]).tolist():
-                held = self.files[number].entry["leaves"]
-                begin = sum(sizes[i] for i in held[: held.index(saved)])
-                here = found["file"] == number
-                out[here] = self._rows(number)[place[here], begin : begin + sizes[saved]]
-        return results
+        out = np.empty((len(row), sizes[saved]), np.uint8)
+        if not out.size:
+            return out
+        table, keys = self._lookup(saved)
+        found = table[np.searchsorted(keys, stream.astype(np.int64) << 32 | row, "right") - 1]
+        place = found["row"] + (row - found["first"])
+        for number in np.unique(found["file"]).tolist():
+            held = self.files[number].entry["leaves"]
+            begin = sum(sizes[i] for i in held[: held.index(saved)])
+            rows, here = (
+                self._rows(number)[:, begin : begin + sizes[saved]],
+                found["file"] == number,
+            )
+            if here.all() and (np.diff(place) == 1).all():  # As they were saved: no need to copy.
+                return rows[place[0] : place[-1] + 1]
+            out[here] = rows[place[here]]
+        return out
 
     def chunks(self, record: Record, block_rows: int) -> list[tuple[Sealed, np.ndarray]]:
         wanted, found = [self._saved_as[i] for i in record.leaves], []

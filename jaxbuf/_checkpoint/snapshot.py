@@ -61,7 +61,9 @@ class Snapshot:
         prefix = format.shard_folder(index)
 
         def write_steps(number: int) -> dict[str, Any]:
-            return _write_piece(folder, prefix, f"steps-{number:05d}.npy", pieces[number])
+            entry = _write_piece(folder, prefix, f"steps-{number:05d}.npy", pieces[number])
+            folder.sync(f"{prefix}/{entry['file']}")  # While the other threads prepare theirs.
+            return entry
 
         with concurrent.futures.ThreadPoolExecutor(_WRITERS) as pool:
             steps = list(pool.map(write_steps, range(len(pieces))))
@@ -76,7 +78,7 @@ class Snapshot:
             size = int(kept.streams["size"].sum())
             document = {"size": size, "values": kept.shard, "arrays": entries, "steps": steps}
             format.write_json(folder, f"{prefix}/index.json", document)
-            names = ["index.json", *(f"{name}.npy" for name in arrays), *(x["file"] for x in steps)]
+            names = ["index.json", *(f"{name}.npy" for name in arrays)]
             list(pool.map(folder.sync, (f"{prefix}/{name}" for name in names)))
         folder.sync(prefix)
 

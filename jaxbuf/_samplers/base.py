@@ -15,6 +15,8 @@ from jaxbuf._peers import Peers
 from jaxbuf._random import Seed
 from jaxbuf._ring import Geometry, Rows
 
+_WAYS = 16
+
 Arrays = dict[str, Any]
 """A sampler's state. Each array has a leading axis of streams, of rows, or of 1."""
 
@@ -131,7 +133,7 @@ def locate(count: Array, position: Array, often_level: bool = False) -> tuple[Ar
 
     def search() -> tuple[Array, Array]:
         begins = _xla.sum_before(count)
-        stream = jnp.searchsorted(begins, position, side="right").astype(np.int32) - 1
+        stream = _last_at_most(begins, position.reshape(-1)).reshape(position.shape)
         return stream, position - _xla.take(begins, stream)
 
     if not often_level:
@@ -140,6 +142,19 @@ def locate(count: Array, position: Array, often_level: bool = False) -> tuple[Ar
         cpu=lambda: lax.cond(_xla.everywhere(jnp.all(count == count[0])), level, search),
         default=search,
     )
+
+
+def _last_at_most(ascending: Array, values: Array) -> Array:
+    """For each value, the last place in `ascending`, which begins with 0, that does not exceed it.
+
+    It compares with up to 16 entries at a time, which takes few operations and no loop.
+    """
+    if len(ascending) <= _WAYS:
+        return _xla.total(ascending[1:, None] <= values[None], 0)
+    beyond = np.int32(np.iinfo(np.int32).max)
+    groups = lax.pad(ascending, beyond, [(0, -len(ascending) % _WAYS, 0)]).reshape(-1, _WAYS)
+    group = _last_at_most(groups[:, 0], values)
+    return group * _WAYS + _xla.total(_xla.take(groups, group) <= values[:, None], 1) - 1
 
 
 def in_turn(

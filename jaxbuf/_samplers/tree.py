@@ -38,16 +38,12 @@ def _sums(children: Any) -> Any:
     return children[:, 0]
 
 
-def _parents(level: Any, xp: Any = jnp) -> Any:
-    sums = _sums(level.reshape(-1, FAN))
-    return xp.pad(sums, (0, -len(sums) % FAN))
-
-
 def build(leaves: np.ndarray) -> tuple[np.ndarray, ...]:
     """On the host: the levels over flat `leaves`."""
     levels = [np.pad(leaves, (0, -len(leaves) % FAN))]
     while len(levels[-1]) > _SMALL:
-        levels.append(_parents(levels[-1], np))
+        sums = _sums(levels[-1].reshape(-1, FAN))
+        levels.append(np.pad(sums, (0, -len(sums) % FAN)))
     return tuple(levels)
 
 
@@ -72,40 +68,53 @@ def descend(
     unless the tree is empty.
 
     One float32 target could reach only 2^24 leaves. So the stratum's interval goes down the tree
-    instead, and each level draws a fresh point in what is left of it.
+    instead, and each stored level draws a fresh point in what is left of it.
     """
-    path = list(levels)
-    while len(path[-1]) > FAN:
-        path.append(_parents(path[-1]))
-    total = _sums(path[-1][None])[0]
+    heap = _heap(levels[-1])
+    total = heap[1]
     low, high = stratum / strata * total, (stratum + 1) / strata * total
-    node = jnp.zeros(stratum.shape, np.int32)
-    for depth, level in enumerate(reversed(path)):
-        children = _xla.take(level.reshape(-1, FAN), node)
-        child, mass, low, high = _choose(children, low, high, seed.uniform(node.shape, depth))
+    node, begin = _search_heap(heap, _point(low, high, seed.uniform(low.shape)))
+    mass = _xla.take(levels[-1], node)
+    for depth, level in enumerate(reversed(levels[:-1]), 1):
+        # An interval that reaches the node's end must do so however its children's sum rounds.
+        high = jnp.where(high >= begin + mass, jnp.inf, high - begin)
+        low = jnp.maximum(low - begin, 0)
+        children = _xla.take_transposed(level.reshape(-1, FAN), node)
+        # Summed one by one, a child with no mass begins exactly where the next one does.
+        end, begins = lax.scan(lambda at, mass: (at + mass, at), jnp.zeros_like(mass), children)
+        point = _point(low, jnp.minimum(high, end), seed.uniform(low.shape, depth))
+        child = _xla.total(begins[1:] <= point[None], 0)
+        begin = _xla.take(begins.reshape(-1), child * len(node) + _xla.iota(len(node)))
         node = node * FAN + child
+        mass = _xla.take(level, node)
     return node, mass, total
 
 
-def _choose(children: Array, low: Array, high: Array, u: Array) -> tuple[Array, ...]:
-    """The child at the point `u` of `[low, high)`, its mass, and the interval within it."""
-    high = jnp.minimum(high, _sums(children))
-    point = low + u * (high - low)
+def _point(low: Array, high: Array, fraction: Array) -> Array:
+    """A point from `low` on that is below `high` even after rounding, and not negative."""
+    return jnp.maximum(jnp.minimum(low + fraction * (high - low), high * (1 - 2.0**-24)), 0)
 
-    def consider(best: tuple[Array, ...], column: tuple[Array, Array]) -> tuple[Any, None]:
-        (begin, child, child_begin, child_mass), (index, mass) = best, column
-        # The last child with mass that begins at or before the point and inside the interval.
-        better = (mass > 0) & (((begin <= point) & (begin < high)) | (begin == 0))
-        return (
-            begin + mass,
-            jnp.where(better, index, child),
-            jnp.where(better, begin, child_begin),
-            jnp.where(better, mass, child_mass),
-        ), None
 
-    zero = jnp.zeros_like(point)
-    start = (zero, zero.astype(np.int32), zero, zero)
-    (_, child, begin, mass), _ = lax.scan(consider, start, (_xla.iota(FAN), children.T))
-    # An interval that reaches the child's end must do so however the child's own sum rounds.
-    high = jnp.where(high >= begin + mass, jnp.inf, high - begin)
-    return child, mass, jnp.maximum(low - begin, 0), high
+def _heap(level: Array) -> Array:
+    """The binary tree over `level`: the root is at 1, and node n has children 2n and 2n + 1."""
+    rows = [jnp.pad(level, (0, (1 << (len(level) - 1).bit_length()) - len(level)))]
+    while len(rows[-1]) > 1:
+        last = rows[-1]
+        rows.append(
+            lax.slice(last, (0,), last.shape, (2,)) + lax.slice(last, (1,), last.shape, (2,))
+        )
+    return jnp.concatenate([rows[-1], *reversed(rows)])
+
+
+def _search_heap(heap: Array, point: Array) -> tuple[Array, Array]:
+    """The bottom node with mass at each point, and the mass before it."""
+
+    def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        node, begin = carry
+        middle = begin + _xla.take(heap, 2 * node)
+        right = (point >= middle) & (_xla.take(heap, 2 * node + 1) > 0)
+        return (2 * node + right.astype(np.int32), jnp.where(right, middle, begin)), None
+
+    root = _xla.vary((jnp.ones(point.shape, np.int32), jnp.zeros_like(point)), like=point)
+    (node, begin), _ = lax.scan(step, root, length=len(heap).bit_length() - 2)
+    return node - len(heap) // 2, begin

@@ -35,8 +35,24 @@ def shares_memory() -> bool:
     return jax.default_backend() == "cpu" and (jax.device_count() == 1 or per_device)
 
 
-def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list[Array]:
-    """Runs `function` on the host, each time the program gets here."""
+def fill_rows(
+    function: HostFunction, targets: Sequence[tuple[Array, Array]], *operands: Array
+) -> list[Array]:
+    """Each target array, with the rows that its mask selects filled in by `function`."""
+    shapes = [(array.shape, array.dtype) for array, _ in targets]
+    if shares_memory():
+        return call_host(function, shapes, *operands, *(x for x, _ in targets), reuse=len(targets))
+    filled = zip(targets, call_host(function, shapes, *operands), strict=True)
+    return [jnp.where(mask[..., None], rows, array) for (array, mask), rows in filled]
+
+
+def call_host(
+    function: HostFunction, results: Shapes, *operands: Array, reuse: int = 0
+) -> list[Array]:
+    """Runs `function` on the host, each time the program gets here.
+
+    Where memory is shared, the last `reuse` operands are instead the results' first contents.
+    """
     shapes = [jax.ShapeDtypeStruct(*result) for result in results]
 
     def logged(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
@@ -49,7 +65,9 @@ def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list
 
     @jax.custom_batching.custom_vmap
     def call(*operands: Array) -> list[Array]:
-        return (_in_place if shares_memory() else _portable)(logged, shapes, operands)
+        if shares_memory():
+            return _in_place(logged, shapes, operands, reuse)
+        return _portable(logged, shapes, operands)
 
     @call.def_vmap
     def refuse(*_: Any) -> Any:
@@ -62,11 +80,16 @@ def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list
     return _xla.vary(call(*operands), like=operands)
 
 
-def _in_place(function: HostFunction, shapes: list[Any], operands: Sequence[Array]) -> list[Array]:
-    def on_host(context: Any, outputs: list[Any], *inputs: Any) -> None:
-        function([np.asarray(x) for x in inputs], [np.asarray(x) for x in outputs])
+def _in_place(
+    function: HostFunction, shapes: list[Any], operands: Sequence[Array], reuse: int
+) -> list[Array]:
+    count = len(operands) - reuse
 
-    return buffer_callback(on_host, shapes)(*operands)
+    def on_host(context: Any, outputs: list[Any], *inputs: Any) -> None:
+        function([np.asarray(x) for x in inputs[:count]], [np.asarray(x) for x in outputs])
+
+    aliases = {count + i: i for i in range(reuse)}
+    return buffer_callback(on_host, shapes, input_output_aliases=aliases)(*operands)
 
 
 def _portable(function: HostFunction, shapes: list[Any], operands: Sequence[Array]) -> list[Array]:

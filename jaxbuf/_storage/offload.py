@@ -17,8 +17,8 @@ from jaxbuf import _arguments, _xla
 from jaxbuf._records import Piece, Record, Source
 from jaxbuf._ring import Geometry, Ring, Rows
 from jaxbuf._spec import Leaves, Spec, show
+from jaxbuf._storage import callback
 from jaxbuf._storage.base import HANDLE, Arrays, Bound, Memory, Storage
-from jaxbuf._storage.callback import call_host
 from jaxbuf._storage.device import Resident
 from jaxbuf._storage.host import namespace, refill, registry
 from jaxbuf._storage.host.plan import Plan
@@ -174,53 +174,48 @@ class Offloaded(Resident):
 
     def _hand_over(self, state: Arrays, ring: Ring, gives: Array, fresh: Array) -> Array:
         short, block = self.recent.geometry, self.plan.block_rows
-        slot = short.back(state["head"], state["fresh"])[:, None] + _xla.iota(block)[None]
-        stream = lax.broadcasted_iota(np.int32, slot.shape, 0)
-        blocks = self.recent.gather(
-            state["recent"], Rows(stream, slot, None), self.plan.record.leaves
-        )
+        begins, columns = short.back(state["head"], state["fresh"]), state["recent"]
+        if not callback.shares_memory():  # Then send the host these blocks, not the whole ring.
+            slot = begins[:, None] + _xla.iota(block)[None]
+            rows = Rows(lax.broadcasted_iota(np.int32, slot.shape, 0), slot, None)
+            columns = self.recent.gather(columns, rows, self.plan.record.leaves).values()
+            begins = jnp.zeros_like(begins)
         keeps = jnp.where(ring.size > fresh, _xla.quotient(ring.size - fresh - 1, block) + 1, 0)
-        operands = (state[HANDLE], gives, keeps, *blocks.values())
-        return call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)[0]
+        operands = (state[HANDLE], gives, keeps, begins, *columns)
+        return callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)[0]
 
     def gather(
         self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
     ) -> list[Leaves]:
         short, block = self.recent.geometry, self.plan.block_rows
-        near, places, reads, shapes = [], [], [], []
+        near, targets, places, reads = [], [], [], []
         for leaves, (stream, slot, mask) in requests:
             assert mask is not None
             age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
             far = mask & (age > short.rows)
             slot = jnp.where(far, 0, short.back(_xla.take(state["head"], stream), age))
-            near.append(
-                (far, self.recent.gather(state["recent"], Rows(stream, slot, mask), leaves))
-            )
+            near.append(self.recent.gather(state["recent"], Rows(stream, slot, mask), leaves))
+            targets += [(column, far) for column in near[-1].values()]
             behind = age - _xla.take(state["fresh"], stream) - 1
             blocks = _xla.quotient(behind, block)
             number = _xla.take(state["handed"], stream) - 1 - blocks
             row = jnp.where(far, (blocks + 1) * block - 1 - behind, -1)
             places.append(jnp.stack([stream, number, row]).reshape(3, -1))
-            columns = self.recent.holding(leaves)
-            reads.append(
-                [self.plan.record.offset(self.recent.records[c].leaves[0]) for c in columns]
-            )
-            shapes += [self.recent.shapes(*far.shape)[c] for c in columns]
+            firsts = (self.recent.records[column].leaves[0] for column in near[-1])
+            reads.append([self.plan.record.offset(leaf) for leaf in firsts])
 
         fetch = functools.partial(registry.read, reads)
-        fetched = iter(call_host(fetch, shapes, state[HANDLE], *places) if shapes else ())
-        results: list[Leaves] = []
-        for (leaves, _), (far, gathered), resident in zip(
-            requests, near, super().gather(state, ring, requests), strict=True
-        ):
-            merged = {c: jnp.where(far[..., None], next(fetched), x) for c, x in gathered.items()}
-            results.append({**resident, **self.recent.unpack(merged, leaves)})
-        return results
+        filled = iter(callback.fill_rows(fetch, targets, state[HANDLE], *places) if targets else ())
+        residents = super().gather(state, ring, requests)
+        return [
+            {**resident, **self.recent.unpack({c: next(filled) for c in columns}, leaves)}
+            for (leaves, _), columns, resident in zip(requests, near, residents, strict=True)
+        ]
 
     def cleared(self, state: Arrays, ring: Ring) -> Arrays:
         none = jnp.minimum(ring.cursor, 0)  # Zeros, but only after every earlier read.
-        (handle,) = call_host(
-            registry.receive, [registry.HANDLE_SHAPE], state[HANDLE], none < 0, none
+        (handle,) = callback.call_host(
+            registry.receive, [registry.HANDLE_SHAPE], state[HANDLE], none < 0, none, none
         )
         return state | {HANDLE: handle}
 

@@ -68,7 +68,8 @@ class Table:
     def gather(self, columns: Columns, rows: Rows, leaves: Iterable[int]) -> dict[int, Array]:
         """The rows of the columns that hold `leaves`, with zeros where they are masked."""
         address = self.geometry.address(rows.stream, rows.slot)
-        taken = {c: _xla.take(columns[c], address) for c in self.holding(leaves)}
+        take = _xla.take_scattered if address.shape[-1] == 1 else _xla.take  # Else they are runs.
+        taken = {c: take(columns[c], address) for c in self.holding(leaves)}
         mask = rows.mask
         return taken if mask is None else {c: _xla.where_rows(mask, x) for c, x in taken.items()}
 

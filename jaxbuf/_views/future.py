@@ -57,7 +57,7 @@ def _later_rows(geometry: Geometry, ring: Ring, at: Rows) -> Array:
             (found, moved(found, _JUMP)),
         )
     steps = 1 << np.arange((min(geometry.rows, _JUMP) - 1).bit_length(), dtype=np.int32)[::-1]
-    return lax.scan(lambda found, step: (moved(found, step), None), found, steps)[0]
+    return lax.scan(lambda found, step: (moved(found, step), None), found, jnp.asarray(steps))[0]
 
 
 def _geometric(seed: Seed, later: Array, gamma: Array) -> tuple[Array, Array]:

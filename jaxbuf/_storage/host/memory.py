@@ -9,6 +9,7 @@ import mmap
 import os
 import pathlib
 import sys
+import time
 import types
 import weakref
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 _WIDE_ROW = 1 << 14
+_CACHED_BYTES = 96 << 10
 
 
 def address_of(array: np.ndarray) -> int:
@@ -40,8 +42,11 @@ def gather(out: np.ndarray, rows: np.ndarray, addresses: np.ndarray) -> None:
         targets = address_of(out) + rows * width
         for target, address in zip(targets.tolist(), addresses.tolist(), strict=True):
             ctypes.memmove(target, address, width)
-    else:
-        out.view(f"V{width}")[:, 0][rows] = _everything(width)[addresses - 1]
+    else:  # Indexing makes a temporary array, so take what fits the cache at a time.
+        target, source, places = out.view(f"V{width}")[:, 0], _everything(width), addresses - 1
+        step = _CACHED_BYTES // width
+        for begin in range(0, len(rows), step):
+            target[rows[begin : begin + step]] = source[places[begin : begin + step]]
 
 
 @functools.cache
@@ -89,15 +94,19 @@ class Prefetcher:
     if one of a few probed rows is not cached, or if a recent batch waited for the disk.
     """
 
-    _PROBES, _MEMORY = 3, 16
+    _PROBES, _MEMORY, _TRUSTED_SECONDS = 3, 16, 0.01
 
     def __init__(self) -> None:
         self._wary, self._faults, self._answer = 0, 0, ctypes.create_string_buffer(1)
+        self._next_probe = 0.0
 
     def before(self, addresses: np.ndarray, width: int) -> None:
         self._faults = _major_faults()
-        if any(map(self._absent, addresses[:: -(-len(addresses) // self._PROBES)].tolist())):
-            self._wary = max(self._wary, 1)
+        if time.monotonic() >= self._next_probe:
+            if any(map(self._absent, addresses[:: -(-len(addresses) // self._PROBES)].tolist())):
+                self._wary = max(self._wary, 1)
+            else:
+                self._next_probe = time.monotonic() + self._TRUSTED_SECONDS
         if self._wary:
             self._wary -= 1
             request(addresses, width)

@@ -46,8 +46,14 @@ def find(handle: np.ndarray) -> Store:
 
 
 def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
-    handle, gives, keeps, *columns = operands
-    version = find(handle).receive(int(handle[0, 2]), gives, keeps, columns)
+    """Each column holds equally many rows of each stream, whose block is at `begins` among them."""
+    handle, gives, keeps, begins, *columns = operands
+    store = find(handle)
+    streams, rows = len(gives), store.plan.block_rows
+    columns = [x.reshape(streams, -1, rows, x.shape[-1]) for x in columns]
+    level = (begins == begins[0]).all()  # Then the blocks are a view, and are copied only once.
+    where = (slice(None), begins[0] // rows) if level else (np.arange(streams), begins // rows)
+    version = store.receive(int(handle[0, 2]), gives, keeps, [x[where] for x in columns])
     results[0][0] = (*handle[0, :2], version)
 
 
