@@ -420,5 +420,5 @@ def _programs(buffer: Buffer, spec: Spec) -> Programs:
     engine = Engine(
         streams, buffer._rows, spec, buffer.view, buffer.sampler, buffer.storage, spread.peers
     )
-    layout = Layout.of(buffer._describe(), spec)
+    layout = Layout.of(buffer._describe(), spec, engine.geometry)
     return Programs(engine, layout, spread, buffer.streams is not None, buffer.donate)

@@ -205,6 +205,7 @@ class Engine:
 
     def update_priorities(self, parts: Parts, index: Index, priorities: Array) -> Parts:
         parts = _xla.vary(parts, like=(parts, index, priorities))
+        priorities = lax.stop_gradient(priorities)
         # An index that was sliced or reshaped may have reached another shard, so all see all.
         index, priorities = jax.tree.map(self.peers.each, (index, priorities.astype(np.float32)))
         at = self._rows_of(parts.ring, index)

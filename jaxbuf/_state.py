@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxbuf import _display
-from jaxbuf._ring import Ring
+from jaxbuf._ring import Geometry, Ring
 from jaxbuf._spec import Spec, show
 
 LAYOUT_VERSION = 1
@@ -36,10 +36,10 @@ class Layout:
     """JSON."""
 
     @classmethod
-    def of(cls, config: dict[str, Any], spec: Spec) -> "Layout":
+    def of(cls, config: dict[str, Any], spec: Spec, geometry: Geometry) -> "Layout":
         text = json.dumps(config)
         leaves = [(leaf.path, str(leaf)) for leaf in spec.leaves]
-        digest = hashlib.sha256(f"{text}{leaves}".encode()).hexdigest()[:16]
+        digest = hashlib.sha256(f"{text}{leaves}{geometry}".encode()).hexdigest()[:16]
         return cls(f"jaxbuf_layout_{LAYOUT_VERSION}_{digest}", spec, text)
 
     def __hash__(self) -> int:

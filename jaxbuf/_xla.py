@@ -154,7 +154,7 @@ def take_scattered(array: Array, index: Array) -> Array:
     """
     width, line = array.shape[1], _CACHE_LINE // array.dtype.itemsize
     short = 4 < width <= 4 * line and jax.__version_info__ >= (0, 12)
-    if not short or array.nbytes < _LARGE_ARRAY_BYTES:
+    if not short or not index.size or array.nbytes < _LARGE_ARRAY_BYTES:
         return take(array, index)
 
     def touched() -> Array:

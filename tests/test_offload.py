@@ -147,6 +147,7 @@ def test_rows_that_are_not_cached_are_requested_together(monkeypatch):
     run.chunks()
     run.check()
     monkeypatch.setattr(memory.Prefetcher, "_absent", lambda *_: True)
+    time.sleep(2 * memory.Prefetcher._TRUSTED_SECONDS)  # The last probe found its rows cached.
     monkeypatch.setattr(libc, "madvise", lambda *call: calls.append(call))
     run.draw()
     assert 0 < len(calls) <= len(run.chunks())  # Every page of a chunk is wanted: one request.

@@ -315,7 +315,9 @@ class ReplayBuffer:
         if state is not None:
             self.state = state
         # A call that failed may have consumed the old state, and a restore is the way out.
-        if old is not None and not any(x.is_deleted() for x in jax.tree.leaves(old)):
+        if old is not None and not any(
+            isinstance(x, Array) and x.is_deleted() for x in jax.tree.leaves(old)
+        ):
             self._buffer.close(old)
 
 
