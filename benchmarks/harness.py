@@ -14,7 +14,7 @@ from jaxbuf._storage.host import registry
 Runner = Callable[[], float]
 """Does some work, waits for it, and returns the seconds that one unit of it took."""
 
-ROUNDS = 9
+ROUNDS = 7
 CASES: dict[str, Callable[[], list["Row"]]] = {}
 
 

@@ -93,7 +93,7 @@ def torchrl(sampler: str) -> list[Row]:
                     work = lambda extend=extend, replay=replay: (extend(), _wait(replay))  # noqa: E731
                 else:
                     work = _draw(replay, action == "iterate", lambda x: x.mask.block_until_ready())
-                runners[name] = repeated(work, 80, registry.drain)
+                runners[name] = repeated(work, 50, registry.drain)
             for name in peers:
                 peer, steps = _torchrl(sampler, name, count)
                 for _ in range(1 if name == "list" else SIZE // count):
@@ -103,11 +103,11 @@ def torchrl(sampler: str) -> list[Row]:
                     if populate
                     else _draw(peer, action == "iterate", id)
                 )
-                runners[f"TorchRL, {name}"] = repeated(work, 2 if name == "list" else 80)
+                runners[f"TorchRL, {name}"] = repeated(work, 1 if name == "list" else 50)
             runners["limit"] = workloads.limit(
                 SIZE, ROW_BYTES, *((count, 0) if populate else (0, BATCH))
             )
-            times, title, memmap = race(runners, 7), f"{action}, {sampler}", "TorchRL, memmap"
+            times, title, memmap = race(runners, 5), f"{action}, {sampler}", "TorchRL, memmap"
             rows.append(Row(title, times["device"], *best(times, "TorchRL"), 2, times["limit"]))
             rows.append(
                 Row(f"{title}, `Disk`", times["disk"], memmap, times[memmap], 1, times["limit"])

@@ -1,5 +1,6 @@
 """Some leaves of every row of a ring, on the device."""
 
+import concurrent.futures
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -13,6 +14,7 @@ from jaxbuf._ring import Geometry, Rows
 from jaxbuf._spec import Leaves, Spec
 
 _SMALL_LEAF_BYTES = 256
+_READERS = 2
 
 Columns = tuple[Array, ...]
 
@@ -109,12 +111,17 @@ class Table:
     def load(self, source: Source, span: "Span") -> tuple[np.ndarray, ...]:
         """On the host: columns that hold the rows of `span`."""
         columns = tuple(np.zeros(*shape) for shape in self.shapes(self.geometry.capacity))
-        for column, record in zip(columns, self.records, strict=True):
-            for first, count in span.stretches(record.nbytes):
-                stream, row = expand(first, count)
-                parts = source.read(record.leaves, stream, row)
-                joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-                column.view(np.uint8)[self._addresses(span, stream, row)] = joined
+
+        def fill(column: np.ndarray, record: Record, stretch: tuple[np.ndarray, ...]) -> None:
+            stream, row = expand(*stretch)
+            parts = source.read(record.leaves, stream, row)
+            joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+            column.view(np.uint8)[self._addresses(span, stream, row)] = joined
+
+        with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
+            for column, record in zip(columns, self.records, strict=True):
+                fill_column = functools.partial(fill, column, record)
+                list(pool.map(fill_column, span.stretches(record.nbytes)))
         return columns
 
     def _addresses(self, span: "Span", stream: np.ndarray, row: np.ndarray) -> np.ndarray:
