@@ -8,6 +8,7 @@ from numbered import EXAMPLE, draw, key, rows, steps, write
 
 import jaxbuf
 from jaxbuf._random import Seed
+from jaxbuf._samplers import tree
 
 ROOT = jaxbuf.Buffer(8, sampler=jaxbuf.Prioritized(0.5, eps=0.0))
 
@@ -112,3 +113,25 @@ def test_each_of_50_million_items_can_be_drawn(sampler):
     repeats = len(upper) - len(np.unique(upper))
     items = count - 2**25
     assert repeats == pytest.approx(len(upper) + items * np.expm1(-len(upper) / items), rel=0.05)
+
+
+def test_no_gradient_flows_through_priorities():
+    def loss(scale):
+        state = ROOT.extend(ROOT.init({"x": 0.0}), {"x": jnp.array([0.0, 1.0, 2.0, jnp.nan])})
+        state, batch = ROOT.sample(state, jax.random.key(0), 4)
+        state = ROOT.update_priorities(state, batch.index, scale + batch.data["x"])
+        return scale + ROOT.sample(state, jax.random.key(1), 4)[1].weights(1.0).sum()
+
+    assert jax.grad(loss)(0.0) == 1
+
+
+def test_the_draws_from_a_sparse_deep_tree_all_have_mass():
+    # Three stored levels, with a few leaves of very different masses at the ends of their nodes.
+    leaves = np.zeros(2**17, np.float32)
+    masses = {0: 1e-25, 15: 3.0, 16: 1e-9, 4095: 1.0, 70_000: 4.0, 2**17 - 1: 1e-25}
+    leaves[list(masses)] = list(masses.values())
+    levels, strata = jax.device_put(tree.build(leaves)), jnp.arange(4096.0)
+    seed = Seed.of(jax.random.key(0))
+    leaf, mass, _ = jax.jit(tree.descend)(levels, strata, jnp.full(4096, 4096.0), seed)
+    assert len(levels) == 3 and (mass > 0).all()
+    assert np.bincount(leaf)[[15, 4095, 70_000]].tolist() == [1536, 512, 2048]

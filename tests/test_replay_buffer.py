@@ -459,3 +459,12 @@ def test_on_two_devices():
     assert [n // 100 for n in numbers(batch)] == [0] * 4 + [1] * 4
     replay.set_state(snapshot)
     assert numbers(replay.sample()) == numbers(batch)
+
+
+def test_set_state_replaces_a_state_of_numpy_arrays():
+    replay = filled(PLAIN, 3)
+    snapshot = replay.get_state()
+    replay.add(step(3))
+    replay.state = jax.device_get(replay.state)
+    replay.set_state(snapshot)
+    assert len(replay) == 3

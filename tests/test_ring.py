@@ -164,3 +164,16 @@ def test_the_bookkeeping_takes_a_few_bytes_a_row(view, sampler, limit):
     total = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert total == buffer.memory(EXAMPLE).device
     assert 8 < total / 2**20 <= 8 + limit
+
+
+def test_a_ring_large_enough_to_be_prefetched_gives_the_right_rows():
+    buffer, numbers = jaxbuf.Buffer(140_000), np.arange(140_000, dtype=np.int32)
+    state = buffer.init({"x": np.zeros(8, np.int32)})
+    state = buffer.extend(state, {"x": numbers[:, None] * 8 + numbers[None, :8]})
+    state, batch = buffer.sample(state, jax.random.key(0), 64)
+    state, later = buffer.sample_future(state, jax.random.key(1), batch.index)
+    first, second = np.asarray(batch.data["x"]), np.asarray(later.data["x"])
+    assert len(set(first[:, 0])) > 60 and (first % 8 == np.arange(8)).all()
+    assert (np.diff(first) == 1).all() and (second > first).all()
+    nothing = jax.tree.map(lambda x: x[:0], batch.index)
+    assert buffer.sample_future(state, jax.random.key(1), nothing)[1].data["x"].shape == (0, 8)
