@@ -133,9 +133,10 @@ def warm_reads() -> list[Row]:
         for _ in range(ATARI.capacity // PIECE):
             peer.extend(steps)
         os.sync()
-        times = race(
-            {"ours": repeated(sampling(buffer, state), 200), "peer": repeated(peer.sample, 200)}
-        )
+        work = {"ours": sampling(buffer, state), "peer": peer.sample}
+        for draw in work.values():  # Until the pages are cached and mapped, for both.
+            repeated(draw, 4000)()
+        times = race({name: repeated(draw, 200) for name, draw in work.items()})
         buffer.close(state)
     return [Row("Atari: 256 rows, warm", times["ours"], "TorchRL, memmap", times["peer"], 1)]
 

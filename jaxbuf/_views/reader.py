@@ -67,24 +67,34 @@ class Reader:
         """Each window's rows in the example's structure, from one request to the storage."""
         plans = [self._plan(window) for window in windows]
         requests = [request for plan in plans for request, _ in plan]
-        gathered = iter(self.fence(lambda: self._gather(requests)))
+
+        def read() -> list[dict[int, Array]]:
+            # Inside the fence, decoding fuses with the gather instead of being a second pass.
+            gathered = iter(self._gather(requests))
+            return [
+                {
+                    i: self._decode(i, words, floor, _with_time_axis(window.mask))
+                    for _, floor in plan
+                    for i, words in next(gathered).items()
+                }
+                for window, plan in zip(windows, plans, strict=True)
+            ]
+
         steps = []
-        for window, plan in zip(windows, plans, strict=True):
-            mask = _with_time_axis(window.mask)
-            values = {}
-            for _, floor in plan:
-                for i, words in next(gathered).items():
-                    leaf = self.spec.leaves[i]
-                    if floor is None:
-                        values[i] = leaf.decode(words)
-                    else:
-                        values[i] = stacking.build(self._stacks[i], leaf, words, floor, mask)
+        for window, values in zip(windows, self.fence(read), strict=True):
+            rows = _with_time_axis(window.mask).shape
             step = self.spec.tree.unflatten(
-                values[i] if i in values else x.decode(jnp.zeros((*mask.shape, x.words), x.word))
+                values[i] if i in values else x.decode(jnp.zeros((*rows, x.words), x.word))
                 for i, x in enumerate(self.spec.leaves)
             )
             steps.append(step if window.mask.ndim == 2 else jax.tree.map(lambda x: x[:, 0], step))
         return steps
+
+    def _decode(self, i: int, words: Array, floor: Array | None, mask: Array) -> Array:
+        leaf = self.spec.leaves[i]
+        if floor is None:
+            return leaf.decode(words)
+        return stacking.build(self._stacks[i], leaf, words, floor, mask)
 
     def fence(self, compute: Callable[[], Any]) -> Any:
         """`compute()`, evaluated once and before any later write."""
