@@ -34,7 +34,7 @@ class Programs:
             spread,
             stream_axis,
         )
-        writing = functools.partial(jax.jit, donate_argnums=(0,) if donate else ())
+        writing: Callable[..., Any] = _donating if donate else jax.jit
         self.init = jax.jit(self._init)
         self.clear = writing(self._clear)
         self.add = writing(self._add)
@@ -117,6 +117,20 @@ class Programs:
 
     def _stat(self, parts: Parts, name: str) -> Array:
         return self._stats(parts)[name]
+
+
+def _donating(function: Callable[..., Parts]) -> Callable[..., Parts]:
+    """`function` under jit, consuming its first argument unless a transformation is at work.
+
+    An uncompiled `jax.grad` may hand back as a result an array that it has also donated.
+    """
+    keeps, consumes = jax.jit(function), jax.jit(function, donate_argnums=0)
+
+    def call(*arguments: Any) -> Parts:
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
+        return (keeps if traced else consumes)(*arguments)
+
+    return call
 
 
 def _none(field: Array) -> np.ndarray:
