@@ -68,27 +68,31 @@ class Reader:
         plans = [self._plan(window) for window in windows]
         requests = [request for plan in plans for request, _ in plan]
 
-        def read() -> list[dict[int, Array]]:
-            # Inside the fence, decoding fuses with the gather instead of being a second pass.
-            gathered = iter(self._gather(requests))
+        def read() -> list[Leaves]:
+            # Here a vector's decoding fuses with the gather, instead of being a second pass. A
+            # reshape to more axes must not: on JAX 0.12 it makes the gather three times slower.
             return [
-                {
-                    i: self._decode(i, words, floor, _with_time_axis(window.mask))
-                    for _, floor in plan
-                    for i, words in next(gathered).items()
-                }
-                for window, plan in zip(windows, plans, strict=True)
+                {i: self.spec.leaves[i].decode(x) if self._early(i) else x for i, x in some.items()}
+                for some in self._gather(requests)
             ]
 
-        steps = []
-        for window, values in zip(windows, self.fence(read), strict=True):
-            rows = _with_time_axis(window.mask).shape
+        gathered, steps = iter(self.fence(read)), []
+        for window, plan in zip(windows, plans, strict=True):
+            mask = _with_time_axis(window.mask)
+            values = {
+                i: x if self._early(i) else self._decode(i, x, floor, mask)
+                for _, floor in plan
+                for i, x in next(gathered).items()
+            }
             step = self.spec.tree.unflatten(
-                values[i] if i in values else x.decode(jnp.zeros((*rows, x.words), x.word))
+                values[i] if i in values else x.decode(jnp.zeros((*mask.shape, x.words), x.word))
                 for i, x in enumerate(self.spec.leaves)
             )
             steps.append(step if window.mask.ndim == 2 else jax.tree.map(lambda x: x[:, 0], step))
         return steps
+
+    def _early(self, i: int) -> bool:
+        return len(self.spec.leaves[i].shape) <= 1 and i not in self._stacks
 
     def _decode(self, i: int, words: Array, floor: Array | None, mask: Array) -> Array:
         leaf = self.spec.leaves[i]
