@@ -36,6 +36,8 @@ def flashbax_runners(work: Work) -> dict[str, Runner]:
 
 
 def against_flashbax(title: str, work: Work, target: float) -> list[Row]:
+    if work.kind == "prioritized" and jax.__version__ == "0.11.1":
+        return []  # Flashbax's prioritized buffer takes many minutes to fill there.
     runners = {"ours": runner(loops.ours(work), work), "limit": limit(work)}
     times = race(runners | flashbax_runners(work))
     return [Row(title, times["ours"], *best(times, "Flashbax"), target, times["limit"])]
