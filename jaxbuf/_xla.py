@@ -184,7 +184,8 @@ def put(
     Masked rows get distinct addresses out of bounds, which a scatter skips, so that the indices
     stay unique. With `unique=False` the result must not depend on the order of repeated ones.
     """
-    values = values.reshape(index.size, *values.shape[index.ndim :])
+    # Left to insert this axis of 1 itself, the CPU compiler copies the values to do so.
+    values = values.reshape(index.size, 1, *values.shape[index.ndim :])
     index = index.reshape(-1)
     if mask is not None:
         index = jnp.where(mask.reshape(-1), index, -1 - iota(len(index)))
@@ -194,8 +195,8 @@ def put(
         values = jnp.concatenate([values, values])
     starts = jnp.stack([index, jnp.full_like(index, column)], 1) if column else index[:, None]
     dimensions = lax.ScatterDimensionNumbers(
-        update_window_dims=tuple(range(1, array.ndim)),
-        inserted_window_dims=(0,),
+        update_window_dims=tuple(range(1, array.ndim + 1)),
+        inserted_window_dims=(),
         scatter_dims_to_operand_dims=(0, 1) if column else (0,),
     )
     return scatter(array, starts, values, dimensions, unique_indices=unique, mode="drop")
