@@ -101,6 +101,7 @@ class Engine:
             jnp.zeros(shape, bool) if steps.terminated is None else _flag(steps.terminated),
             jnp.zeros(shape, bool) if steps.truncated is None else _flag(steps.truncated),
             None if steps.mask is None else _flag(steps.mask),
+            given=steps.terminated is not None or steps.truncated is not None,
             closes=steps.final is not None,
         )
         ring, placed, rows = _ring.append(self.geometry, parts.ring, flags, self.view._stride)

@@ -110,6 +110,8 @@ class Flags(NamedTuple):
     terminated: Array
     truncated: Array
     mask: Array | None
+    given: bool
+    """Whether the caller gave a flag. If not, no episode ends."""
     closes: bool
     """Whether a closing row follows each step that ends an episode."""
 
@@ -155,7 +157,8 @@ def append(
 
     # An episode begins where the latest one before it ended.
     ends = jnp.where(ended, offset + rows, -ring.open_rows[None])
-    ends = ends if len(ends) == 1 else lax.cummax(ends)
+    if flags.given and len(ends) > 1:
+        ends = lax.cummax(ends)
     begin = jnp.concatenate([-ring.open_rows[None], ends[:-1]])
     episode = ring.episode[None] + _xla.sum_before(ended)
     placement = Placement(
