@@ -65,15 +65,15 @@ class Run:
     def names(self, stream, number):
         return np.asarray((self.tag << 27) + 1 + number * len(self.taken) + stream, np.int32)
 
-    def advance(self, count):
-        """Adds `count` steps to each stream, or `count[s]` to stream s."""
+    def advance(self, count, stride=STRIDE):
+        """Adds `count` steps to each stream, or `count[s]` to stream s, in extends of `stride`."""
         goal, stream = self.taken + np.asarray(count, np.int32), np.arange(len(self.taken))
         while (self.taken < goal).any():
-            number = self.taken + np.arange(STRIDE)[:, None]
+            number = self.taken + np.arange(stride)[:, None]
             steps = steps_named(self.names(stream, number))
             state = self.buffer.extend(self.state, steps, mask=number < goal)
             self.state = jax.block_until_ready(state)
-            self.taken = np.minimum(self.taken + STRIDE, goal)
+            self.taken = np.minimum(self.taken + stride, goal)
         return self
 
     def expected(self):

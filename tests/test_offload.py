@@ -30,6 +30,7 @@ from disk_scenarios import laps
 import jaxbuf
 from jaxbuf._storage.host import memory, plan
 from jaxbuf._storage.host.chunk import Chunk
+from jaxbuf._storage.host.store import Store
 
 both = pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
 
@@ -154,11 +155,26 @@ def test_rows_that_are_not_cached_are_requested_together(monkeypatch):
     assert 0 < len(calls) <= len(run.chunks())  # Every page of a chunk is wanted: one request.
 
 
-def test_rows_on_the_device_are_not_read_from_the_host(monkeypatch):
-    run, read, gather = Run().advance(ROWS), [], memory.gather
-    monkeypatch.setattr(memory, "gather", lambda *x: (read.append(len(x[1])), gather(*x)))
+def test_rows_on_the_device_are_not_read_from_chunks(monkeypatch):
+    run, read, blocks = Run().advance(ROWS), [], Store._blocks
+    monkeypatch.setattr(Store, "_blocks", lambda *x: read.append(len(x[1])) or blocks(*x))
     number = (run.draw()["name"] - 1) // STREAMS
-    assert set(read) == {(number < ROWS - SHARE // STREAMS).sum()}
+    assert read == [(number < ROWS - SHARE // STREAMS).sum()]
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["portable", "shared_memory"])
+def test_an_extend_hands_over_several_blocks_in_one_call(shared, monkeypatch):
+    monkeypatch.setattr("jaxbuf._storage.callback.shares_memory", lambda: shared)
+    buffer = make(jaxbuf.Disk(WORK / f"shared-{shared}", device_steps=SHARE))
+    given, receive = [], Store.receive
+    monkeypatch.setattr(Store, "receive", lambda *x: given.append(x[2].tolist()) or receive(*x))
+    ours, theirs, generator = Run(buffer), Run(DEVICE), np.random.default_rng(0)
+    for seed in range(60):  # The streams drift apart, and each ring comes round.
+        count = generator.integers(1, 33, STREAMS) * (generator.random(STREAMS) < 0.8) + (seed < 1)
+        assert_same(*(x.advance(count, stride=32).draw(seed) for x in (ours, theirs)))
+    assert ours.taken.min() > ROWS
+    assert set(range(8)) == {blocks for call in given for blocks in call}
+    ours.check().close()
 
 
 @both

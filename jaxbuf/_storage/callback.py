@@ -35,24 +35,8 @@ def shares_memory() -> bool:
     return jax.default_backend() == "cpu" and (jax.device_count() == 1 or per_device)
 
 
-def fill_rows(
-    function: HostFunction, targets: Sequence[tuple[Array, Array]], *operands: Array
-) -> list[Array]:
-    """Each target array, with the rows that its mask selects filled in by `function`."""
-    shapes = [(array.shape, array.dtype) for array, _ in targets]
-    if shares_memory():
-        return call_host(function, shapes, *operands, *(x for x, _ in targets), reuse=len(targets))
-    filled = zip(targets, call_host(function, shapes, *operands), strict=True)
-    return [jnp.where(mask[..., None], rows, array) for (array, mask), rows in filled]
-
-
-def call_host(
-    function: HostFunction, results: Shapes, *operands: Array, reuse: int = 0
-) -> list[Array]:
-    """Runs `function` on the host, each time the program gets here.
-
-    Where memory is shared, the last `reuse` operands are instead the results' first contents.
-    """
+def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list[Array]:
+    """Runs `function` on the host, each time the program gets here."""
     shapes = [jax.ShapeDtypeStruct(*result) for result in results]
 
     def logged(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
@@ -65,9 +49,7 @@ def call_host(
 
     @jax.custom_batching.custom_vmap
     def call(*operands: Array) -> list[Array]:
-        if shares_memory():
-            return _in_place(logged, shapes, operands, reuse)
-        return _portable(logged, shapes, operands)
+        return (_in_place if shares_memory() else _portable)(logged, shapes, operands)
 
     @call.def_vmap
     def refuse(*_: Any) -> Any:
@@ -80,16 +62,11 @@ def call_host(
     return _xla.vary(call(*operands), like=operands)
 
 
-def _in_place(
-    function: HostFunction, shapes: list[Any], operands: Sequence[Array], reuse: int
-) -> list[Array]:
-    count = len(operands) - reuse
-
+def _in_place(function: HostFunction, shapes: list[Any], operands: Sequence[Array]) -> list[Array]:
     def on_host(context: Any, outputs: list[Any], *inputs: Any) -> None:
-        function([np.asarray(x) for x in inputs[:count]], [np.asarray(x) for x in outputs])
+        function([x.__array__() for x in inputs], [x.__array__() for x in outputs])
 
-    aliases = {count + i: i for i in range(reuse)}
-    return buffer_callback(on_host, shapes, input_output_aliases=aliases)(*operands)
+    return buffer_callback(on_host, shapes)(*operands)
 
 
 def _portable(function: HostFunction, shapes: list[Any], operands: Sequence[Array]) -> list[Array]:
@@ -102,7 +79,7 @@ def _portable(function: HostFunction, shapes: list[Any], operands: Sequence[Arra
         for count, shape in layout:
             parts = list(itertools.islice(arrays, count))
             inputs.append((parts[0] if count == 1 else np.concatenate(parts)).reshape(shape))
-        outputs = [np.zeros(x.shape, x.dtype) for x in shapes]
+        outputs = [np.empty(x.shape, x.dtype) for x in shapes]
         function(inputs, outputs)
         return outputs
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import pathlib
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from jaxbuf._storage.base import HANDLE, Arrays, Bound, Memory, Storage
 from jaxbuf._storage.device import Resident
 from jaxbuf._storage.host import namespace, refill, registry
 from jaxbuf._storage.host.plan import Plan
+from jaxbuf._storage.host.store import Read
 from jaxbuf._storage.table import Span, Table
 
 
@@ -124,8 +126,9 @@ class Disk(_Offloading):
 class Offloaded(Resident):
     """Each stream has a short ring on the device, made of blocks.
 
-    Before a write would overrun rows that the host has not got, every stream with a whole such
-    block hands its oldest one over. The state's entries, beside the resident columns:
+    Before a write would overrun rows that the host has not got, every stream hands over its oldest
+    such blocks: as many as the fullest stream must, if it has them. The state's entries,
+    beside the resident columns:
 
     - `recent`, `head`: the short ring's columns and cursors.
     - `fresh`: how many of its rows the host has not got.
@@ -136,7 +139,7 @@ class Offloaded(Resident):
     def __init__(self, geometry: Geometry, plan: Plan, directory: pathlib.Path | None) -> None:
         spec, moved = plan.record.spec, plan.record.leaves
         super().__init__(geometry, spec, (i for i in range(len(spec.leaves)) if i not in moved))
-        self.plan, self.directory, self.max_rows = plan, directory, plan.block_rows
+        self.plan, self.directory, self.max_rows = plan, directory, plan.write_rows
         self.recent = Table(Geometry(geometry.streams, plan.device_rows, False), spec, moved)
 
     def empty(self) -> Arrays:
@@ -152,11 +155,12 @@ class Offloaded(Resident):
     ) -> tuple[Arrays, Array]:
         state, _ = super().write(state, ring, count, writes)
         short, block = self.recent.geometry, self.plan.block_rows
-        full = jnp.any(state["fresh"] + count > short.rows)
-        gives = full & (state["fresh"] >= block)
-        fresh = state["fresh"] - gives.astype(np.int32) * block
+        excess = jnp.max(state["fresh"] + count) - short.rows
+        due = _xla.quotient(jnp.maximum(excess + block - 1, 0), block)
+        gives = jnp.minimum(_xla.quotient(state["fresh"], block), due)
+        most = -(-sum(len(rows.slot) for rows, _ in writes) // block)
         handle = lax.cond(
-            full, lambda: self._hand_over(state, ring, gives, fresh), lambda: state[HANDLE]
+            due > 0, lambda: self._hand_over(state, ring, gives, most), lambda: state[HANDLE]
         )
         _, done = _xla.fence(lambda: None, ring.cursor + (handle[0, 0] == 0).astype(np.int32))
 
@@ -167,56 +171,92 @@ class Offloaded(Resident):
         return state | {
             "recent": recent,
             "head": short.forward(head, count),
-            "fresh": fresh + count,
-            "handed": state["handed"] + gives.astype(np.int32),
+            "fresh": state["fresh"] - gives * block + count,
+            "handed": state["handed"] + gives,
             HANDLE: handle,
         }, done
 
-    def _hand_over(self, state: Arrays, ring: Ring, gives: Array, fresh: Array) -> Array:
+    def _hand_over(self, state: Arrays, ring: Ring, gives: Array, most: int) -> Array:
+        """Gives the host `gives` blocks of each stream, never over `most`. Returns the handle."""
         short, block = self.recent.geometry, self.plan.block_rows
         begins, columns = short.back(state["head"], state["fresh"]), state["recent"]
         if not callback.shares_memory():  # Then send the host these blocks, not the whole ring.
-            slot = begins[:, None] + _xla.iota(block)[None]
+            slot = short.forward(begins[:, None], _xla.iota(most * block)[None])
             rows = Rows(lax.broadcasted_iota(np.int32, slot.shape, 0), slot, None)
             columns = self.recent.gather(columns, rows, self.plan.record.leaves).values()
+            columns = [x.reshape(slot.size, -1) for x in columns]
             begins = jnp.zeros_like(begins)
-        keeps = jnp.where(ring.size > fresh, _xla.quotient(ring.size - fresh - 1, block) + 1, 0)
-        operands = (state[HANDLE], gives, keeps, begins, *columns)
+        on_host = ring.size - (state["fresh"] - gives * block)
+        keeps = jnp.where(on_host > 0, _xla.quotient(on_host - 1, block) + 1, 0)
+        operands = (state[HANDLE], jnp.stack([gives, keeps, begins]), *columns)
         return callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)[0]
 
     def gather(
         self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
     ) -> list[Leaves]:
-        short, block = self.recent.geometry, self.plan.block_rows
-        near, targets, places, reads = [], [], [], []
-        for leaves, (stream, slot, mask) in requests:
-            assert mask is not None
-            age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
-            far = mask & (age > short.rows)
-            slot = jnp.where(far, 0, short.back(_xla.take(state["head"], stream), age))
-            near.append(self.recent.gather(state["recent"], Rows(stream, slot, mask), leaves))
-            targets += [(column, far) for column in near[-1].values()]
-            behind = age - _xla.take(state["fresh"], stream) - 1
-            blocks = _xla.quotient(behind, block)
-            number = _xla.take(state["handed"], stream) - 1 - blocks
-            row = jnp.where(far, (blocks + 1) * block - 1 - behind, -1)
-            places.append(jnp.stack([stream, number, row]).reshape(3, -1))
-            firsts = (self.recent.records[column].leaves[0] for column in near[-1])
-            reads.append([self.plan.record.offset(leaf) for leaf in firsts])
-
-        fetch = functools.partial(registry.read, reads)
-        filled = iter(callback.fill_rows(fetch, targets, state[HANDLE], *places) if targets else ())
+        wanted = [(self.recent.holding(leaves), rows) for leaves, rows in requests]
+        fetched = iter(self._fetch(state, ring, [x for x in wanted if x[0]]))
         residents = super().gather(state, ring, requests)
         return [
-            {**resident, **self.recent.unpack({c: next(filled) for c in columns}, leaves)}
-            for (leaves, _), columns, resident in zip(requests, near, residents, strict=True)
+            {**resident, **self.recent.unpack({c: next(fetched) for c in columns}, leaves)}
+            for (leaves, _), (columns, _), resident in zip(requests, wanted, residents, strict=True)
         ]
+
+    def _fetch(
+        self, state: Arrays, ring: Ring, wanted: list[tuple[list[int], Rows]]
+    ) -> list[Array]:
+        """Each of some columns at some rows, from both tiers, in one call of the host."""
+        if not wanted:
+            return []
+        columns, reads, shapes, begin = state["recent"], [], [], 0
+        for some, rows in wanted:
+            for c in some:
+                offset = self.plan.record.offset(self.recent.records[c].leaves[0])
+                reads.append(Read(slice(begin, begin + rows.slot.size), c, offset))
+                shapes.append((*rows.slot.shape, columns[c].shape[1]))
+            begin += rows.slot.size
+        stream, number, row = (
+            jnp.concatenate([x.reshape(-1) for x in field])
+            for field in zip(*(self._locate(state, ring, rows) for _, rows in wanted), strict=True)
+        )
+
+        def from_host(row: Array, near: Sequence[Array]) -> list[Array]:
+            results = [
+                ((math.prod(shape[:-1]), shape[-1]), columns[read.column].dtype)
+                for read, shape in zip(reads, shapes, strict=True)
+            ]
+            operands = (state[HANDLE], jnp.stack([stream, number, row]), *near)
+            return callback.call_host(functools.partial(registry.read, reads), results, *operands)
+
+        if callback.shares_memory():  # The host reads the short ring too, which saves a pass.
+            found = from_host(row, columns)
+        else:  # Each side reads the blank row in place of the other's rows.
+            far = from_host(jnp.where(stream < 0, 0, row), [x[-1:] for x in columns])
+            near = jnp.where(stream < 0, row, self.recent.blank)
+            found = [
+                rows | _xla.take(columns[read.column], near[read.rows])
+                for rows, read in zip(far, reads, strict=True)
+            ]
+        return [rows.reshape(shape) for rows, shape in zip(found, shapes, strict=True)]
+
+    def _locate(self, state: Arrays, ring: Ring, rows: Rows) -> tuple[Array, Array, Array]:
+        """Each row's stream, block number and row in the block, or -1 and its place in `recent`."""
+        stream, slot, mask = rows
+        assert mask is not None
+        short, block = self.recent.geometry, self.plan.block_rows
+        age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
+        far = mask & (age > short.rows)
+        near = Rows(stream, short.back(_xla.take(state["head"], stream), age), mask)
+        behind = age - _xla.take(state["fresh"], stream) - 1
+        blocks = _xla.quotient(behind, block)
+        number = _xla.take(state["handed"], stream) - 1 - blocks
+        row = jnp.where(far, (blocks + 1) * block - 1 - behind, self.recent.address(near))
+        return jnp.where(far, stream, -1), number, row
 
     def cleared(self, state: Arrays, ring: Ring) -> Arrays:
         none = jnp.minimum(ring.cursor, 0)  # Zeros, but only after every earlier read.
-        (handle,) = callback.call_host(
-            registry.receive, [registry.HANDLE_SHAPE], state[HANDLE], none < 0, none, none
-        )
+        operands = (state[HANDLE], jnp.stack([none] * 3))
+        (handle,) = callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)
         return state | {HANDLE: handle}
 
     def tiers(self, state: Arrays, ring: Ring) -> dict[str, Array]:

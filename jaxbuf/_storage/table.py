@@ -24,27 +24,26 @@ class Table:
 
     Small leaves with one word size share a column, so that they take one write, one gather and
     few cache lines. A large leaf has its own, which spares copying it to pack and unpack.
+
+    Each column ends in a row of zeros, at the address `blank`, which a masked row reads.
     """
 
     def __init__(self, geometry: Geometry, spec: Spec, leaves: Iterable[int]) -> None:
-        self.geometry, self.spec = geometry, spec
+        self.geometry, self.spec, self.blank = geometry, spec, geometry.capacity
         groups: dict[object, list[int]] = {}
         for i in leaves:
-            leaf = spec.leaves[i]
-            groups.setdefault(leaf.word.str if leaf.nbytes <= _SMALL_LEAF_BYTES else i, []).append(
-                i
-            )
+            small = spec.leaves[i].nbytes <= _SMALL_LEAF_BYTES
+            groups.setdefault(spec.leaves[i].word.str if small else i, []).append(i)
         records = [Record(spec, tuple(group)) for group in groups.values()]
         self.records = [record for record in records if record.nbytes]
         self._words = [spec.leaves[record.leaves[0]].word for record in self.records]
 
-    def shapes(self, *rows: int) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """The shape and dtype of each column with these leading axes."""
+    def _shapes(self) -> list[tuple[tuple[int, int], np.dtype]]:
         pairs = zip(self.records, self._words, strict=True)
-        return [((*rows, record.nbytes // word.itemsize), word) for record, word in pairs]
+        return [((self.blank + 1, record.nbytes // word.itemsize), word) for record, word in pairs]
 
     def empty(self) -> Columns:
-        return tuple(jnp.zeros(*shape) for shape in self.shapes(self.geometry.capacity))
+        return tuple(jnp.zeros(*shape) for shape in self._shapes())
 
     def holding(self, leaves: Iterable[int]) -> list[int]:
         """The columns with any of these leaves."""
@@ -67,13 +66,16 @@ class Table:
                 updated[c] = _xla.put(updated[c], address, words, rows.mask, column=self._at(c, i))
         return tuple(updated)
 
+    def address(self, rows: Rows) -> Array:
+        """Where to read `rows`."""
+        address = self.geometry.address(rows.stream, rows.slot)
+        return address if rows.mask is None else jnp.where(rows.mask, address, self.blank)
+
     def gather(self, columns: Columns, rows: Rows, leaves: Iterable[int]) -> dict[int, Array]:
         """The rows of the columns that hold `leaves`, with zeros where they are masked."""
-        address = self.geometry.address(rows.stream, rows.slot)
+        address = self.address(rows)
         take = _xla.take_scattered if address.shape[-1] == 1 else _xla.take  # Else they are runs.
-        taken = {c: take(columns[c], address) for c in self.holding(leaves)}
-        mask = rows.mask
-        return taken if mask is None else {c: _xla.where_rows(mask, x) for c, x in taken.items()}
+        return {c: take(columns[c], address) for c in self.holding(leaves)}
 
     def unpack(self, gathered: dict[int, Array], leaves: Iterable[int]) -> dict[int, Array]:
         """Those of `leaves` that are in the gathered columns and are not empty."""
@@ -110,7 +112,7 @@ class Table:
 
     def load(self, source: Source, span: "Span") -> tuple[np.ndarray, ...]:
         """On the host: columns that hold the rows of `span`."""
-        columns = tuple(np.zeros(*shape) for shape in self.shapes(self.geometry.capacity))
+        columns = tuple(np.zeros(*shape) for shape in self._shapes())
 
         def fill(column: np.ndarray, record: Record, stretch: tuple[np.ndarray, ...]) -> None:
             stream, row = expand(*stretch)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxbuf import _ring, _xla
 from jaxbuf._ring import Geometry, Ring, Rows
@@ -69,18 +69,13 @@ class Reader:
         requests = [request for plan in plans for request, _ in plan]
 
         def read() -> list[Leaves]:
-            # Here a vector's decoding fuses with the gather, instead of being a second pass. A
-            # reshape to more axes must not: on JAX 0.12 it makes the gather three times slower.
-            return [
-                {i: self.spec.leaves[i].decode(x) if self._early(i) else x for i, x in some.items()}
-                for some in self._gather(requests)
-            ]
+            return [{i: self._early(i, x) for i, x in y.items()} for y in self._gather(requests)]
 
         gathered, steps = iter(self.fence(read)), []
         for window, plan in zip(windows, plans, strict=True):
             mask = _with_time_axis(window.mask)
             values = {
-                i: x if self._early(i) else self._decode(i, x, floor, mask)
+                i: self._late(i, x, floor, mask)
                 for _, floor in plan
                 for i, x in next(gathered).items()
             }
@@ -91,11 +86,24 @@ class Reader:
             steps.append(step if window.mask.ndim == 2 else jax.tree.map(lambda x: x[:, 0], step))
         return steps
 
-    def _early(self, i: int) -> bool:
+    def _is_vector(self, i: int) -> bool:
         return len(self.spec.leaves[i].shape) <= 1 and i not in self._stacks
 
-    def _decode(self, i: int, words: Array, floor: Array | None, mask: Array) -> Array:
-        leaf = self.spec.leaves[i]
+    def _early(self, i: int, words: Array) -> Array:
+        """Inside the fence a vector is decoded, which fuses with its gather. The rest leave flat.
+
+        On the CPU, a reshape to more axes would make the gather three times slower, and a time
+        axis of 1 would cost a copy.
+        """
+        return (
+            self.spec.leaves[i].decode(words) if self._is_vector(i) else lax.collapse(words, 0, 2)
+        )
+
+    def _late(self, i: int, early: Array, floor: Array | None, mask: Array) -> Array:
+        if self._is_vector(i):
+            return early
+        leaf, before = self.spec.leaves[i], 0 if floor is None else self._stacks[i].frames - 1
+        words = early.reshape(len(mask), before + mask.shape[1], leaf.words)
         if floor is None:
             return leaf.decode(words)
         return stacking.build(self._stacks[i], leaf, words, floor, mask)

@@ -1,12 +1,14 @@
 """A fixed number of blocks: first in memory, then perhaps in a file."""
 
 import contextlib
+import functools
+import os
 import pathlib
 
 import numpy as np
 
 from jaxbuf import _records
-from jaxbuf._records import Sealed
+from jaxbuf._records import Record, Sealed
 from jaxbuf._storage.host import memory
 from jaxbuf._storage.host.plan import Plan
 
@@ -39,7 +41,7 @@ class Chunk:
         """A new map of the sealed file, checked against what was written."""
         assert self.sealed is not None
         plan, path = self.plan, self.sealed.path
-        head = _records.header(plan.record.dtype(), (self.sealed.rows,))
+        head = _header(plan.record, self.sealed.rows)
         try:
             contents = memory.map_file(path, len(head) + self.filled * plan.block_bytes)
             if contents[: len(head)].tobytes() != head:
@@ -55,16 +57,16 @@ class Chunk:
     def write(self, path: pathlib.Path) -> Sealed:
         """Writes the file, which gets its name only once it is whole. Needs a pin, not the lock."""
         rows = self.filled * self.plan.block_rows
-        head, body = _records.header(self.plan.record.dtype(), (rows,)), self.blocks().reshape(-1)
-        partial = path.with_suffix(".partial")
+        head, body = _header(self.plan.record, rows), self.blocks().reshape(-1)
+        partial = os.fspath(path).removesuffix(".npy") + ".partial"  # pathlib is slow.
         try:
-            with partial.open("wb") as file:
+            with open(partial, "wb") as file:
                 file.write(head)
                 file.write(body.data)
-            partial.rename(path)
+            os.rename(partial, path)
         except OSError:
             with contextlib.suppress(OSError):
-                partial.unlink()
+                os.unlink(partial)
             raise
         return Sealed(path, rows, _records.checksum(head, body))
 
@@ -74,3 +76,8 @@ class Chunk:
         if self.sealed is not None:
             with contextlib.suppress(OSError):
                 self.sealed.path.unlink()
+
+
+@functools.lru_cache(maxsize=64)
+def _header(record: Record, rows: int) -> bytes:
+    return _records.header(record.dtype(), (rows,))

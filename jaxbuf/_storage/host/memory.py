@@ -12,12 +12,16 @@ import sys
 import time
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+if sys.platform != "win32":  # `Host` works there, and needs no prefetcher.
+    import resource
+
 _WIDE_ROW = 1 << 14
-_CACHED_BYTES = 96 << 10
+_CACHED_BYTES = 120 << 10
 
 
 def address_of(array: np.ndarray) -> int:
@@ -35,18 +39,18 @@ def _everything(width: int) -> np.ndarray:
     return _view(1, typestr=f"|V{width}", shape=(sys.maxsize // width,), strides=(1,))
 
 
-def gather(out: np.ndarray, rows: np.ndarray, addresses: np.ndarray) -> None:
-    """Copies the bytes at each address into that row of the contiguous `[N, words]` `out`."""
+def gather(out: np.ndarray, addresses: np.ndarray) -> None:
+    """Fills each row of the contiguous `[N, words]` `out` with the bytes at its address."""
     width = out.shape[1] * out.itemsize
     if width >= _WIDE_ROW:  # A call per row is cheaper than the second copy below.
-        targets = address_of(out) + rows * width
-        for target, address in zip(targets.tolist(), addresses.tolist(), strict=True):
-            ctypes.memmove(target, address, width)
+        first = address_of(out)
+        for row, address in enumerate(addresses.tolist()):
+            ctypes.memmove(first + row * width, address, width)
     else:  # Indexing makes a temporary array, so take what fits the cache at a time.
-        target, source, places = out.view(f"V{width}")[:, 0], _everything(width), addresses - 1
-        step = _CACHED_BYTES // width
-        for begin in range(0, len(rows), step):
-            target[rows[begin : begin + step]] = source[places[begin : begin + step]]
+        source, step = _everything(width), _CACHED_BYTES // width
+        target, places = out.view(source.dtype)[:, 0], addresses - 1
+        for begin in range(0, len(out), step):
+            target[begin : begin + step] = source[places[begin : begin + step]]
 
 
 @functools.cache
@@ -100,16 +104,19 @@ class Prefetcher:
         self._wary, self._faults, self._answer = 0, 0, ctypes.create_string_buffer(1)
         self._next_probe = 0.0
 
-    def before(self, addresses: np.ndarray, width: int) -> None:
+    def before(self, extents: Callable[[], tuple[np.ndarray, np.ndarray]]) -> None:
+        """`extents` gives the addresses at which the reads that follow begin and end."""
         self._faults = _major_faults()
-        if time.monotonic() >= self._next_probe:
-            if any(map(self._absent, addresses[:: -(-len(addresses) // self._PROBES)].tolist())):
-                self._wary = max(self._wary, 1)
-            else:
-                self._next_probe = time.monotonic() + self._TRUSTED_SECONDS
-        if self._wary:
-            self._wary -= 1
-            request(addresses, width)
+        if not self._wary and time.monotonic() < self._next_probe:
+            return
+        begin, end = extents()
+        if not len(begin):
+            return
+        if self._wary or any(map(self._absent, begin[:: -(-len(begin) // self._PROBES)].tolist())):
+            self._wary = max(self._wary - 1, 0)
+            request(begin, end)
+        else:
+            self._next_probe = time.monotonic() + self._TRUSTED_SECONDS
 
     def after(self) -> None:
         if _major_faults() > self._faults:
@@ -120,10 +127,9 @@ class Prefetcher:
         return not failed and not self._answer.raw[0] & 1
 
 
-def request(addresses: np.ndarray, width: int) -> None:
-    """Starts reading `width` bytes at each address. Adjacent ones, as in a slice, are one read."""
-    begin = np.sort(addresses) & -mmap.PAGESIZE
-    end = np.sort(addresses) + width
+def request(begin: np.ndarray, end: np.ndarray) -> None:
+    """Starts reading from each `begin` to its `end`. Adjacent reads, as in a slice, are one."""
+    begin, end = np.sort(begin) & -mmap.PAGESIZE, np.sort(end)
     gap = np.flatnonzero(begin[1:] > end[:-1])
     begin, end = begin[np.append(0, gap + 1)], end[np.append(gap, -1)]
     advise = _libc().madvise
@@ -132,6 +138,4 @@ def request(addresses: np.ndarray, width: int) -> None:
 
 
 def _major_faults() -> int:
-    import resource  # Not on Windows, where `Host` still works.
-
     return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_majflt

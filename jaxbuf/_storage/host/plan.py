@@ -5,6 +5,7 @@ of blocks, of any streams: what the host allocates, writes and deletes.
 """
 
 import dataclasses
+import functools
 
 from jaxbuf import _records
 from jaxbuf._records import Record
@@ -45,11 +46,20 @@ class Plan:
         )
 
     @property
+    def write_rows(self) -> int:
+        """The most rows per stream in one write: a block, or as many small ones as make 4 MiB.
+
+        The device's ring keeps one block for the rows that do not fill one yet.
+        """
+        blocks = max(2**22 // (self.streams * self.block_bytes), 1)
+        return min(blocks * self.block_rows, self.device_rows - self.block_rows)
+
+    @functools.cached_property
     def cells(self) -> int:
         """Index entries per stream: a power of two, so that block numbers may wrap."""
         return 1 << (-(-self.rows // self.block_rows)).bit_length()
 
-    @property
+    @functools.cached_property
     def block_bytes(self) -> int:
         return self.block_rows * self.record.nbytes
 
@@ -70,4 +80,5 @@ class Plan:
     @property
     def pending_bytes(self) -> int:
         """The chunks on their way to a healthy disk."""
-        return (IN_FLIGHT + 2) * self.chunk_bytes
+        more = self.streams * (self.write_rows - self.block_rows) * self.record.nbytes
+        return (IN_FLIGHT + 2) * self.chunk_bytes + more

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxbuf._storage.host.namespace import Namespace
 from jaxbuf._storage.host.plan import Plan
-from jaxbuf._storage.host.store import Store
+from jaxbuf._storage.host.store import Read, Store
 
 HANDLE_SHAPE = ((1, 3), np.uint32)
 _stores: dict[int, Store] = {}
@@ -46,25 +46,19 @@ def find(handle: np.ndarray) -> Store:
 
 
 def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
-    """Each column holds equally many rows of each stream, whose block is at `begins` among them."""
-    handle, gives, keeps, begins, *columns = operands
+    """Each column holds equally many rows of each stream, whose blocks start at `begins`."""
+    handle, (gives, keeps, begins), *columns = operands
     store = find(handle)
-    streams, rows = len(gives), store.plan.block_rows
-    columns = [x.reshape(streams, -1, rows, x.shape[-1]) for x in columns]
-    level = (begins == begins[0]).all()  # Then the blocks are a view, and are copied only once.
-    where = (slice(None), begins[0] // rows) if level else (np.arange(streams), begins // rows)
-    version = store.receive(int(handle[0, 2]), gives, keeps, [x[where] for x in columns])
+    rows = store.plan.block_rows
+    # This leaves out the blank row, if there is one.
+    blocks = [x[: len(x) - len(x) % rows].reshape(-1, rows, x.shape[1]) for x in columns]
+    version = store.receive(int(handle[0, 2]), gives, keeps, begins // rows, blocks)
     results[0][0] = (*handle[0, :2], version)
 
 
-def read(
-    offsets: Sequence[Sequence[int]], operands: list[np.ndarray], results: list[np.ndarray]
-) -> None:
-    handle, *places = operands
-    store, done = find(handle), 0
-    for place, columns in zip(places, offsets, strict=True):
-        store.read(place, columns, results[done : done + len(columns)])
-        done += len(columns)
+def read(reads: Sequence[Read], operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+    handle, place, *near = operands
+    find(handle).read(place, near, reads, results)
 
 
 def close(handle: np.ndarray) -> None:

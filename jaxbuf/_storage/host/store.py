@@ -5,6 +5,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,15 @@ _SUPERSEDED = (
 _GONE = _SUPERSEDED.format("has overwritten steps that it needs")
 
 
+class Read(NamedTuple):
+    """One column of some of the rows that a call reads."""
+
+    rows: slice
+    column: int
+    offset: int
+    """The column's first byte in a record."""
+
+
 class Store:
     """Without a namespace, chunks stay in memory."""
 
@@ -41,11 +51,16 @@ class Store:
         self._prefetcher = memory.Prefetcher() if namespace else None
 
     def receive(
-        self, version: int, gives: np.ndarray, keeps: np.ndarray, columns: Sequence[np.ndarray]
+        self,
+        version: int,
+        gives: np.ndarray,
+        keeps: np.ndarray,
+        first: np.ndarray,
+        columns: Sequence[np.ndarray],
     ) -> int:
-        """Takes one block from each stream in `gives`, and returns the new version.
+        """Takes `gives` blocks from each stream, keeps its newest `keeps`, and returns the version.
 
-        Each stream then keeps only its newest `keeps` blocks. `columns` are `[streams, rows, ...]`.
+        `columns` are `[blocks, rows, words]`: a ring per stream, whose blocks from `first` on go.
         """
         with self.lock:
             self._unpin_released()
@@ -55,13 +70,16 @@ class Store:
                 raise RuntimeError(_SUPERSEDED.format("has already moved its steps off the device"))
             self.version = (version + 1) % 2**32
             index = self.index
-            self._drop(np.clip(index.held + gives - keeps, 0, index.held))
-            stream = np.flatnonzero(gives & (keeps > 0))
+            kept = np.minimum(gives, keeps)
+            self._drop(np.maximum(index.held + kept - keeps, 0))
+            turns = np.arange(gives.max(), dtype=np.int32)[:, None]
+            turn, stream = np.nonzero((turns < gives) & (turns >= gives - kept))
             if len(stream):
-                chosen = columns if len(stream) == len(gives) else [x[stream] for x in columns]
-                self._append(stream, index.next[stream], chosen)
+                ring, number = len(columns[0]) // len(gives), index.next[stream] + turns[turn, 0]
+                source = stream * ring + (first[stream] + turn) % ring
+                self._append(stream, number, columns, source)
             index.next += gives
-            index.held[stream] += 1
+            index.held += kept
             self._compact()
             return self.version
 
@@ -70,7 +88,7 @@ class Store:
         with self.lock:
             if self.writer:
                 self.writer.make_room()
-            self._append(stream, number, columns)
+            self._append(stream, number, columns, np.arange(len(stream)))
             np.add.at(self.index.held, stream, 1)
 
     def adopt(self, sealed: Sealed, stream: np.ndarray, number: np.ndarray, at: np.ndarray) -> None:
@@ -82,29 +100,28 @@ class Store:
             self.index.place(chunk, at, stream, number)
             np.add.at(self.index.held, stream, 1)
 
-    def read(self, place: np.ndarray, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> None:
-        """Copies the bytes from each of `offsets` on, of some rows, into the matching `outs`.
+    def read(
+        self,
+        place: np.ndarray,
+        near: Sequence[np.ndarray],
+        reads: Sequence[Read],
+        outs: Sequence[np.ndarray],
+    ) -> None:
+        """Fills one of `outs` for each of `reads`.
 
-        `place` is `[3, N]`: streams, block numbers, and rows in the block or -1 for none.
+        `place` is `[3, N]`: streams, block numbers and rows in the block. Where the stream is -1,
+        the row is instead one of the columns `near`.
         """
-        wanted = np.flatnonzero(place[2] >= 0)
-        if not len(wanted) or not outs:
-            return
-        stream, number, row = place.take(wanted, axis=1).astype(np.int64)
-        index = self.index
-        cells = index.cell(stream, number)
+        stream, number, row = place.astype(np.int64)
+        far = stream >= 0
         with self.lock:
-            if (index.number[cells] != number).any():
-                raise RuntimeError(_GONE)
-            if not (address := index.address[cells]).all():
-                self._map(cells[address == 0])
-                address = index.address[cells]
-            address += row * self._row_bytes
+            address = row * self._row_bytes
+            address[far] += self._blocks(stream[far], number[far])
             if self._prefetcher:
-                width = offsets[-1] - offsets[0] + outs[-1].shape[-1] * outs[-1].itemsize
-                self._prefetcher.before(address + offsets[0], width)
-            for offset, out in zip(offsets, outs, strict=True):
-                memory.gather(out.reshape(-1, out.shape[-1]), wanted, address + offset)
+                self._prefetcher.before(lambda: _extents(address, far, reads, outs))
+            for (rows, column, offset), out in zip(reads, outs, strict=True):
+                nearby = memory.address_of(near[column]) + row[rows] * out.strides[0]
+                memory.gather(out, np.where(far[rows], address[rows] + offset, nearby))
             if self._prefetcher:
                 self._prefetcher.after()
 
@@ -152,8 +169,13 @@ class Store:
         return chunk
 
     def _append(
-        self, stream: np.ndarray, number: np.ndarray, columns: Sequence[np.ndarray]
+        self,
+        stream: np.ndarray,
+        number: np.ndarray,
+        columns: Sequence[np.ndarray],
+        source: np.ndarray,
     ) -> None:
+        """Stores the blocks at the positions `source` of `columns`."""
         plan, done = self.plan, 0
         while done < len(stream):
             if self._open is None:
@@ -164,11 +186,12 @@ class Store:
             chunk, at, byte = self._open, self._open.filled, 0
             assert chunk.memory is not None
             count = min(len(stream) - done, plan.chunk_blocks - at)
+            taken, positions = slice(done, done + count), np.arange(at, at + count)
+            chosen = _slice_if_even(source[taken])
             for column in columns:
-                part = column[done : done + count].view(np.uint8)
+                part = column[chosen].view(np.uint8)
                 chunk.memory[at : at + count, :, byte : byte + part.shape[2]] = part
                 byte += part.shape[2]
-            taken, positions = slice(done, done + count), np.arange(at, at + count)
             self.index.place(chunk, positions, stream[taken], number[taken])
             self.index.point(chunk, positions, memory.address_of(chunk.memory))
             chunk.filled, chunk.live, done = at + count, chunk.live + count, done + count
@@ -177,19 +200,23 @@ class Store:
                 if self.writer:
                     self.writer.write(chunk)
 
-    def _map(self, cells: np.ndarray) -> None:
-        owners, _ = self.index.homes(cells)
+    def _blocks(self, stream: np.ndarray, number: np.ndarray) -> np.ndarray:
+        """The addresses of some blocks, whose chunks are mapped if need be."""
+        index, cells = self.index, self.index.cell(stream, number)
+        if (index.number[cells] != number).any():
+            raise RuntimeError(_GONE)
+        if (address := index.address[cells]).all():
+            return address
+        owners, _ = index.homes(cells[address == 0])
         if (owners < 0).any():
             raise RuntimeError(_GONE)
-        for number in np.unique(owners).tolist():
-            chunk = self.chunks[number]
-            self.index.point(chunk, self.index.live(chunk), memory.address_of(chunk.blocks()))
+        for chunk in (self.chunks[owner] for owner in set(owners.tolist())):
+            index.point(chunk, index.live(chunk), memory.address_of(chunk.blocks()))
+        return index.address[cells]
 
     def _drop(self, count: np.ndarray) -> None:
         """Forgets each stream's `count` oldest blocks."""
-        for number, lost in zip(
-            *np.unique(self.index.drop(count), return_counts=True), strict=True
-        ):
+        for number, lost in collections.Counter(self.index.drop(count).tolist()).items():
             chunk = self.chunks[number]
             chunk.live -= lost
             if not chunk.live and chunk is not self._open:
@@ -206,11 +233,10 @@ class Store:
                 return
             live, blocks = self.index.live(chunk), chunk.blocks()
             if chunk.memory is None:
-                memory.request(
-                    memory.address_of(blocks) + live * plan.block_bytes, plan.block_bytes
-                )
+                begin = memory.address_of(blocks) + live * plan.block_bytes
+                memory.request(begin, begin + plan.block_bytes)
             cells = chunk.cells[live]
-            self._append(self.index.stream(cells), self.index.number[cells], [blocks[live]])
+            self._append(self.index.stream(cells), self.index.number[cells], [blocks], live)
             self._retire(chunk)
 
     def _retire(self, chunk: Chunk) -> None:
@@ -278,3 +304,19 @@ class Store:
     def _remove_if_unused(self) -> None:
         if self._closed and not self._unreleased and self.writer:
             self.writer.namespace.remove()
+
+
+def _extents(
+    address: np.ndarray, far: np.ndarray, reads: Sequence[Read], outs: Sequence[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where each stretch of bytes that `reads` take from chunks begins and ends."""
+    begins = [address[x.rows][far[x.rows]] + x.offset for x in reads]
+    ends = [begin + out.strides[0] for begin, out in zip(begins, outs, strict=True)]
+    return np.concatenate(begins), np.concatenate(ends)
+
+
+def _slice_if_even(positions: np.ndarray) -> np.ndarray | slice:
+    """Evenly spaced positions, as those of level streams are, as a slice: it makes no copy."""
+    step = positions[1] - positions[0] if len(positions) > 1 else 1
+    even = step > 0 and (positions[1:] - positions[:-1] == step).all()
+    return slice(positions[0], positions[-1] + 1, step) if even else positions

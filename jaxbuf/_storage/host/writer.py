@@ -11,6 +11,8 @@ from jaxbuf._storage.host.chunk import Chunk
 from jaxbuf._storage.host.namespace import Namespace
 
 _RETRY_SECONDS = 0.25
+_IDLE_SECONDS = 0.1
+"""How long the thread waits for more work, since starting one holds up the program."""
 
 
 class Writer:
@@ -31,7 +33,7 @@ class Writer:
         self._dead: list[Chunk] = []
         self._failure: str | None = None
         self._attempts = 0
-        self._running = False
+        self._running = self._busy = False
 
     def write(self, chunk: Chunk) -> None:
         self._waiting.append(chunk)
@@ -64,7 +66,7 @@ class Writer:
 
     def drain(self) -> None:
         """Waits until all work is done, or the disk fails."""
-        self._lock.wait_for(lambda: not self._running or (self._failure and self._waiting))
+        self._lock.wait_for(lambda: not self._busy or (self._failure and self._waiting))
 
     def wait_for(self, chunk: Chunk) -> None:
         """Waits until `chunk` has its file, if it is to get one and the disk works.
@@ -76,16 +78,21 @@ class Writer:
     def _wake(self) -> None:
         if not self._running:
             threading.Thread(target=self._run, name="jaxbuf-writer", daemon=True).start()
-            self._running = True
+        elif not self._busy:
+            self._lock.notify_all()
+        self._running = self._busy = True
 
     def _run(self) -> None:
         while True:
             with self._lock:
-                dead, self._dead = self._dead, []
-                if not dead and not self._waiting:
-                    self._running = False
+                if not self._dead and not self._waiting:
+                    self._busy = False
                     self._lock.notify_all()
+                    self._running = self._lock.wait_for(lambda: self._busy, _IDLE_SECONDS)
+                    if self._running:
+                        continue
                     return
+                dead, self._dead = self._dead, []
                 chunk = None if dead else self._waiting[0]
                 if chunk is not None:
                     chunk.pins += 1
