@@ -59,10 +59,11 @@ class Engine:
         self.storage = storage._bind(self.geometry, spec, peers.count)
         self.counters = ("misplaced_updates",) if peers.axes else ()
 
-    def init(self) -> Parts:
+    def init(self, shard: Array | None) -> Parts:
         counters = {name: jnp.zeros(1, np.uint32) for name in self.counters}
         ring, sampler = Ring.empty(self.geometry), self.sampler._empty(self.context)
-        return _xla.vary(Parts(ring, self.starts.empty(), sampler, self.storage.empty(), counters))
+        starts, storage = self.starts.empty(), self.storage.empty()
+        return _xla.vary(Parts(ring, starts, sampler, storage, counters, shard))
 
     def clear(self, parts: Parts) -> Parts:
         # The cursors stay where they are, so earlier indices stay too old for ever.
@@ -73,6 +74,7 @@ class Engine:
             self.sampler._cleared(self.context, parts.sampler, ring.cursor),
             self.storage.cleared(parts.storage, ring),
             jax.tree.map(jnp.zeros_like, parts.counters),
+            parts.shard,
         )
 
     def extend(self, parts: Parts, steps: Input) -> Parts:
@@ -136,7 +138,7 @@ class Engine:
         parts = _xla.vary(parts, like=(parts, key))
 
         def draw() -> tuple[dict[str, Any], Draw]:
-            request = Request(self._seed(key), (math.prod(shape[:-1]), shape[-1]), online)
+            request = Request(_seed(parts, key), (math.prod(shape[:-1]), shape[-1]), online)
             items = self.starts.items(parts.starts, parts.ring)
             changed, drawn = self.sampler._draw(self.context, parts.sampler, items, request)
             stream, slot, valid, probability, epoch_end = (x.reshape(-1) for x in drawn)
@@ -147,35 +149,32 @@ class Engine:
 
         (changed, drawn), done = _xla.fence(draw, parts.ring.cursor)
         reader = self._reader(parts, Rows(drawn.stream, drawn.slot, drawn.valid))
-        batch = self._batch(parts.ring, drawn, self.view._read(reader, gamma), shape)
+        batch = self._batch(parts, drawn, self.view._read(reader, gamma), shape)
         return parts.ring.cursor + (done + reader.done), changed, batch
 
     def sample_future(
         self, parts: Parts, key: Array, gamma: Array | None, index: Index
     ) -> tuple[Array, Batch]:
         """The new cursors and the batch."""
-        ring = _xla.vary(parts.ring, like=(parts, key, index))
-        at, lookback = self._rows_of(ring, index), self.view._lookback
+        parts = _xla.vary(parts, like=(parts, key, index))
+        ring, at, lookback = parts.ring, self._rows_of(parts, index), self.view._lookback
         (rows, probability), done = _xla.fence(
-            lambda: future.draw(self.geometry, ring, at, self._seed(key), gamma, lookback),
+            lambda: future.draw(self.geometry, ring, at, _seed(parts, key), gamma, lookback),
             ring.cursor,
         )
         assert rows.mask is not None
         reader = self._reader(parts, rows)
         drawn = Draw(rows.stream, rows.slot, rows.mask, probability, jnp.zeros_like(rows.mask))
-        batch = self._batch(ring, drawn, Steps()._read(reader, None), index._slot.shape)
+        batch = self._batch(parts, drawn, Steps()._read(reader, None), index._slot.shape)
         return parts.ring.cursor + (done + reader.done), batch
-
-    def _seed(self, key: Array) -> Seed:
-        return Seed.of(key).fold(self.peers.index()) if self.peers.axes else Seed.of(key)
 
     def _reader(self, parts: Parts, starts: Rows) -> Reader:
         gather = functools.partial(self.storage.gather, parts.storage, parts.ring)
         return Reader(self.geometry, parts.ring, self.spec, self.view._stacks, gather, starts)
 
-    def _batch(self, ring: Ring, drawn: Draw, read: Read, shape: tuple[int, ...]) -> Batch:
-        stream = jnp.where(drawn.valid, drawn.stream + self._first_stream(), -1)
-        lap = _xla.where_rows(drawn.valid, ring.lap_of(drawn.stream, drawn.slot))
+    def _batch(self, parts: Parts, drawn: Draw, read: Read, shape: tuple[int, ...]) -> Batch:
+        stream = jnp.where(drawn.valid, drawn.stream + self._first_stream(parts), -1)
+        lap = _xla.where_rows(drawn.valid, parts.ring.lap_of(drawn.stream, drawn.slot))
         batch = Batch(
             data=read.data,
             mask=read.mask,
@@ -189,13 +188,14 @@ class Engine:
         )
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), batch)
 
-    def _first_stream(self) -> Array | int:
-        return self.peers.index() * self.geometry.streams if self.peers.axes else 0
+    def _first_stream(self, parts: Parts) -> Array | int:
+        return 0 if parts.shard is None else parts.shard[0] * self.geometry.streams
 
-    def _rows_of(self, ring: Ring, index: Index) -> Rows:
+    def _rows_of(self, parts: Parts, index: Index) -> Rows:
         """The first rows of the items, flat, masked unless they are this shard's and live."""
+        ring = parts.ring
         stream, slot, lap = (x.reshape(-1) for x in jax.tree.leaves(index))
-        stream -= self._first_stream()
+        stream -= self._first_stream(parts)
         own = (stream >= 0) & (stream < self.geometry.streams)
         own &= (slot >= 0) & (slot < self.geometry.rows)
         stream, slot = _xla.where_rows(own, stream), _xla.where_rows(own, slot)
@@ -209,7 +209,7 @@ class Engine:
         priorities = lax.stop_gradient(priorities)
         # An index that was sliced or reshaped may have reached another shard, so all see all.
         index, priorities = jax.tree.map(self.peers.each, (index, priorities.astype(np.float32)))
-        at = self._rows_of(parts.ring, index)
+        at = self._rows_of(parts, index)
         sampler, done = self.sampler._prioritize(
             self.context, parts.sampler, at, priorities.reshape(-1)
         )
@@ -217,7 +217,7 @@ class Engine:
 
     def update(self, parts: Parts, index: Index, fields: Leaves, mask: Array | None) -> Parts:
         parts = _xla.vary(parts, like=(parts, index, fields, mask))
-        reader = self._reader(parts, self._rows_of(parts.ring, index))
+        reader = self._reader(parts, self._rows_of(parts, index))
         covered = self.view._covered(reader)
         if mask is not None:
             covered &= _flag(mask).reshape(len(covered), -1)
@@ -226,9 +226,9 @@ class Engine:
         rows = Rows(stream, slot, _last_of_each(self.geometry.address(stream, slot), covered))
         leaves = self._encode(fields, index._slot.ndim + (self.view._length is not None))
         counters = parts.counters
-        if self.peers.axes:
+        if parts.shard is not None:
             shard = _xla.quotient(index._stream, self.geometry.streams)
-            misplaced = _xla.total((index._stream >= 0) & (shard != self.peers.index()))
+            misplaced = _xla.total((index._stream >= 0) & (shard != parts.shard[0]))
             counters = {
                 "misplaced_updates": counters["misplaced_updates"] + misplaced.astype(np.uint32)
             }
@@ -247,6 +247,10 @@ class Engine:
         totals = {name: self.peers.sum(_xla.total(x)) for name, x in per_stream.items()}
         totals |= {name: self.peers.sum(x[0]) for name, x in parts.counters.items()}
         return totals | self.sampler._stats(self.context, parts.sampler, count)
+
+
+def _seed(parts: Parts, key: Array) -> Seed:
+    return Seed.of(key) if parts.shard is None else Seed.of(key).fold(parts.shard[0])
 
 
 def _flag(values: Array) -> Array:

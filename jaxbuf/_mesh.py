@@ -41,6 +41,10 @@ class Spread:
         """How many devices hold each shard."""
         return 1 if self.mesh is None else self.mesh.size // self.peers.count
 
+    def number(self, *shards: int) -> Any:
+        """`Parts.shard` for these shards."""
+        return None if self.mesh is None else np.array(shards, np.int32)
+
     def split(self, axis: int = 0) -> P:
         """For arrays whose `axis` is split."""
         return P(*[None] * axis, self.peers.axes or None)

@@ -50,11 +50,12 @@ class Programs:
     @functools.cached_property
     def shard_shapes(self) -> Parts:
         """The shapes and dtypes of one shard's state."""
-        return jax.eval_shape(self.engine.init)
+        return jax.eval_shape(self.engine.init, self.spread.number(0))
 
     def _init(self) -> Parts:
         specs = self.spread.mesh and self.spread.of_parts(self.shard_shapes)
-        return self.spread.run(self.engine.init, out=specs)
+        numbers = self.spread.number(*range(self.spread.peers.count))
+        return self.spread.run(self.engine.init, (numbers, self.spread.split()), out=specs)
 
     def _change(self, function: Callable[..., Parts], parts: Parts, *more: tuple[Any, P]) -> Parts:
         specs = self.spread.of_parts(parts)

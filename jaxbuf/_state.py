@@ -24,6 +24,8 @@ class Parts(NamedTuple):
     sampler: dict[str, Any]
     storage: dict[str, Any]
     counters: dict[str, Array]
+    shard: Array | None = None
+    """If there is a mesh, each shard's number. A CPU loop that asks the mesh takes twice as long."""
 
 
 @dataclasses.dataclass(frozen=True)

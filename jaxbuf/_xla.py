@@ -109,6 +109,17 @@ def total(values: Array, axis: int | None = None) -> Array:
     return jnp.sum(values.astype(np.int32), axis=axis, dtype=np.int32)
 
 
+def reduce_together(*pairs: tuple[Callable[[Array, Array], Array], Array]) -> tuple[Array, ...]:
+    """Each vector reduced by its function, from 0, as one operation instead of two or more each."""
+    functions, vectors = zip(*pairs, strict=True)
+    return lax.reduce(
+        vectors,
+        tuple(np.zeros((), x.dtype) for x in vectors),
+        lambda xs, ys: tuple(f(x, y) for f, x, y in zip(functions, xs, ys, strict=True)),
+        (0,),
+    )
+
+
 def sum_before(values: Array) -> Array:
     """For each position on axis 0, the int32 sum of the earlier ones."""
     values = values.astype(np.int32)
@@ -146,8 +157,8 @@ def take_transposed(array: Array, index: Array) -> Array:
     return lax.gather(array, index[:, None], dimensions, (1, array.shape[1]), mode="clip")
 
 
-def take_scattered(array: Array, index: Array) -> Array:
-    """`take` of short rows that are far apart in a large matrix.
+def prefetch(array: Array, index: Array) -> Array:
+    """`index`, once its rows of a matrix are in the CPU's cache.
 
     From JAX 0.12 on, the CPU compiler copies a short row word by word, so that few cache misses
     overlap. A first pass that reads one word per cache line overlaps many, and halves the time.
@@ -155,18 +166,18 @@ def take_scattered(array: Array, index: Array) -> Array:
     width, line = array.shape[1], _CACHE_LINE // array.dtype.itemsize
     short = 4 < width <= 4 * line and jax.__version_info__ >= (0, 12)
     if not short or not index.size or array.nbytes < _LARGE_ARRAY_BYTES:
-        return take(array, index)
+        return index
+
+    def touch() -> Array:
+        columns = sorted({*range(0, width, line), width - 1})
+        return functools.reduce(lax.max, (take(array, index, x) for x in columns))
 
     def touched() -> Array:
-        def touch() -> Array:
-            columns = sorted({*range(0, width, line), width - 1})
-            return functools.reduce(lax.bitwise_or, (take(array, index, x) for x in columns))
-
         words, done = fence(touch, index)
         # Always 0, but the compiler cannot know, and so cannot drop the pass.
         return index + done * words.reshape(-1)[0].astype(np.int32)
 
-    return take(array, lax.platform_dependent(cpu=touched, default=lambda: index))
+    return lax.platform_dependent(cpu=touched, default=lambda: index)
 
 
 def put(

@@ -30,7 +30,7 @@ def load(folder: Folder, buffer: Buffer, example: Any) -> State:
         parts = bookkeeping.load(engine, _gather(checkpoint, engine, streams, index))
         storage = engine.storage.load(StepReader(checkpoint, streams, saved_as), parts.ring)
         loaded.append({name: value for name, value in storage.items() if name == HANDLE})
-        return parts._replace(storage=storage)
+        return parts._replace(storage=storage, shard=programs.spread.number(index))
 
     try:
         return State._of(programs.layout, programs.spread.assemble(load_shard))

@@ -103,17 +103,16 @@ class Prioritized(Sampler):
         leaves = _xla.put(leaves, leaf, jnp.zeros_like(mass), applied, unique=False)
         leaves = _xla.put(leaves, leaf, mass, applied, unique=False, scatter=lax.scatter_max)
         levels, done = tree.refresh(state["tree"], leaves, leaf, at.slot)
-
-        def highest(name: str, values: Array) -> Array:
-            return context.peers.max(
-                jnp.maximum(state[name], _xla.where_rows(applied, values).max())
-            )
-
+        priority, mass, ignored = _xla.reduce_together(
+            (lax.max, _xla.where_rows(applied, priorities)),
+            (lax.max, _xla.where_rows(applied, mass)),
+            (lax.add, (at.mask & ~finite).astype(np.uint32)),
+        )
         return state | {
             "tree": levels,
-            "max_priority": highest("max_priority", priorities),
-            "max_mass": highest("max_mass", mass),
-            "ignored": state["ignored"] + _xla.total(at.mask & ~finite).astype(np.uint32),
+            "max_priority": context.peers.max(jnp.maximum(state["max_priority"], priority)),
+            "max_mass": context.peers.max(jnp.maximum(state["max_mass"], mass)),
+            "ignored": state["ignored"] + ignored,
         }, read + done
 
     def _stats(self, context: Context, state: Arrays, count: Array) -> dict[str, Array]:

@@ -79,7 +79,8 @@ def descend(
         # An interval that reaches the node's end must do so however its children's sum rounds.
         high = jnp.where(high >= begin + mass, jnp.inf, high - begin)
         low = jnp.maximum(low - begin, 0)
-        children = _xla.take_transposed(level.reshape(-1, FAN), node)
+        families = level.reshape(-1, FAN)
+        children = _xla.take_transposed(families, _xla.prefetch(families, node))
         # Summed one by one, a child with no mass begins exactly where the next one does.
         end, begins = lax.scan(lambda at, mass: (at + mass, at), jnp.zeros_like(mass), children)
         point = _point(low, jnp.minimum(high, end), seed.uniform(low.shape, depth))

@@ -74,8 +74,11 @@ class Table:
     def gather(self, columns: Columns, rows: Rows, leaves: Iterable[int]) -> dict[int, Array]:
         """The rows of the columns that hold `leaves`, with zeros where they are masked."""
         address = self.address(rows)
-        take = _xla.take_scattered if address.shape[-1] == 1 else _xla.take  # Else they are runs.
-        return {c: take(columns[c], address) for c in self.holding(leaves)}
+        runs = address.shape[-1] > 1  # The CPU prefetches those itself.
+        return {
+            c: _xla.take(columns[c], address if runs else _xla.prefetch(columns[c], address))
+            for c in self.holding(leaves)
+        }
 
     def unpack(self, gathered: dict[int, Array], leaves: Iterable[int]) -> dict[int, Array]:
         """Those of `leaves` that are in the gathered columns and are not empty."""
