@@ -25,7 +25,7 @@ class Parts(NamedTuple):
     storage: dict[str, Any]
     counters: dict[str, Array]
     shard: Array | None = None
-    """If there is a mesh, each shard's number. A CPU loop that asks the mesh takes twice as long."""
+    """On a mesh, each shard's number. A CPU loop that asks the mesh can take twice as long."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -156,8 +156,8 @@ def test_rows_that_are_not_cached_are_requested_together(monkeypatch):
 
 
 def test_rows_on_the_device_are_not_read_from_chunks(monkeypatch):
-    run, read, blocks = Run().advance(ROWS), [], Store._blocks
-    monkeypatch.setattr(Store, "_blocks", lambda *x: read.append(len(x[1])) or blocks(*x))
+    run, read, blocks = Run().advance(ROWS), [], Store.addresses
+    monkeypatch.setattr(Store, "addresses", lambda *x: read.append(len(x[1])) or blocks(*x))
     number = (run.draw()["name"] - 1) // STREAMS
     assert read == [(number < ROWS - SHARE // STREAMS).sum()]
 

@@ -1,5 +1,5 @@
 """Storages: writing and gathering rows. `base.Storage` is the protocol.
 
-Traced code is in `base`, `table`, `device`, `offload` and `callback`. The package `host` holds
-what runs on the host, in NumPy alone.
+`device` and `offload` hold the public classes. `table`, `tiered` and `callback` are traced code,
+and the package `host` holds what runs on the host, in NumPy alone.
 """

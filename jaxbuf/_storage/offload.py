@@ -1,30 +1,20 @@
 """The storages that move older steps off the device, from inside the compiled program."""
 
 import dataclasses
-import functools
-import math
 import os
 import pathlib
-from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.experimental import io_callback
-
-from jaxbuf import _arguments, _xla
-from jaxbuf._records import Piece, Record, Source
-from jaxbuf._ring import Geometry, Ring, Rows
-from jaxbuf._spec import Leaves, Spec, show
-from jaxbuf._storage import callback
-from jaxbuf._storage.base import HANDLE, Arrays, Bound, Memory, Storage
+from jaxbuf import _arguments
+from jaxbuf._records import Record
+from jaxbuf._ring import Geometry
+from jaxbuf._spec import Spec, show
+from jaxbuf._storage.base import Bound, Storage
 from jaxbuf._storage.device import Resident
-from jaxbuf._storage.host import namespace, refill, registry
+from jaxbuf._storage.host import namespace
 from jaxbuf._storage.host.plan import Plan
-from jaxbuf._storage.host.store import Read
-from jaxbuf._storage.table import Span, Table
+from jaxbuf._storage.table import Table
+from jaxbuf._storage.tiered import Tiered
 
 
 class _Offloading(Storage):
@@ -56,7 +46,7 @@ class _Offloading(Storage):
             share = -(-self.device_steps // (geometry.streams * shards))
             plan = Plan.of(geometry.streams, geometry.rows, share, record)
             if max(share, plan.device_rows) < geometry.rows:
-                return Offloaded(geometry, plan, self._directory)
+                return Tiered(geometry, plan, self._directory)
         return Resident(geometry, spec, range(len(spec.leaves)))  # Nothing would ever move.
 
     def _describe(self) -> dict[str, Any]:
@@ -121,174 +111,3 @@ class Disk(_Offloading):
 
     def _prepare(self) -> None:
         namespace.prepare(self._directory)
-
-
-class Offloaded(Resident):
-    """Each stream has a short ring on the device, made of blocks.
-
-    Before a write would overrun rows that the host has not got, every stream hands over its oldest
-    such blocks: as many as the fullest stream must, if it has them. The state's entries,
-    beside the resident columns:
-
-    - `recent`, `head`: the short ring's columns and cursors.
-    - `fresh`: how many of its rows the host has not got.
-    - `handed`: how many blocks the host was given, which numbers them; it wraps.
-    - `HANDLE`: the name of the host's store, and how often that has changed.
-    """
-
-    def __init__(self, geometry: Geometry, plan: Plan, directory: pathlib.Path | None) -> None:
-        spec, moved = plan.record.spec, plan.record.leaves
-        super().__init__(geometry, spec, (i for i in range(len(spec.leaves)) if i not in moved))
-        self.plan, self.directory, self.max_rows = plan, directory, plan.write_rows
-        self.recent = Table(Geometry(geometry.streams, plan.device_rows, False), spec, moved)
-
-    def empty(self) -> Arrays:
-        create = functools.partial(registry.create, self.plan, self.directory)
-        zero = jnp.zeros(self.geometry.streams, np.int32)
-        # The one callback with an effect: two calls of `init` must not be merged into one.
-        handle = io_callback(create, jax.ShapeDtypeStruct(*registry.HANDLE_SHAPE))
-        counts = {"head": zero, "fresh": zero, "handed": zero}
-        return super().empty() | counts | {"recent": self.recent.empty(), HANDLE: handle}
-
-    def write(
-        self, state: Arrays, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
-    ) -> tuple[Arrays, Array]:
-        state, _ = super().write(state, ring, count, writes)
-        short, block = self.recent.geometry, self.plan.block_rows
-        excess = jnp.max(state["fresh"] + count) - short.rows
-        due = _xla.quotient(jnp.maximum(excess + block - 1, 0), block)
-        gives = jnp.minimum(_xla.quotient(state["fresh"], block), due)
-        most = -(-sum(len(rows.slot) for rows, _ in writes) // block)
-        handle = lax.cond(
-            due > 0, lambda: self._hand_over(state, ring, gives, most), lambda: state[HANDLE]
-        )
-        _, done = _xla.fence(lambda: None, ring.cursor + (handle[0, 0] == 0).astype(np.int32))
-
-        recent, head = state["recent"], state["head"] + done
-        for rows, leaves in writes:
-            slot = short.forward(head[None], self.geometry.back(rows.slot, ring.cursor[None]))
-            recent = self.recent.write(recent, rows._replace(slot=slot), leaves)
-        return state | {
-            "recent": recent,
-            "head": short.forward(head, count),
-            "fresh": state["fresh"] - gives * block + count,
-            "handed": state["handed"] + gives,
-            HANDLE: handle,
-        }, done
-
-    def _hand_over(self, state: Arrays, ring: Ring, gives: Array, most: int) -> Array:
-        """Gives the host `gives` blocks of each stream, never over `most`. Returns the handle."""
-        short, block = self.recent.geometry, self.plan.block_rows
-        begins, columns = short.back(state["head"], state["fresh"]), state["recent"]
-        if not callback.shares_memory():  # Then send the host these blocks, not the whole ring.
-            slot = short.forward(begins[:, None], _xla.iota(most * block)[None])
-            rows = Rows(lax.broadcasted_iota(np.int32, slot.shape, 0), slot, None)
-            columns = self.recent.gather(columns, rows, self.plan.record.leaves).values()
-            columns = [x.reshape(slot.size, -1) for x in columns]
-            begins = jnp.zeros_like(begins)
-        on_host = ring.size - (state["fresh"] - gives * block)
-        keeps = jnp.where(on_host > 0, _xla.quotient(on_host - 1, block) + 1, 0)
-        operands = (state[HANDLE], jnp.stack([gives, keeps, begins]), *columns)
-        return callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)[0]
-
-    def gather(
-        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
-    ) -> list[Leaves]:
-        wanted = [(self.recent.holding(leaves), rows) for leaves, rows in requests]
-        fetched = iter(self._fetch(state, ring, [x for x in wanted if x[0]]))
-        residents = super().gather(state, ring, requests)
-        return [
-            {**resident, **self.recent.unpack({c: next(fetched) for c in columns}, leaves)}
-            for (leaves, _), (columns, _), resident in zip(requests, wanted, residents, strict=True)
-        ]
-
-    def _fetch(
-        self, state: Arrays, ring: Ring, wanted: list[tuple[list[int], Rows]]
-    ) -> list[Array]:
-        """Each of some columns at some rows, from both tiers, in one call of the host."""
-        if not wanted:
-            return []
-        columns, reads, shapes, begin = state["recent"], [], [], 0
-        for some, rows in wanted:
-            for c in some:
-                offset = self.plan.record.offset(self.recent.records[c].leaves[0])
-                reads.append(Read(slice(begin, begin + rows.slot.size), c, offset))
-                shapes.append((*rows.slot.shape, columns[c].shape[1]))
-            begin += rows.slot.size
-        stream, number, row = (
-            jnp.concatenate([x.reshape(-1) for x in field])
-            for field in zip(*(self._locate(state, ring, rows) for _, rows in wanted), strict=True)
-        )
-
-        def from_host(row: Array, near: Sequence[Array]) -> list[Array]:
-            results = [
-                ((math.prod(shape[:-1]), shape[-1]), columns[read.column].dtype)
-                for read, shape in zip(reads, shapes, strict=True)
-            ]
-            operands = (state[HANDLE], jnp.stack([stream, number, row]), *near)
-            return callback.call_host(functools.partial(registry.read, reads), results, *operands)
-
-        if callback.shares_memory():  # The host reads the short ring too, which saves a pass.
-            found = from_host(row, columns)
-        else:  # Each side reads the blank row in place of the other's rows.
-            far = from_host(jnp.where(stream < 0, 0, row), [x[-1:] for x in columns])
-            near = jnp.where(stream < 0, row, self.recent.blank)
-            found = [
-                rows | _xla.take(columns[read.column], near[read.rows])
-                for rows, read in zip(far, reads, strict=True)
-            ]
-        return [rows.reshape(shape) for rows, shape in zip(found, shapes, strict=True)]
-
-    def _locate(self, state: Arrays, ring: Ring, rows: Rows) -> tuple[Array, Array, Array]:
-        """Each row's stream, block number and row in the block, or -1 and its place in `recent`."""
-        stream, slot, mask = rows
-        assert mask is not None
-        short, block = self.recent.geometry, self.plan.block_rows
-        age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
-        far = mask & (age > short.rows)
-        near = Rows(stream, short.back(_xla.take(state["head"], stream), age), mask)
-        behind = age - _xla.take(state["fresh"], stream) - 1
-        blocks = _xla.quotient(behind, block)
-        number = _xla.take(state["handed"], stream) - 1 - blocks
-        row = jnp.where(far, (blocks + 1) * block - 1 - behind, self.recent.address(near))
-        return jnp.where(far, stream, -1), number, row
-
-    def cleared(self, state: Arrays, ring: Ring) -> Arrays:
-        none = jnp.minimum(ring.cursor, 0)  # Zeros, but only after every earlier read.
-        operands = (state[HANDLE], jnp.stack([none] * 3))
-        (handle,) = callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)
-        return state | {HANDLE: handle}
-
-    def tiers(self, state: Arrays, ring: Ring) -> dict[str, Array]:
-        near = jnp.minimum(ring.size, self.plan.device_rows)
-        far = "host_rows" if self.directory is None else "disk_rows"
-        return super().tiers(state, ring) | {"device_rows": near, far: ring.size - near}
-
-    def memory(self) -> Memory:
-        plan = self.plan
-        if self.directory is None:
-            return Memory(0, plan.stored_bytes + plan.index_bytes + plan.chunk_bytes, 0)
-        return Memory(0, plan.index_bytes + plan.pending_bytes, plan.stored_bytes)
-
-    def close(self, state: Arrays) -> None:
-        registry.close(state[HANDLE])
-
-    def export(self, state: Arrays, ring: Ring) -> list[Piece]:
-        size = np.asarray(ring.size)
-        fresh = np.minimum(state["fresh"], size)
-        chunks = registry.find(state[HANDLE]).export(state["handed"], size - fresh)
-        recent = self.recent.export(state["recent"], Span(state["head"], ring.size, fresh))
-        return chunks + recent + super().export(state, ring)
-
-    def load(self, source: Source, ring: Ring) -> Arrays:
-        handle, size = registry.create(self.plan, self.directory), np.asarray(ring.size)
-        try:
-            fresh = size - refill.refill(registry.find(handle), source, size)
-            head = fresh % self.plan.device_rows
-            span = Span(head, ring.size, np.minimum(size, self.plan.device_rows))
-            counts = {"head": head, "fresh": fresh, "handed": np.zeros_like(fresh)}
-            recent = self.recent.load(source, span)
-            return super().load(source, ring) | counts | {"recent": recent, HANDLE: handle}
-        except BaseException:
-            registry.close(handle)
-            raise

@@ -24,12 +24,13 @@ class Table:
 
     Small leaves with one word size share a column, so that they take one write, one gather and
     few cache lines. A large leaf has its own, which spares copying it to pack and unpack.
-
-    Each column ends in a row of zeros, at the address `blank`, which a masked row reads.
+    Each column ends in `spare` rows that stay zero.
     """
 
-    def __init__(self, geometry: Geometry, spec: Spec, leaves: Iterable[int]) -> None:
-        self.geometry, self.spec, self.blank = geometry, spec, geometry.capacity
+    def __init__(
+        self, geometry: Geometry, spec: Spec, leaves: Iterable[int], spare: int = 0
+    ) -> None:
+        self.geometry, self.spec, self._rows = geometry, spec, geometry.capacity + spare
         groups: dict[object, list[int]] = {}
         for i in leaves:
             small = spec.leaves[i].nbytes <= _SMALL_LEAF_BYTES
@@ -40,7 +41,7 @@ class Table:
 
     def _shapes(self) -> list[tuple[tuple[int, int], np.dtype]]:
         pairs = zip(self.records, self._words, strict=True)
-        return [((self.blank + 1, record.nbytes // word.itemsize), word) for record, word in pairs]
+        return [((self._rows, record.nbytes // word.itemsize), word) for record, word in pairs]
 
     def empty(self) -> Columns:
         return tuple(jnp.zeros(*shape) for shape in self._shapes())
@@ -66,19 +67,16 @@ class Table:
                 updated[c] = _xla.put(updated[c], address, words, rows.mask, column=self._at(c, i))
         return tuple(updated)
 
-    def address(self, rows: Rows) -> Array:
-        """Where to read `rows`."""
-        address = self.geometry.address(rows.stream, rows.slot)
-        return address if rows.mask is None else jnp.where(rows.mask, address, self.blank)
-
     def gather(self, columns: Columns, rows: Rows, leaves: Iterable[int]) -> dict[int, Array]:
         """The rows of the columns that hold `leaves`, with zeros where they are masked."""
-        address = self.address(rows)
+        address = self.geometry.address(rows.stream, rows.slot)
         runs = address.shape[-1] > 1  # The CPU prefetches those itself.
-        return {
+        taken = {
             c: _xla.take(columns[c], address if runs else _xla.prefetch(columns[c], address))
             for c in self.holding(leaves)
         }
+        mask = rows.mask
+        return taken if mask is None else {c: _xla.where_rows(mask, x) for c, x in taken.items()}
 
     def unpack(self, gathered: dict[int, Array], leaves: Iterable[int]) -> dict[int, Array]:
         """Those of `leaves` that are in the gathered columns and are not empty."""

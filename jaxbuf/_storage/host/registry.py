@@ -12,9 +12,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxbuf._storage.host import reading
 from jaxbuf._storage.host.namespace import Namespace
 from jaxbuf._storage.host.plan import Plan
-from jaxbuf._storage.host.store import Read, Store
+from jaxbuf._storage.host.store import Store
 
 HANDLE_SHAPE = ((1, 3), np.uint32)
 _stores: dict[int, Store] = {}
@@ -56,9 +57,11 @@ def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
     results[0][0] = (*handle[0, :2], version)
 
 
-def read(reads: Sequence[Read], operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+def read(
+    reads: Sequence[reading.Read], operands: list[np.ndarray], results: list[np.ndarray]
+) -> None:
     handle, place, *near = operands
-    find(handle).read(place, near, reads, results)
+    reading.fill(find(handle), place, near, reads, results)
 
 
 def close(handle: np.ndarray) -> None:

@@ -5,7 +5,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,15 +25,6 @@ _SUPERSEDED = (
 _GONE = _SUPERSEDED.format("has overwritten steps that it needs")
 
 
-class Read(NamedTuple):
-    """One column of some of the rows that a call reads."""
-
-    rows: slice
-    column: int
-    offset: int
-    """The column's first byte in a record."""
-
-
 class Store:
     """Without a namespace, chunks stay in memory."""
 
@@ -42,13 +32,13 @@ class Store:
         self.plan, self.lock, self.version = plan, threading.Condition(), 0
         self.writer = Writer(namespace, self.lock, self._written) if namespace else None
         self.chunks: dict[int, Chunk] = {}
-        self.index, self._row_bytes = Index(plan), plan.record.nbytes
+        self.index, self.row_bytes = Index(plan), plan.record.nbytes
         self._open: Chunk | None = None
         self._spare: np.ndarray | None = None  # Reused, since fresh pages are slow to touch.
         self._made = self._unreleased = 0
         self._closed = False
         self._released: collections.deque[Chunk] = collections.deque()
-        self._prefetcher = memory.Prefetcher() if namespace else None
+        self.prefetcher = memory.Prefetcher() if namespace else None
 
     def receive(
         self,
@@ -100,30 +90,19 @@ class Store:
             self.index.place(chunk, at, stream, number)
             np.add.at(self.index.held, stream, 1)
 
-    def read(
-        self,
-        place: np.ndarray,
-        near: Sequence[np.ndarray],
-        reads: Sequence[Read],
-        outs: Sequence[np.ndarray],
-    ) -> None:
-        """Fills one of `outs` for each of `reads`.
-
-        `place` is `[3, N]`: streams, block numbers and rows in the block. Where the stream is -1,
-        the row is instead one of the columns `near`.
-        """
-        stream, number, row = place.astype(np.int64)
-        far = stream >= 0
-        with self.lock:
-            address = row * self._row_bytes
-            address[far] += self._blocks(stream[far], number[far])
-            if self._prefetcher:
-                self._prefetcher.before(lambda: _extents(address, far, reads, outs))
-            for (rows, column, offset), out in zip(reads, outs, strict=True):
-                nearby = memory.address_of(near[column]) + row[rows] * out.strides[0]
-                memory.gather(out, np.where(far[rows], address[rows] + offset, nearby))
-            if self._prefetcher:
-                self._prefetcher.after()
+    def addresses(self, stream: np.ndarray, number: np.ndarray) -> np.ndarray:
+        """The addresses of some blocks, whose chunks are mapped if need be. Hold the lock."""
+        index, cells = self.index, self.index.cell(stream, number)
+        if (index.number[cells] != number).any():
+            raise RuntimeError(_GONE)
+        if (address := index.address[cells]).all():
+            return address
+        owners, _ = index.homes(cells[address == 0])
+        if (owners < 0).any():
+            raise RuntimeError(_GONE)
+        for chunk in (self.chunks[owner] for owner in set(owners.tolist())):
+            index.point(chunk, index.live(chunk), memory.address_of(chunk.blocks()))
+        return index.address[cells]
 
     def export(self, handed: np.ndarray, rows: np.ndarray) -> list[Piece]:
         """Pins the chunks that hold each stream's last `rows` rows before block number `handed`."""
@@ -179,7 +158,7 @@ class Store:
         plan, done = self.plan, 0
         while done < len(stream):
             if self._open is None:
-                shape = (plan.chunk_blocks, plan.block_rows, self._row_bytes)
+                shape = (plan.chunk_blocks, plan.block_rows, self.row_bytes)
                 fresh = np.empty(shape, np.uint8) if self._spare is None else self._spare
                 self._open, self._spare = self._new_chunk(), None
                 self._open.memory = fresh
@@ -199,20 +178,6 @@ class Store:
                 self._open = None
                 if self.writer:
                     self.writer.write(chunk)
-
-    def _blocks(self, stream: np.ndarray, number: np.ndarray) -> np.ndarray:
-        """The addresses of some blocks, whose chunks are mapped if need be."""
-        index, cells = self.index, self.index.cell(stream, number)
-        if (index.number[cells] != number).any():
-            raise RuntimeError(_GONE)
-        if (address := index.address[cells]).all():
-            return address
-        owners, _ = index.homes(cells[address == 0])
-        if (owners < 0).any():
-            raise RuntimeError(_GONE)
-        for chunk in (self.chunks[owner] for owner in set(owners.tolist())):
-            index.point(chunk, index.live(chunk), memory.address_of(chunk.blocks()))
-        return index.address[cells]
 
     def _drop(self, count: np.ndarray) -> None:
         """Forgets each stream's `count` oldest blocks."""
@@ -276,7 +241,7 @@ class Store:
 
     def _rows(self, chunk: Chunk, blocks: int) -> np.ndarray:
         contents = chunk.open() if chunk.memory is None else chunk.memory
-        return contents[:blocks].reshape(-1, self._row_bytes)
+        return contents[:blocks].reshape(-1, self.row_bytes)
 
     def _unpin(self, chunk: Chunk) -> None:
         with self.lock:
@@ -304,15 +269,6 @@ class Store:
     def _remove_if_unused(self) -> None:
         if self._closed and not self._unreleased and self.writer:
             self.writer.namespace.remove()
-
-
-def _extents(
-    address: np.ndarray, far: np.ndarray, reads: Sequence[Read], outs: Sequence[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Where each stretch of bytes that `reads` take from chunks begins and ends."""
-    begins = [address[x.rows][far[x.rows]] + x.offset for x in reads]
-    ends = [begin + out.strides[0] for begin, out in zip(begins, outs, strict=True)]
-    return np.concatenate(begins), np.concatenate(ends)
 
 
 def _slice_if_even(positions: np.ndarray) -> np.ndarray | slice:

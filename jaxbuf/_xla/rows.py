@@ -1,0 +1,89 @@
+"""Gathers and scatters of whole rows, in the forms that compile best."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbuf._xla.arithmetic import iota
+from jaxbuf._xla.order import fence
+
+_CACHE_LINE = 64
+_LARGE_ARRAY_BYTES = 1 << 22
+
+
+def take(array: Array, index: Array, column: int | None = None) -> Array:
+    """`array[index]` or `array[index, column]`. An index out of bounds gives some other row."""
+    if column is not None:
+        return array.at[index, column].get(mode="clip", wrap_negative_indices=False)
+    dimensions = lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(index.ndim, index.ndim + array.ndim - 1)),
+        collapsed_slice_dims=(0,),
+        start_index_map=(0,),
+    )
+    return lax.gather(array, index[..., None], dimensions, (1, *array.shape[1:]), mode="clip")
+
+
+def take_transposed(array: Array, index: Array) -> Array:
+    """`array[index].T` for a matrix and a vector, with no pass to transpose it."""
+    dimensions = lax.GatherDimensionNumbers((0,), (0,), (0,))
+    return lax.gather(array, index[:, None], dimensions, (1, array.shape[1]), mode="clip")
+
+
+def prefetch(array: Array, index: Array) -> Array:
+    """`index`, once its rows of a matrix are in the CPU's cache.
+
+    From JAX 0.12 on, the CPU compiler copies a short row word by word, so that few cache misses
+    overlap. A first pass that reads one word per cache line overlaps many, and halves the time.
+    """
+    width, line = array.shape[1], _CACHE_LINE // array.dtype.itemsize
+    short = 4 < width <= 4 * line and jax.__version_info__ >= (0, 12)
+    if not short or not index.size or array.nbytes < _LARGE_ARRAY_BYTES:
+        return index
+
+    def touch() -> Array:
+        columns = sorted({*range(0, width, line), width - 1})
+        return functools.reduce(lax.max, (take(array, index, x) for x in columns))
+
+    def touched() -> Array:
+        words, done = fence(touch, index)
+        # Always 0, but the compiler cannot know, and so cannot drop the pass.
+        return index + done * words.reshape(-1)[0].astype(np.int32)
+
+    return lax.platform_dependent(cpu=touched, default=lambda: index)
+
+
+def put(
+    array: Array,
+    index: Array,
+    values: Array,
+    mask: Array | None = None,
+    *,
+    column: int = 0,
+    unique: bool = True,
+    scatter: Callable[..., Array] = lax.scatter,
+) -> Array:
+    """`array` with `values` at the rows `index`, from `column` on, except where `mask` is false.
+
+    Masked rows get distinct addresses out of bounds, which a scatter skips, so that the indices
+    stay unique. With `unique=False` the result must not depend on the order of repeated ones.
+    """
+    # Left to insert this axis of 1 itself, the CPU compiler copies the values to do so.
+    values = values.reshape(index.size, 1, *values.shape[index.ndim :])
+    index = index.reshape(-1)
+    if mask is not None:
+        index = jnp.where(mask.reshape(-1), index, -1 - iota(len(index)))
+    if len(index) == 1:
+        # On jaxlib 0.11.1 a scatter of one index in a CPU loop costs as much as the whole array.
+        index = jnp.concatenate([index, jnp.full(1, -2, np.int32)])
+        values = jnp.concatenate([values, values])
+    starts = jnp.stack([index, jnp.full_like(index, column)], 1) if column else index[:, None]
+    dimensions = lax.ScatterDimensionNumbers(
+        update_window_dims=tuple(range(1, array.ndim + 1)),
+        inserted_window_dims=(),
+        scatter_dims_to_operand_dims=(0, 1) if column else (0,),
+    )
+    return scatter(array, starts, values, dimensions, unique_indices=unique, mode="drop")
