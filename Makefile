@@ -8,12 +8,15 @@ PINS ?=
 ARGS ?=
 # Test processes.
 JOBS ?= 2
+# The extras for `bench`, which skips the rows of a missing peer. bench-torch takes several GB, and
+# examples, for the training rows, needs JAX below 0.12.
+PEERS ?= bench bench-torch examples
 
 RUN = $(if $(VENV),$(VENV)/bin/python,PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON))
 needs = $(if $(VENV),$(addprefix $(VENV)/installed-,$(1)))
 PYTEST = $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
 
-.PHONY: demo test test-all notebooks lint bench bench-all accelerator api
+.PHONY: demo test test-all notebooks lint bench accelerator api
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -33,11 +36,7 @@ lint: $(call needs,lint)
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-# Rows whose peer is not installed are skipped. bench-all installs PyTorch, which is several GB.
-bench: $(call needs,bench)
-	$(RUN) -m benchmarks $(ARGS)
-
-bench-all: $(call needs,bench-peers)
+bench: $(call needs,$(PEERS))
 	$(RUN) -m benchmarks $(ARGS)
 
 # The tests, then the benchmarks, on JAX's default device.

@@ -11,7 +11,16 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import compiled, devices, disk, python_calls, report, training  # noqa: F401
+from benchmarks import (  # noqa: F401
+    compiled,
+    devices,
+    disk,
+    harness,
+    operations,
+    python_calls,
+    report,
+    training,
+)
 from benchmarks.harness import CASES
 
 
@@ -48,12 +57,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help=f"globs over: {' '.join(CASES)}")
     parser.add_argument("--save", type=pathlib.Path, help="keep the results, for benchmarks.report")
+    parser.add_argument("--profile", action="store_true", help="show the slowest XLA operations")
     parser.add_argument("--child", type=pathlib.Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     names = [name for name in CASES if any(fnmatch.fnmatch(name, x) for x in arguments.patterns)]
     if not names:
         parser.error(f"no case matches {arguments.patterns}; see --help")
     if arguments.child:
+        harness.PROFILE = arguments.profile
         measure(names, arguments.child)
         return 0
 
@@ -69,6 +80,11 @@ def main() -> int:
         for group, members in groups.items():
             more = {"JAX_NUM_CPU_DEVICES": "2"} if group == "loop/sharded" else {}
             command = [sys.executable, "-m", "benchmarks", "--child", str(path), *members]
+            if arguments.profile:
+                command.append("--profile")
+                more["XLA_FLAGS"] = (
+                    f"{os.environ.get('XLA_FLAGS', '')} {operations.XLA_FLAG}".strip()
+                )
             failed |= bool(subprocess.run(command, env=os.environ | more, check=False).returncode)
         if arguments.save:
             arguments.save.write_text(path.read_text())

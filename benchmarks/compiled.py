@@ -27,33 +27,39 @@ def limit(work: Work) -> Runner:
 
 
 def flashbax_runners(work: Work) -> dict[str, Runner]:
-    # In these cases each of its iterations costs as much as the whole ring.
-    slow = work.sample_first or (work.streams == 1 and jax.__version__ == "0.11.1")
+    # After a sample, and on JAX 0.11.1 for one row, each of its writes costs a whole array.
+    small_writes_are_slow = jax.__version__ == "0.11.1"
     if work.kind == "prioritized":
-        trees = ("cpu", "gpu")
-        return {f"Flashbax, {x} tree": runner(loops.flashbax(work, x), work, 500) for x in trees}
+        counts = {"cpu": 1 if small_writes_are_slow else 500, "gpu": 30}
+        return {
+            f"Flashbax, {tree} tree": runner(loops.flashbax(work, tree), work, count)
+            for tree, count in counts.items()
+        }
+    slow = work.sample_first or (work.streams == 1 and small_writes_are_slow)
     return {"Flashbax": runner(loops.flashbax(work), work, 3 if slow else None)}
 
 
 def against_flashbax(title: str, work: Work, target: float) -> list[Row]:
-    if work.kind == "prioritized" and jax.__version__ == "0.11.1":
-        return []  # Flashbax's prioritized buffer takes many minutes to fill there.
     runners = {"ours": runner(loops.ours(work), work), "limit": limit(work)}
     times = race(runners | flashbax_runners(work))
     return [Row(title, times["ours"], *best(times, "Flashbax"), target, times["limit"])]
 
 
 def against_itself(title: str, work: Work, name: str, other: Work, target: float) -> list[Row]:
-    times = race({"ours": runner(loops.ours(work), work), name: runner(loops.ours(other), other)})
-    return [Row(title, times["ours"], name, times[name], target)]
+    runners = {"ours": runner(loops.ours(work), work), name: runner(loops.ours(other), other)}
+    times = race(runners | {"limit": limit(work)})
+    return [Row(title, times["ours"], name, times[name], target, times["limit"])]
 
 
 def samplers() -> list[Row]:
     work = Work(VECTOR)
     kinds = (jaxbuf.Uniform, jaxbuf.WithoutReplacement, jaxbuf.Online)
-    times = race({x.__name__: runner(loops.ours(work, sampler=x()), work) for x in kinds})
-    uniform = times.pop("Uniform")
-    return [Row(f"vector: `{name}`", x, "`Uniform`", uniform, 1 / 2) for name, x in times.items()]
+    runners = {x.__name__: runner(loops.ours(work, sampler=x()), work) for x in kinds}
+    times = race(runners | {"limit": limit(work)})
+    uniform, least = times.pop("Uniform"), times.pop("limit")
+    return [
+        Row(f"vector: `{name}`", x, "`Uniform`", uniform, 0.5, least) for name, x in times.items()
+    ]
 
 
 def gather(title: str, work: Work) -> list[Row]:
@@ -69,11 +75,13 @@ def offloaded(work: Work, target: float | None) -> list[Row]:
             jaxbuf.Host(device_steps=share),
             jaxbuf.Device(),
         )
-        times = race(
-            {type(x).__name__: runner(loops.ours(work, storage=x), work, 1000) for x in storages}, 5
-        )
+        runners = {
+            type(x).__name__: runner(loops.ours(work, storage=x), work, 1000) for x in storages
+        }
+        times = race(runners | {"limit": limit(work)}, 7)
+    device, least = times["Device"], times["limit"]
     return [
-        Row(f"{work.load.name}: `{name}`, warm", times[name], "`Device`", times["Device"], goal)
+        Row(f"{work.load.name}: `{name}`, warm", times[name], "`Device`", device, goal, least)
         for name, goal in (("Disk", target), ("Host", None))
     ]
 
@@ -88,7 +96,7 @@ def compile_time(title: str, work: Work) -> list[Row]:
         jax.jit(scan, donate_argnums=0).lower(carry, keys).compile()
         return time.perf_counter() - begin
 
-    times = [(seconds(loops.ours(work)), seconds(loops.flashbax(work))) for _ in range(3)]
+    times = [(seconds(loops.ours(work)), seconds(loops.flashbax(work))) for _ in range(5)]
     ours, theirs = (1e3 * statistics.median(x) for x in zip(*times, strict=True))
     return [Row(f"trace and compile: {title}", ours, "Flashbax", theirs, 1 / 1.5, unit="ms")]
 

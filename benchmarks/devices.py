@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks import loops
-from benchmarks.compiled import sized
+from benchmarks.compiled import limit, sized
 from benchmarks.harness import Row, Runner, case, race, scanned
 from benchmarks.loops import Loop, Work
 from benchmarks.workloads import VECTOR
@@ -18,7 +18,7 @@ SEEDS = 8
 
 def _mapped(loop: Loop, wrap, lanes: int) -> Runner:
     carry = jax.tree.map(lambda x: jnp.stack([x] * lanes), loop.start())
-    return scanned(loop.body, carry, 300, wrap, (lanes,))
+    return scanned(loop.body, carry, 1000, wrap, (lanes,))
 
 
 def seeds() -> list[Row]:
@@ -26,10 +26,10 @@ def seeds() -> list[Row]:
         return jax.jit(jax.vmap(loop), donate_argnums=0)
 
     work = sized(Work(VECTOR), VECTOR.capacity // SEEDS)
-    times = race({x.__name__: _mapped(x(work), wrap, SEEDS) for x in (loops.ours, loops.flashbax)})
-    return [
-        Row(f"vector: `vmap` over {SEEDS} seeds", times["ours"], "Flashbax", times["flashbax"], 1)
-    ]
+    runners = {x.__name__: _mapped(x(work), wrap, SEEDS) for x in (loops.ours, loops.flashbax)}
+    times = race(runners | {"limit": limit(Work(VECTOR, streams=128 * SEEDS, items=256 * SEEDS))})
+    title = f"vector: `vmap` over {SEEDS} seeds"
+    return [Row(title, times["ours"], "Flashbax", times["flashbax"], 1, times["limit"])]
 
 
 def sharded() -> list[Row]:
@@ -43,16 +43,9 @@ def sharded() -> list[Row]:
     pool = jax.device_put(pool, NamedSharding(mesh, PartitionSpec(None, "data")))
     carry = (state, jax.device_put(batch, split), pool, clock)
     alone = _mapped(loops.ours(each), lambda loop: jax.pmap(loop, donate_argnums=0), 2)
-    times = race({"ours": scanned(loop.body, carry, 300), "pmap": alone})
-    return [
-        Row(
-            "vector: sharded over 2 devices",
-            times["ours"],
-            "2 under `pmap`",
-            times["pmap"],
-            1 / 1.3,
-        )
-    ]
+    times = race({"ours": scanned(loop.body, carry, 1000), "pmap": alone, "limit": limit(each)})
+    title = "vector: sharded over 2 devices"
+    return [Row(title, times["ours"], "2 under `pmap`", times["pmap"], 1 / 1.3, times["limit"])]
 
 
 case("loop/seeds", seeds)

@@ -3,24 +3,28 @@
 import dataclasses
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
 import jax
 from jax import lax
 
+from benchmarks import operations
 from jaxbuf._storage.host import registry
 
 Runner = Callable[[], float]
 """Does some work, waits for it, and returns the seconds that one unit of it took."""
 
-ROUNDS = 7
+ROUNDS = 11
+PROFILE = False
+"""Whether a race ends by printing each contender's slowest operations."""
 CASES: dict[str, Callable[[], list["Row"]]] = {}
 
 
 @dataclasses.dataclass
 class Row:
-    """One comparison. `ratio` is the peer's cost over jaxbuf's, so that higher is better."""
+    """One comparison. Its ratio is the peer's cost over jaxbuf's, so that higher is better."""
 
     work: str
     ours: float
@@ -29,10 +33,9 @@ class Row:
     target: float | None = None
     limit: float | None = None
     unit: str = "us"
-
-    @property
-    def ratio(self) -> float:
-        return self.theirs / self.ours
+    """Costs in "steps/s" are kept as microseconds per step."""
+    settings: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The peer's cost with each setting that was tried."""
 
 
 def case(name: str, function: Callable[..., list[Row]], *arguments, **keywords) -> None:
@@ -46,6 +49,8 @@ def race(runners: dict[str, Runner], rounds: int = ROUNDS) -> dict[str, float]:
         runner()
     gc.collect()
     times = [[runner() for runner in runners.values()] for _ in range(rounds)]
+    for name, runner in runners.items() if PROFILE else ():
+        print(name, *operations.slowest(runner), sep="\n", file=sys.stderr)
     return {name: 1e6 * statistics.median(x[i] for x in times) for i, name in enumerate(runners)}
 
 

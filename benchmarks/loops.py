@@ -131,7 +131,7 @@ def flashbax(work: Work, tree: str = "cpu") -> Loop:
                 streams, work.items, work.length, 1, work.length, None, rows
             )
 
-    def with_tree(function):
+    def with_tree(function, tree=tree):
         # Its factories refuse the code for a device that is absent, though it runs anywhere.
         def call(*arguments):
             usual = prioritised.SET_BATCH_FN["cpu"]
@@ -157,8 +157,11 @@ def flashbax(work: Work, tree: str = "cpu") -> Loop:
     def full():
         state = buffer.init(jax.tree.map(jnp.asarray, work.load.example()))
         if work.kind == "prioritized":
-            many = work.load.random(4096)
-            write = lambda s: lax.fori_loop(0, capacity // 4096, lambda i, s: add(s, many, i), s)  # noqa: E731
+            many, add = work.load.random(4096), with_tree(buffer.add, "gpu")  # Quick everywhere.
+
+            def write(state):
+                return lax.fori_loop(0, capacity // 4096, lambda _, x: add(x, many), state)
+
             return jax.jit(write, donate_argnums=0)(state)
         return state.replace(
             experience=jax.tree.map(jnp.ones_like, state.experience), is_full=jnp.array(True)

@@ -107,11 +107,12 @@ def torchrl(sampler: str) -> list[Row]:
             runners["limit"] = workloads.limit(
                 SIZE, ROW_BYTES, *((count, 0) if populate else (0, BATCH))
             )
-            times, title, memmap = race(runners, 5), f"{action}, {sampler}", "TorchRL, memmap"
-            rows.append(Row(title, times["device"], *best(times, "TorchRL"), 2, times["limit"]))
-            rows.append(
-                Row(f"{title}, `Disk`", times["disk"], memmap, times[memmap], 1, times["limit"])
-            )
+            times, title, memmap = race(runners, 7), f"{action}, {sampler}", "TorchRL, memmap"
+            least, each = times["limit"], {name: times[f"TorchRL, {name}"] for name in peers}
+            rows += [
+                Row(title, times["device"], *best(times, "TorchRL"), 2, least, settings=each),
+                Row(f"{title}, `Disk`", times["disk"], memmap, times[memmap], 1, least),
+            ]
     return rows
 
 
@@ -129,8 +130,10 @@ def add_one_step() -> list[Row]:
     replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(VECTOR.capacity), step)
     peer = cpprb.ReplayBuffer(VECTOR.capacity, _cpprb_layout())
     ours = repeated(lambda: replay.add(step), 5000, lambda: _wait(replay))
-    times = race({"ours": ours, "cpprb": repeated(lambda: peer.add(**step), 5000)})
-    return [Row("vector: add one step", times["ours"], "cpprb", times["cpprb"], 2)]
+    theirs = repeated(lambda: peer.add(**step), 5000)
+    limit = workloads.limit(VECTOR.capacity, VECTOR.row_bytes, 1, 0)
+    times = race({"ours": ours, "cpprb": theirs, "limit": limit})
+    return [Row("vector: add one step", times["ours"], "cpprb", times["cpprb"], 2, times["limit"])]
 
 
 def cpprb_prioritized() -> list[Row]:
@@ -146,10 +149,10 @@ def cpprb_prioritized() -> list[Row]:
         batch = peer.sample(256)
         peer.update_priorities(batch["indexes"], batch["reward"][:, 0] / 64 + 0.1)
 
-    times = race(
-        {"ours": compiled.runner(loops.ours(work), work), "cpprb": repeated(iteration, 200)}
-    )
-    return [Row("vector: prioritized, with update", times["ours"], "cpprb", times["cpprb"], 3)]
+    ours = compiled.runner(loops.ours(work), work)
+    times = race({"ours": ours, "cpprb": repeated(iteration, 200), "limit": compiled.limit(work)})
+    title = "vector: prioritized, with update"
+    return [Row(title, times["ours"], "cpprb", times["cpprb"], 3, times["limit"])]
 
 
 def torchrl_slices() -> list[Row]:
@@ -176,8 +179,8 @@ def torchrl_slices() -> list[Row]:
         peer.extend(steps(VECTOR.capacity // work.streams))
         name = f"TorchRL, cache {'on' if cache else 'off'}"
         runners[name] = repeated(lambda peer=peer: (peer.extend(step), peer.sample()), 10)
-    times = race(runners)
-    return [Row("vector: 8 slices of 32", times["ours"], *best(times, "TorchRL"), 30)]
+    times, title = race(runners | {"limit": compiled.limit(work)}), "vector: 8 slices of 32"
+    return [Row(title, times["ours"], *best(times, "TorchRL"), 30, times["limit"])]
 
 
 case("loop/torchrl-slices", torchrl_slices)

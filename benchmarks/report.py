@@ -20,9 +20,7 @@ def read(paths: list[pathlib.Path]) -> list[dict]:
     return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
 
 
-def _number(value: float | None) -> str:
-    if value is None:
-        return ""
+def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:.2f}"
 
 
@@ -30,12 +28,19 @@ def _ratio(row: dict) -> float:
     return row["theirs"] / row["ours"]
 
 
+def _costs(row: dict) -> tuple[str, ...]:
+    """jaxbuf's and the peer's, in the row's unit."""
+    rate = row["unit"] == "steps/s"
+    return tuple(_number(1e6 / x if rate else x) for x in (row["ours"], row["theirs"]))
+
+
 def _missed(row: dict) -> bool:
     return row["target"] is not None and _ratio(row) < row["target"]
 
 
 def summary(row: dict) -> str:
-    costs = f"{_number(row['ours'])} {row['unit']}, {row['peer']} {_number(row['theirs'])}"
+    ours, theirs = _costs(row)
+    costs = f"{ours} {row['unit']}, {row['peer']} {theirs}"
     limit = f", limit {_number(row['limit'])}" if row["limit"] else ""
     return f"{row['work']}: {costs}{limit}: {_number(_ratio(row))}x{' (missed)' * _missed(row)}"
 
@@ -53,25 +58,48 @@ def _by_row(results: list[dict], section: str) -> list[dict[str, dict]]:
 def tables(results: list[dict]) -> str:
     lines = [f"Measured on {' and '.join(sorted({x['machine'] for x in results}))}."]
     for section, title in SECTIONS.items():
-        if not (rows := _by_row(results, section)):
-            continue
-        versions = list(dict.fromkeys(version for row in rows for version in row))
-        header = ["Work", "Peer", "Unit", "Limit", *(f"JAX {x}" for x in versions), "Target"]
-        lines += ["", f"### {title}", "", f"| {' | '.join(header)} |", "| --- " * len(header) + "|"]
-        for row in rows:
-            first, peers = next(iter(row.values())), [x["peer"] for x in row.values()]
-            peer = peers[0] if len(set(peers)) == 1 else peers[0].split(",")[0]
-            unit, target = first["unit"].replace("us", "µs"), first["target"]
-            cells = [first["work"], peer, unit, _number(first["limit"])]
-            cells += [_cell(row[x]) if x in row else "" for x in versions]
-            lines.append(f"| {' | '.join(cells)} | {f'{target:.3g}x' if target else ''} |")
+        if rows := _by_row(results, section):
+            versions = list(dict.fromkeys(version for row in rows for version in row))
+            lines += ["", f"### {title}", "", *_table([_columns(row, versions) for row in rows])]
+            if tried := [_settings(row) for row in rows if next(iter(row.values()))["settings"]]:
+                lines += ["", "The peer with each storage, in µs:", "", *_table(tried)]
     return "\n".join(lines)
+
+
+def _table(rows: list[dict[str, str]]) -> list[str]:
+    """Markdown, without the columns that are empty."""
+    header = list(dict.fromkeys(x for row in rows for x in row if any(y.get(x) for y in rows)))
+    lines = [header, ["---"] * len(header), *([row.get(x, "") for x in header] for row in rows)]
+    return [f"| {' | '.join(line)} |" for line in lines]
+
+
+def _columns(row: dict[str, dict], versions: list[str]) -> dict[str, str]:
+    first, peers = next(iter(row.values())), {x["peer"] for x in row.values()}
+    return {
+        "Work": first["work"],
+        "Peer": first["peer"] if len(peers) == 1 else first["peer"].split(",")[0],
+        "Unit": first["unit"].replace("us", "µs"),
+        "Limit": _range([x["limit"] for x in row.values() if x["limit"]]),
+        **{f"JAX {x}": _cell(row[x]) if x in row else "" for x in versions},
+        "Target": f"{first['target']:.3g}x" if first["target"] else "",
+    }
+
+
+def _settings(row: dict[str, dict]) -> dict[str, str]:
+    first = next(iter(row.values()))
+    costs = {
+        name: _range([x["settings"][name] for x in row.values()]) for name in first["settings"]
+    }
+    return {"Work": first["work"], **costs}
+
+
+def _range(values: list[float]) -> str:
+    return " to ".join(dict.fromkeys(map(_number, (min(values), max(values))))) if values else ""
 
 
 def _cell(row: dict) -> str:
     ratio = f"{_number(_ratio(row))}x"
-    verdict = f"{ratio} ✗" if _missed(row) else f"**{ratio}**"
-    return f"{_number(row['ours'])} / {_number(row['theirs'])}: {verdict}"
+    return " / ".join(_costs(row)) + (f": {ratio} ✗" if _missed(row) else f": **{ratio}**")
 
 
 def chart(results: list[dict], path: pathlib.Path) -> None:

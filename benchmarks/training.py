@@ -79,7 +79,7 @@ def demo() -> list[Row]:
         runners = {"Device": ours(jaxbuf.Device()), "Disk": ours(disk)}
         times = race(runners | {"Flashbax": training(theirs, remember)})
     return [
-        Row(f"DQN training step, `{name}`", times[name], "Flashbax", times["Flashbax"], target)
+        Row(f"DQN, `{name}`", times[name], "Flashbax", times["Flashbax"], target, unit="steps/s")
         for name, target in (("Device", 1), ("Disk", None))
     ]
 

@@ -73,17 +73,16 @@ class Buffer:
             ("sampler", Sampler, "Prioritized()"),
             ("storage", Storage, "Device()"),
         ):
-            if not isinstance(getattr(self, name), kind):
+            if not isinstance(part := getattr(self, name), kind):
                 raise TypeError(
-                    f"{name} must be an instance such as "
-                    f"jaxbuf.{example}; got {getattr(self, name)!r}."
+                    f"{name} must be an instance such as jaxbuf.{example}; got {part!r}."
                 )
         streams, needed = self.streams or 1, self.view._span + self.view._lookback
         if self._rows < needed:
             raise ValueError(
-                f"capacity {self.capacity} over {streams} stream(s) "
-                f"gives rings of {self._rows} rows, "
-                f"but one item needs {needed}. Raise the capacity to {needed * streams} or more."
+                f"capacity {self.capacity} over {streams} stream(s) gives rings of {self._rows} "
+                f"rows, but one item needs {needed}. Raise the capacity to {needed * streams} or "
+                "more."
             )
         if streams % (shards := Spread.of(self.sharding).peers.count):
             raise ValueError(
@@ -203,9 +202,8 @@ class Buffer:
         programs, parts = self._open(state)
         index = self._rows_index(programs, index)
         cursor, batch = programs.sample_future(parts, _inputs.key(key), _inputs.gamma(gamma), index)
-        return State._of(
-            state._layout, parts._replace(ring=parts.ring.replace(cursor=cursor))
-        ), batch
+        parts = parts._replace(ring=parts.ring.replace(cursor=cursor))
+        return State._of(state._layout, parts), batch
 
     def update_priorities(self, state: State, index: Index, priorities: ArrayLike) -> State:
         """Sets the priorities of sampled items. Without a prioritized sampler it does nothing.
@@ -239,14 +237,8 @@ class Buffer:
         items, length = index._slot.shape, self.view._length
         rows = items if length is None else (*items, length)
         hint = f"the index and the view make the leading axes {rows}"
-        leaves = _inputs.writable(
-            spec,
-            fields,
-            rows,
-            hint,
-            stacked_leaves(self.view._stacks, spec),
-            self.storage._fixed(spec),
-        )
+        stacked, fixed = stacked_leaves(self.view._stacks, spec), self.storage._fixed(spec)
+        leaves = _inputs.writable(spec, fields, rows, hint, stacked, fixed)
         mask = _inputs.flag(mask, (rows, items), "mask", hint)
         if not leaves or not index._slot.size:
             return state
@@ -347,11 +339,8 @@ class Buffer:
                 "This state has extra leading axes, as one from vmap or pmap does. Call the method "
                 "under the same vmap or pmap, or take one state with jax.tree.map."
             )
-        if (
-            isinstance(marks, Array)
-            and not isinstance(marks, jax.core.Tracer)
-            and marks.is_deleted()
-        ):
+        concrete = isinstance(marks, Array) and not isinstance(marks, jax.core.Tracer)
+        if concrete and marks.is_deleted():
             raise RuntimeError(
                 "This state was donated to an earlier call, which deleted it. Always rebind the "
                 "state, as in `state = buffer.add(state, step)`, or use Buffer(..., donate=False)."
@@ -406,9 +395,8 @@ class Buffer:
     def _check_divides(programs: Programs, shape: tuple[int, ...], what: str) -> None:
         if shape[-1] % (shards := programs.spread.peers.count):
             raise ValueError(
-                f"{what} {shape[-1]} does not divide over {shards} "
-                "shards, which each take an equal "
-                f"share. Use a multiple of {shards}."
+                f"{what} {shape[-1]} does not divide over {shards} shards, which each take an "
+                f"equal share. Use a multiple of {shards}."
             )
 
 

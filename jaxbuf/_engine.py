@@ -89,9 +89,8 @@ class Engine:
             begin = jnp.minimum(due, length - piece)
             some = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, begin, piece), steps)
             if length % piece:
-                new = (
-                    lax.broadcasted_iota(np.int32, (piece, self.geometry.streams), 0) >= due - begin
-                )
+                row = lax.broadcasted_iota(np.int32, (piece, self.geometry.streams), 0)
+                new = begin + row >= due
                 some = some._replace(mask=new if some.mask is None else new & _flag(some.mask))
             return self._write(parts, some), None
 

@@ -28,12 +28,8 @@ class Programs:
     def __init__(
         self, engine: Engine, layout: Layout, spread: Spread, stream_axis: bool, donate: bool
     ) -> None:
-        self.engine, self.layout, self.spread, self._stream_axis = (
-            engine,
-            layout,
-            spread,
-            stream_axis,
-        )
+        self.engine, self.layout, self.spread = engine, layout, spread
+        self._stream_axis = stream_axis
         writing: Callable[..., Any] = _donating if donate else jax.jit
         self.init = jax.jit(self._init)
         self.clear = writing(self._clear)

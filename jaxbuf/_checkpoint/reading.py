@@ -121,10 +121,8 @@ class StepReader:
         for number in np.unique(found["file"]).tolist():
             held = self.files[number].entry["leaves"]
             begin = sum(sizes[i] for i in held[: held.index(saved)])
-            rows, here = (
-                self._rows(number)[:, begin : begin + sizes[saved]],
-                found["file"] == number,
-            )
+            rows = self._rows(number)[:, begin : begin + sizes[saved]]
+            here = found["file"] == number
             if here.all() and (np.diff(place) == 1).all():  # As they were saved: no need to copy.
                 return rows[place[0] : place[-1] + 1]
             out[here] = rows[place[here]]

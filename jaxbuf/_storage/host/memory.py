@@ -55,9 +55,8 @@ def gather(out: np.ndarray, addresses: np.ndarray) -> None:
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    libc, pointer, size, number = (
-        ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int,
-    )  # fmt: skip
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes = [pointer, size, number, number, number, ctypes.c_int64]
     libc.mmap.restype = pointer
     libc.munmap.argtypes = [pointer, size]
