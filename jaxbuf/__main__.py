@@ -51,6 +51,8 @@ def _faults(folder: Directory) -> list[str]:
     try:
         checkpoint, faults = Checkpoint(folder), []
         files = list(checkpoint.files())
+        for name in checkpoint.documents:
+            format.read_json(folder, name)
     except (OSError, ValueError) as error:
         return [str(error)]
     with Progress("Verifying", len(files), "files") as progress:

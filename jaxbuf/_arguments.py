@@ -50,3 +50,9 @@ def settle(config: object, **fields: Any) -> None:
     """Stores checked values on a frozen dataclass."""
     for name, value in fields.items():
         object.__setattr__(config, name, value)
+
+
+def batch_shape(name: str, value: Any) -> tuple[int, ...]:
+    """A batch size, or a sequence of sizes, as a shape."""
+    sizes = value if isinstance(value, tuple | list) and value else (value,)
+    return tuple([integer(name, size) for size in sizes])

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from jaxbuf._samplers.base import Sampler
 from jaxbuf._samplers.uniform import Uniform
 from jaxbuf._spec import Spec
 from jaxbuf._state import Layout, Parts, State, differences
-from jaxbuf._storage.base import HANDLE, Memory, Storage
+from jaxbuf._storage.base import Memory, Storage
 from jaxbuf._storage.device import Device
 from jaxbuf._views.base import View
 from jaxbuf._views.stack import stacked_leaves
@@ -169,8 +170,7 @@ class Buffer:
             online: For `Online`: False draws from the fallback alone, for evaluation.
         """
         programs, parts = self._open(state)
-        sizes = batch_size if isinstance(batch_size, tuple | list) and batch_size else (batch_size,)
-        shape = tuple(_arguments.integer("batch_size", size) for size in sizes)
+        shape = _arguments.batch_shape("batch_size", batch_size)
         self._check_divides(programs, shape, "batch_size")
         if gamma is not None and not self.view._takes_gamma:
             raise ValueError(f"gamma= is for view=Transitions(...), but the view is {self.view}.")
@@ -289,7 +289,7 @@ class Buffer:
             math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(programs.shard_shapes)
         )
         devices = programs.spread.peers.count * programs.spread.replicas
-        _, host, disk = programs.engine.storage.memory()
+        host, disk = programs.engine.storage.memory()
         return Memory(state * devices, host * devices, disk * devices)
 
     def close(self, state: State) -> None:
@@ -297,13 +297,16 @@ class Buffer:
 
         It also takes a state with leading device axes, as `pmap` returns it.
         """
+        close = self._closer(state)
+        jax.block_until_ready(state)
+        close()
+
+    def _closer(self, state: State) -> Callable[[], None]:
+        """What closes the state and all later ones, even after a call that failed consumed them."""
         programs, parts = self._open(state, mapped=True)
         if isinstance(parts.ring.cursor, jax.core.Tracer):
             raise TypeError("close frees host resources, so call it outside jit.")
-        if HANDLE in jax.block_until_ready(parts).storage:
-            handles = jax.numpy.asarray(parts.storage[HANDLE]).addressable_shards
-            for handle in np.concatenate([np.asarray(x.data).reshape(-1, 1, 3) for x in handles]):
-                programs.engine.storage.close({HANDLE: handle})
+        return programs.engine.storage.closer(parts.storage)
 
     @property
     def _rows(self) -> int:
@@ -312,6 +315,10 @@ class Buffer:
     @property
     def _stream_shape(self) -> tuple[int, ...]:
         return () if self.streams is None else (self.streams,)
+
+    @property
+    def _needs_flags(self) -> bool:
+        return self.view._episodic or bool(self.view._stacks) or self.sampler._by_episode
 
     def _describe(self) -> dict[str, Any]:
         return {
@@ -375,9 +382,7 @@ class Buffer:
             )
         if closes and self._rows < 2:
             raise ValueError("`final` needs rings of at least 2 rows. Raise the capacity.")
-        if not flagged and (
-            closes or self.view._episodic or self.view._stacks or self.sampler._by_episode
-        ):
+        if not flagged and (closes or self._needs_flags):
             raise ValueError(
                 "This buffer needs to know where episodes end: pass terminated= and truncated= as "
                 "env.step returned them. For data without episodes, pass terminated=False."

@@ -196,6 +196,7 @@ def test_save_and_restore_hold_one_extra_device_share_and_no_chunks(tmp_path, mo
     example, share = np.zeros(8192, np.uint8), 8192 * 512
     buffer = jaxbuf.Buffer(4096, storage=jaxbuf.Disk(WORK, device_steps=512))
     state = buffer.extend(buffer.init(example), np.ones((4096, 8192), np.uint8))
+    jax.block_until_ready(state)
     other = jaxbuf.Buffer(4096, storage=jaxbuf.Disk(WORK, device_steps=512 // 4))
 
     def peak(work):
@@ -207,7 +208,7 @@ def test_save_and_restore_hold_one_extra_device_share_and_no_chunks(tmp_path, mo
             tracemalloc.stop()
 
     path = tmp_path / "saved"
-    assert peak(lambda: jaxbuf.save(path, buffer, jax.block_until_ready(state))) < share
+    assert peak(lambda: jaxbuf.save(path, buffer, state)) < share
     assert share < peak(lambda: buffer.close(jaxbuf.restore(path, buffer, example))) < 1.5 * share
     # Rewriting the chunks, which are seven shares, takes only the few that wait for the disk.
     assert peak(lambda: other.close(jaxbuf.restore(path, other, example))) < 2 * share

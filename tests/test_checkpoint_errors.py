@@ -155,6 +155,17 @@ def test_verify_goes_through_a_managers_steps(tmp_path, capsys):
         jaxbuf.restore(tmp_path, DISK, EXAMPLE)
 
 
+def test_verify_finds_checkpoints_at_both_depths_under_any_name(original, tmp_path, capsys):
+    run = tmp_path / "run[lr=1]"
+    for name in ("1/replay", "final"):
+        shutil.copytree(original, run / name)
+    (run / "notes.txt").touch()
+    (run / "1/replay/shard-00000/flags.npy").unlink()
+    assert main(["verify", str(run)]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines == [f"{run}/1/replay: 1 bad file(s)", f"{run}/final: ok"]
+
+
 def test_only_long_work_shows_progress(original, capsys, monkeypatch):
     for quiet, shown in ((3600, False), (0, True)):
         monkeypatch.setattr(_progress, "_QUIET_SECONDS", quiet)

@@ -355,6 +355,8 @@ def test_a_vault_without_flags_is_one_episode_per_timeline(vault):
     assert list(map(len, stored(TWO, load_vault(TWO, vault), agents))) == [19, 19]
     with pytest.raises(ValueError, match=r"name the flags.*infos/cut"):
         load_vault(Buffer(60, view=Slices(2)), vault)
+    pairs = Buffer(60, view=Slices(2))
+    assert pairs.num_items(load_vault(pairs, vault, terminated=False)) == 2 * 18
     with pytest.raises(ValueError, match="names 'done', which the Vault does not have"):
         load_vault(TWO, vault, terminated="done")
     with pytest.raises(ValueError, match="must give bools"):
@@ -397,3 +399,14 @@ def test_a_damaged_vault(vault, tmp_path, fault, monkeypatch):
         Vault("", rel_dir=str(tmp_path), vault_uid="copy")._vault_index_ds.write(10**6).result()
     with pytest.raises(ValueError, match="of version 2" if fault == "version" else "is damaged"):
         load_vault(TWO, path, terminated="terminals")
+
+
+def test_a_transform_may_work_in_place():
+    def double(steps):
+        steps["reward"] *= 2
+        return steps
+
+    given = episode(0, 3)
+    rows = stored(STEPS, load_minari(STEPS, [given], transform=double))
+    assert [row[2] for row in rows[0]] == [1, 3, 5]
+    assert given.rewards.tolist() == [0.5, 1.5, 2.5]

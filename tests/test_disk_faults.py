@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 
 import jax
 import numpy as np
@@ -12,6 +13,8 @@ from disk_rig import DISK, HOST, ROOT, ROWS, SHARE, WORK, Run, flip, make, outpu
 
 import jaxbuf
 from jaxbuf.__main__ import main
+from jaxbuf._storage.host import plan
+from jaxbuf._storage.host.chunk import Chunk
 
 both = pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
 DAMAGE = {
@@ -58,6 +61,33 @@ def test_a_deleted_working_directory_ends_in_an_error():
     with pytest.raises(Exception, match=r"Cannot write the chunk .*No such file.*backlog"):
         run.advance(ROWS)
     spare.close()
+
+
+@pytest.mark.filterwarnings("ignore:Cannot write the chunk")
+def test_a_replay_buffer_that_recovers_frees_the_lost_state(tmp_path, monkeypatch):
+    replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(512, storage=jaxbuf.Disk(tmp_path, device_steps=64)))
+    replay.extend(np.arange(300))
+    snapshot, (lost,) = replay.get_state(), tmp_path.iterdir()
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="backlog"):
+        patch.setattr(Chunk, "write", lambda *_: open(tmp_path / "no/room", "wb"))  # noqa: SIM115
+        for _ in range(3):
+            replay.extend(np.arange(300))
+            len(replay)
+    replay.set_state(snapshot)
+    assert len(replay) == 300 and not lost.exists()
+    replay.close()
+
+
+@pytest.mark.filterwarnings("ignore:Cannot write the chunk")
+def test_a_disk_that_recovers_works_off_a_backlog_of_any_length(monkeypatch):
+    run = Run(make(jaxbuf.Disk(WORK, device_steps=256), capacity=992))
+    run.advance(64, stride=56).chunks()
+    write = Chunk.write
+    monkeypatch.setattr(Chunk, "write", lambda *_: open(WORK / "no/room", "wb"))  # noqa: SIM115
+    run.advance(112, stride=56).chunks()  # Two hand-overs of 7 chunks.
+    assert len(run.store.writer._waiting) > plan.BACKLOG + 2
+    monkeypatch.setattr(Chunk, "write", lambda *x: time.sleep(0.02) or write(*x))
+    run.advance(56, stride=56).check().close()
 
 
 @both

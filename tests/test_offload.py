@@ -102,6 +102,16 @@ def test_disk_use_is_bounded(rates, bound):
     run.check().close()
 
 
+def test_long_extends_stay_within_the_planned_disk_use():
+    buffer = make(jaxbuf.Disk(WORK, device_steps=CAPACITY * 3 // 4))
+    run = Run(buffer)
+    for _ in range(6):
+        used = sum(x.stat().st_size for x in run.advance(80, stride=80).chunks())
+        assert used <= 1.1 * buffer.memory(EXAMPLE).disk
+    assert used > 0
+    run.check().close()
+
+
 def test_host_memory_is_bounded_when_streams_lag():
     run = Run(HOST).advance(ROWS)
     for _ in range(40):

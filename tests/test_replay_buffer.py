@@ -17,6 +17,7 @@ import pytest
 
 import jaxbuf
 from jaxbuf import Buffer, ReplayBuffer
+from jaxbuf.__main__ import main
 
 EXAMPLE = {"obs": np.zeros(2, np.float32), "n": np.int32(0)}
 PLAIN = Buffer(1000)
@@ -468,3 +469,41 @@ def test_set_state_replaces_a_state_of_numpy_arrays():
     replay.state = jax.device_get(replay.state)
     replay.set_state(snapshot)
     assert len(replay) == 3
+
+
+@pytest.mark.parametrize("damage", [pathlib.Path.unlink, lambda path: path.write_text("{}")])
+def test_the_file_with_the_key_is_checked(damage, tmp_path, capsys):
+    filled(PLAIN, 3).save(tmp_path / "a")
+    damage(tmp_path / "a/replay.json")
+    with pytest.raises((FileNotFoundError, ValueError), match=r"replay\.json"):
+        ReplayBuffer(PLAIN, EXAMPLE).restore(tmp_path / "a")
+    assert main(["verify", str(tmp_path / "a")]) == 1
+    assert "replay.json" in capsys.readouterr().err
+
+
+def test_iterating_refuses_a_shape_that_could_run_into_the_next_epoch():
+    with pytest.raises(ValueError, match="use batch_size=4"):
+        next(iter(filled(EPOCHS, 10, batch_size=(2, 4))))
+
+
+def test_a_step_that_waits_is_checked_against_a_narrow_integer():
+    replay = ReplayBuffer(FIFO, jax.ShapeDtypeStruct((), jnp.int4))
+    replay.add(1)
+    replay.add(-8)
+    with pytest.raises(ValueError, match="holds 100"):
+        replay.add(100)
+    assert np.asarray(replay.sample(2).data).astype(int).tolist() == [1, -8]
+
+
+def test_extend_pads_anything_that_numpy_can_read():
+    class Ones:
+        def __init__(self, length):
+            self.length = length
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(self.length, np.float32)
+
+    replay = ReplayBuffer(PLAIN, 0.0)
+    for length in (2, 3, 4):
+        replay.extend(Ones(length))
+    assert len(replay) == 9

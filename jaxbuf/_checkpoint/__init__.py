@@ -1,1 +1,1 @@
-"""Checkpoints, in the format of `docs/format.md`. Only `orbax` imports Orbax."""
+"""Checkpoints, in the format of `docs/format.md`. Of these files only `orbax` imports Orbax."""

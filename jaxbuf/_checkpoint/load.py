@@ -12,7 +12,6 @@ from jaxbuf._checkpoint.reading import Checkpoint, StepReader
 from jaxbuf._engine import Engine
 from jaxbuf._spec import Spec, show
 from jaxbuf._state import Parts, State, differences
-from jaxbuf._storage.base import HANDLE
 
 
 def load(folder: Folder, buffer: Buffer, example: Any) -> State:
@@ -22,21 +21,21 @@ def load(folder: Folder, buffer: Buffer, example: Any) -> State:
     if isinstance(example, State):
         raise TypeError("`example` is one step, as given to init, not a state.")
     checkpoint, programs = Checkpoint(folder), _programs(buffer, Spec.of(example))
-    engine, loaded = programs.engine, []
+    engine, closers = programs.engine, []
     saved_as = _match(checkpoint, buffer, engine.spec)
 
     def load_shard(index: int) -> Parts:
         streams = range(index * engine.geometry.streams, (index + 1) * engine.geometry.streams)
         parts = bookkeeping.load(engine, _gather(checkpoint, engine, streams, index))
         storage = engine.storage.load(StepReader(checkpoint, streams, saved_as), parts.ring)
-        loaded.append({name: value for name, value in storage.items() if name == HANDLE})
+        closers.append(engine.storage.closer(storage))
         return parts._replace(storage=storage, shard=programs.spread.number(index))
 
     try:
         return State._of(programs.layout, programs.spread.assemble(load_shard))
     except BaseException:
-        for handle in loaded:
-            engine.storage.close(handle)
+        for close in closers:
+            close()
         raise
 
 

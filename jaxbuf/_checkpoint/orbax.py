@@ -80,14 +80,19 @@ def save(path: str | os.PathLike[str], buffer: Buffer, state: State) -> None:
     `path` must not exist yet. Sealed chunks are hard-linked where the filesystem allows it, and
     otherwise copied. With several processes, all of them call it.
     """
-    target, args = Directory(path).path, SaveArgs(buffer, state)
+    commit(path, ReplayHandler(), SaveArgs(buffer, state))
+
+
+def commit(path: str | os.PathLike[str], handler: ocp.CheckpointHandler, args: Any) -> None:
+    """Has `handler` write a folder, which gets the name `path` once it is whole and on disk."""
+    target = Directory(path).path
     if target.exists():
         raise FileExistsError(
-            f"{target} already exists, and jaxbuf.save overwrites nothing. Choose a new path, or "
+            f"{target} already exists, and save overwrites nothing. Choose a new path, or "
             "let an Orbax CheckpointManager with jaxbuf.SaveArgs keep the latest few."
         )
     try:
-        with ocp.Checkpointer(ReplayHandler()) as checkpointer:
+        with ocp.Checkpointer(handler) as checkpointer:
             checkpointer.save(target, args=args)
     except OSError as error:
         if error.errno is not None and error.filename is None:  # From one of Orbax's own files.

@@ -1,5 +1,6 @@
 """Reads a checkpoint's files. It needs no buffer, and no JAX backend."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ class Checkpoint:
         self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
         self.shards: int = self.manifest["buffer"]["shards"]
         self.shard_streams: int = (self.manifest["buffer"]["streams"] or 1) // self.shards
+        self.documents: list[str] = self.manifest.get("documents", [])
         self._indices: dict[int, dict[str, Any]] = {}
         self._verified: set[str] = set()
 
@@ -63,18 +65,21 @@ class Checkpoint:
         return body
 
 
-def checkpoints_in(folder: Directory) -> list[Directory]:
+def checkpoints_in(folder: Directory, depth: int = 2) -> list[Directory]:
     """The finished checkpoints among the steps or items of a `CheckpointManager`, oldest first.
 
     Those that have lost their manifest count too, so that nothing passes over them in silence.
     """
-    names = (format.MANIFEST, format.shard_folder(0))
-    for depth in ("*", "*/*"):
-        found = {str(x.parent) for name in names for x in folder.path.glob(f"{depth}/{name}")}
-        finished = [x for x in found if _UNFINISHED not in x.removeprefix(str(folder.path))]
-        if finished:
-            return [Directory(x) for x in sorted(finished, key=lambda x: (len(x), x))]
-    return []
+    found = []
+    for path in sorted(folder.path.iterdir(), key=lambda x: (len(x.name), x.name)):
+        if _UNFINISHED in path.name:
+            continue
+        with contextlib.suppress(OSError):  # A file, or a folder that is not ours to read.
+            if any((path / name).exists() for name in (format.MANIFEST, format.shard_folder(0))):
+                found.append(Directory(path))
+            elif depth > 1:
+                found += checkpoints_in(Directory(path), depth - 1)
+    return found
 
 
 def _no_checkpoint(folder: Directory) -> str:

@@ -38,14 +38,16 @@ class Snapshot:
             i: engine.storage.export(x.storage, x.ring) for i, x in self._shards.items()
         }
 
-    def write(self, folder: Folder) -> None:
-        """Writes the shards, once. The process with shard 0 also writes the manifest."""
+    def write(self, folder: Folder, documents: dict[str, Any] | None = None) -> None:
+        """Writes the shards, once. The process with shard 0 adds `documents` and the manifest."""
         try:
             for index, parts in self._shards.items():
                 self._write_shard(folder, index, parts, self._pieces[index])
             if 0 in self._shards:
-                format.write_json(folder, format.MANIFEST, self._manifest)
-                folder.sync(format.MANIFEST)
+                manifest = self._manifest | ({"documents": list(documents)} if documents else {})
+                for name, document in {**(documents or {}), format.MANIFEST: manifest}.items():
+                    format.write_json(folder, name, document)
+                    folder.sync(name)
             folder.sync("")
         except BaseException:
             for index in self._shards:  # The disk may be full, and the run needs it.

@@ -1,5 +1,6 @@
 """A state that is changed in place: its arrays, the steps that wait, and a bound on its items."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,6 @@ from jaxbuf._batch import Batch
 from jaxbuf._buffer import Buffer
 from jaxbuf._replay.drawing import Drawing, Drawn, Transform
 from jaxbuf._replay.staging import Call, Stage
-from jaxbuf._samplers.online import Online
 from jaxbuf._state import State
 
 _EXACT_LENGTHS = 2
@@ -27,10 +27,10 @@ class Live:
         self._tree: Any = jax.tree.structure(state)
         self._leaves: list[Array] = []
         self._keep(state)
+        self._close = buffer._closer(state)
         self.stage = Stage(self.spec, buffer._stream_shape)
         self._drawing = Drawing.of(buffer, self._tree, transform)
         self._lengths: set[int] = set()
-        self._queue = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
         # Asking the device for the count would make every call wait for it.
         self._fewest_items, self._exact = 0, False
 
@@ -51,7 +51,14 @@ class Live:
     def replace(self, state: State) -> None:
         """Goes on with any other state of the same steps."""
         self._keep(state)
+        self._close = self.buffer._closer(state)
         self.stage.count, self._fewest_items, self._exact = 0, 0, False
+
+    def closer(self) -> Callable[[], None]:
+        """What frees the present state's chunks, also if a call that failed has consumed it."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            jax.block_until_ready(self._leaves)
+        return self._close
 
     def add(self, call: Call) -> None:
         """One step, or several, that the stage did not collect."""
@@ -89,9 +96,9 @@ class Live:
         mask = checked.mask
         if mask is None:
             mask = np.ones((length, *self.buffer._stream_shape), bool)
+        call = jax.tree.map(np.asarray, (steps, checked.terminated, checked.truncated, final, mask))
         return jax.tree.map(
-            lambda x: np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)]),
-            (steps, checked.terminated, checked.truncated, final, mask),
+            lambda x: np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)]), call
         )
 
     def _flush(self) -> None:
@@ -130,7 +137,7 @@ class Live:
     def sample(self, key: Any, gamma: Any, size: Any, online: bool) -> tuple[Array, Batch]:
         """The next key and a batch. `has_items` has written the steps that waited."""
         drawn = self._took(self._drawing.sample(self._leaves, key, gamma, size, online))
-        if self._queue:
+        if self.buffer.sampler._drains:
             self._fewest_items -= math.prod(drawn[1].probability.shape)
             self._exact = False
         return drawn

@@ -8,6 +8,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxbuf._checkpoint.folder import Directory
+from jaxbuf._checkpoint.orbax import commit
 from jaxbuf._replay.saved import Saved
 
 
@@ -31,10 +32,4 @@ class _Args(ocp.args.CheckpointArgs):
 
 def save(path: str | os.PathLike[str], take: Callable[[], Saved]) -> None:
     """Calls `take` only once the folder exists, since what it returns pins chunks until written."""
-    target = Directory(path).path
-    if target.exists():
-        raise FileExistsError(
-            f"{target} already exists, and save overwrites nothing. Choose a new path."
-        )
-    with ocp.Checkpointer(_Handler()) as checkpointer:
-        checkpointer.save(target, args=_Args(take))
+    commit(path, _Handler(), _Args(take))

@@ -1,5 +1,6 @@
 """`ReplayBuffer`: a `Buffer`, its state and a key behind one lock."""
 
+import math
 import os
 import platform
 import threading
@@ -14,12 +15,12 @@ from jax.typing import ArrayLike
 from jaxbuf import _arguments, _display, _inputs
 from jaxbuf._batch import Batch, Index
 from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.folder import Directory, Folder, InMemory
 from jaxbuf._replay import saved
 from jaxbuf._replay.drawing import Transform, first_key
 from jaxbuf._replay.live import Live
 from jaxbuf._replay.staging import Call
-from jaxbuf._samplers.without_replacement import WithoutReplacement
 from jaxbuf._spec import Spec, show
 from jaxbuf._state import State
 from jaxbuf._storage.base import Memory
@@ -66,7 +67,7 @@ class ReplayBuffer:
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of batch.data; got {transform!r:.80}.")
         self._buffer, self._transform = buffer, transform
-        self._batch_size = None if batch_size is None else _batch_shape(batch_size, "batch_size")
+        self._batch_size = _shape("batch_size", batch_size)
         self._key: Any = first_key(seed)
         self._lock = threading.RLock()
         self._spec: Spec | None = None
@@ -83,7 +84,8 @@ class ReplayBuffer:
     def state(self) -> State | None:
         """The `Buffer`'s state, or None before the first step. The next write consumes it.
 
-        Assign to it to take over a state, such as one from a compiled loop or a dataset.
+        Assign to it to take over a state, such as one from a compiled loop or a dataset. The
+        state that it replaces is yours to close, unless the new one continues it.
         """
         with self._lock:
             return None if self._spec is None else self._open().state()
@@ -140,15 +142,18 @@ class ReplayBuffer:
         self, num_items: Size | None = None, *, gamma: ArrayLike | None = None, online: bool = True
     ) -> Batch:
         """Draws `num_items` items, by default `batch_size`. With no items it is a `ValueError`."""
-        size = self._batch_size if num_items is None else _batch_shape(num_items, "num_items")
+        size = _shape("num_items", num_items) or self._batch_size
         if size is None:
             raise ValueError("Say how many items to draw: sample(256), or set batch_size=.")
         gamma = _inputs.gamma(gamma)
         with self._lock:
             if self._spec is None or not (live := self._open()).has_items(1):
+                why = f"its view is {self._buffer.view}"
+                if self._buffer.sampler._drains:
+                    why += ", and its queue gives each item only once"
                 raise ValueError(
-                    f"There is no item to sample: the buffer holds {self.size():,} rows, and its "
-                    f"view is {self._buffer.view}. Add steps until can_sample() is true."
+                    f"There is no item to sample: the buffer holds {self.size():,} rows, {why}. "
+                    "Add steps until can_sample() is true."
                 )
             self._key, batch = live.sample(self._key, gamma, size, online)
         return batch
@@ -162,7 +167,12 @@ class ReplayBuffer:
 
     def __iter__(self) -> Iterator[Batch]:
         """Batches of `batch_size`: with `WithoutReplacement` to the epoch's end, else for ever."""
-        epochs = isinstance(self._buffer.sampler, WithoutReplacement)
+        epochs, shape = self._buffer.sampler._has_epochs, self._batch_size or ()
+        if epochs and math.prod(shape[:-1]) > 1:
+            raise ValueError(
+                f"batch_size={shape} draws several batches at once, and some could belong to the "
+                f"next epoch. To iterate over one epoch, use batch_size={shape[-1]}."
+            )
         while True:
             batch = self.sample()
             yield batch
@@ -219,27 +229,33 @@ class ReplayBuffer:
         return self._buffer.memory(self._known().example() if example is None else example)
 
     def close(self) -> None:
-        """Frees the steps. Afterwards only `restore` and `set_state` make the buffer usable."""
+        """Frees the steps, if any were added. Only `restore` and `set_state` then reopen it."""
         with self._lock:
             live, self._live = self._live, None
             if live is not None:
-                self._buffer.close(live.written)
+                live.closer()()
 
     def get_state(self) -> dict[str, Any]:
         """A picklable snapshot of all steps and the key, in memory whatever the storage."""
         with self._lock:
             if self._spec is None:
-                return {"format": 1, "files": {}, "key": np.asarray(self._key).tolist()}
+                return {
+                    "format": format.VERSION,
+                    "files": {},
+                    "key": np.asarray(self._key).tolist(),
+                }
             taken = self._take()
         taken.write(folder := InMemory({}))
-        return {"format": 1, "files": folder.files, "structure": taken.structure}
+        return {"format": format.VERSION, "files": folder.files, "structure": taken.structure}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Goes back to a `get_state()`. Only the storage and the sharding may differ."""
         if not isinstance(state, dict) or not {"format", "files"} <= state.keys():
             raise TypeError(f"`state` must come from get_state(); got {type(state).__name__}.")
-        if state["format"] != 1:
-            raise ValueError(f"The snapshot has format {state['format']}, not 1. Upgrade jaxbuf.")
+        if (version := state["format"]) != format.VERSION:
+            raise ValueError(
+                f"The snapshot has format {version}, not {format.VERSION}. Upgrade jaxbuf."
+            )
         with self._lock:
             if "key" in state:  # From before the first step.
                 empty = None if self._spec is None else self._buffer.init(self._spec.example())
@@ -297,7 +313,7 @@ class ReplayBuffer:
         try:
             (live.extend if timed else live.add)(call)
         except BaseException:
-            self._buffer.close(live.written)
+            live.closer()()
             raise
         self._live, self._spec = live, live.spec
 
@@ -310,15 +326,12 @@ class ReplayBuffer:
         self._replace(*saved.read(folder, self._buffer, example, structure))
 
     def _replace(self, state: State | None, key: np.ndarray | None) -> None:
-        old = None if self._live is None else self._live.written
+        close_old = None if self._live is None else self._live.closer()
         self._key = self._key if key is None else key
         if state is not None:
             self.state = state
-        # A call that failed may have consumed the old state, and a restore is the way out.
-        if old is not None and not any(
-            isinstance(x, Array) and x.is_deleted() for x in jax.tree.leaves(old)
-        ):
-            self._buffer.close(old)
+        if close_old is not None:
+            close_old()
 
 
 def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
@@ -333,6 +346,5 @@ def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
     return spec.tree.unflatten(jax.ShapeDtypeStruct(x.shape[axes:], x.dtype) for x in spec.leaves)
 
 
-def _batch_shape(size: Any, name: str) -> tuple[int, ...]:
-    sizes = size if isinstance(size, tuple | list) and size else (size,)
-    return tuple([_arguments.integer(name, x) for x in sizes])
+def _shape(name: str, size: Size | None) -> tuple[int, ...] | None:
+    return None if size is None else _arguments.batch_shape(name, size)

@@ -28,15 +28,12 @@ class Saved:
         """A step whose leaves are their positions in the manifest."""
 
     def write(self, folder: Folder) -> None:
-        self._snapshot.write(folder)
-        if jax.process_index() == 0:
-            try:
-                structure = _to_json(self.structure)
-            except TypeError:
-                structure = None
-            document = {"format": format.VERSION, "key": self._key, "structure": structure}
-            format.write_json(folder, _FILE, document)
-            folder.sync(_FILE)
+        try:
+            structure = _to_json(self.structure)
+        except TypeError:
+            structure = None
+        document = {"format": format.VERSION, "key": self._key, "structure": structure}
+        self._snapshot.write(folder, {_FILE: document})
 
 
 class Loaded(NamedTuple):
@@ -47,11 +44,9 @@ class Loaded(NamedTuple):
 
 def read(folder: Folder, buffer: Buffer, example: Any, structure: Any = None) -> Loaded:
     """Without an `example`, steps take `structure`, or else the one in the files."""
-    leaves = Checkpoint(folder).manifest["leaves"]
-    try:
-        document = format.read_json(folder, _FILE)
-    except FileNotFoundError:
-        document = {}
+    checkpoint = Checkpoint(folder)
+    leaves = checkpoint.manifest["leaves"]
+    document = format.read_json(folder, _FILE) if _FILE in checkpoint.documents else {}
     if example is None:
         structure = _from_json(document.get("structure")) if structure is None else structure
         if structure is None:

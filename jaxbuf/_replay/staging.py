@@ -98,7 +98,8 @@ class Stage:
         narrowed = [
             i
             for i, (array, leaf) in enumerate(zip(columns.arrays, leaves, strict=True))
-            if array.dtype.kind in "biu" and not np.can_cast(np.asarray(leaf).dtype, array.dtype)
+            if not jax.dtypes.issubdtype(array.dtype, np.inexact)
+            and not np.can_cast(np.asarray(leaf).dtype, array.dtype)
         ]
         self._forms[_signature(leaves, tree)] = _Form(columns, narrowed)
 

@@ -72,6 +72,15 @@ class Sampler(abc.ABC):
     def _prioritized(self) -> bool:
         return False
 
+    @property
+    def _has_epochs(self) -> bool:
+        return False
+
+    @property
+    def _drains(self) -> bool:
+        """Whether a draw leaves fewer items available."""
+        return False
+
     def _empty(self, context: Context) -> Arrays:
         return {}
 

@@ -35,8 +35,8 @@ class Online(Sampler):
     def __post_init__(self) -> None:
         if not isinstance(self.fallback, Uniform | Prioritized | None):
             raise TypeError(
-                "Online's fallback must be Uniform(), "
-                f"Prioritized() or None; got {self.fallback!r}."
+                "Online's fallback must be Uniform(), Prioritized() or None; got "
+                f"{self.fallback!r}."
             )
 
     @property
@@ -51,6 +51,10 @@ class Online(Sampler):
     @property
     def _prioritized(self) -> bool:
         return self._rest._prioritized
+
+    @property
+    def _drains(self) -> bool:
+        return self.fallback is None
 
     def _queue(self, context: Context) -> Arrays:
         streams = jnp.zeros(context.geometry.streams, np.int32)

@@ -34,6 +34,10 @@ class WithoutReplacement(Sampler):
     epoch runs out, `batch.epoch_end` marks its last item, and the next call begins a new epoch.
     """
 
+    @property
+    def _has_epochs(self) -> bool:
+        return True
+
     def _empty(self, context: Context) -> Arrays:
         streams = jnp.zeros(context.geometry.streams, np.int32)
         return {

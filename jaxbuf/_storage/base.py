@@ -1,7 +1,7 @@
 """The protocol of a storage."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -80,15 +80,15 @@ class Bound(abc.ABC):
     def tiers(self, state: Arrays, ring: Ring) -> dict[str, Array]:
         """`[streams]`: the rows in each tier."""
 
-    def memory(self) -> Memory:
-        """The bytes outside the state."""
-        return Memory(0, 0, 0)
+    def memory(self) -> tuple[int, int]:
+        """The bytes on the host and on disk."""
+        return 0, 0
 
-    # The rest run on the host, on NumPy arrays.
+    # The rest run on the host.
 
-    def close(self, state: Arrays) -> None:
-        """Frees what the state's `HANDLE` names."""
-        return
+    def closer(self, state: Arrays) -> Callable[[], None]:
+        """What frees all that the state's `HANDLE` names, on every device of this process."""
+        return lambda: None
 
     @abc.abstractmethod
     def export(self, state: Arrays, ring: Ring) -> list[Piece]:

@@ -11,7 +11,8 @@ from jaxbuf._records import Piece, Source
 from jaxbuf._ring import Geometry, Ring, Rows
 from jaxbuf._spec import Leaves, Spec
 from jaxbuf._storage.base import Arrays, Bound, Storage
-from jaxbuf._storage.table import Span, Table
+from jaxbuf._storage.columns import Span, export_rows, load_rows
+from jaxbuf._storage.table import Table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,9 @@ class Resident(Bound):
         return {"device_rows": ring.size, "host_rows": none, "disk_rows": none}
 
     def export(self, state: Arrays, ring: Ring) -> list[Piece]:
-        return self.resident.export(state["columns"], Span(ring.cursor, ring.size, ring.size))
+        return export_rows(self.resident, state["columns"], Span(ring.cursor, ring.size, ring.size))
 
     def load(self, source: Source, ring: Ring) -> Arrays:
-        return {"columns": self.resident.load(source, Span(ring.cursor, ring.size, ring.size))}
+        return {
+            "columns": load_rows(self.resident, source, Span(ring.cursor, ring.size, ring.size))
+        }

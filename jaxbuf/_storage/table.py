@@ -1,20 +1,17 @@
 """Some leaves of every row of a ring, on the device."""
 
-import concurrent.futures
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbuf import _records, _xla
-from jaxbuf._records import Piece, Record, Source
+from jaxbuf import _xla
+from jaxbuf._records import Record
 from jaxbuf._ring import Geometry, Rows
 from jaxbuf._spec import Leaves, Spec
 
 _SMALL_LEAF_BYTES = 256
-_READERS = 2
 
 Columns = tuple[Array, ...]
 
@@ -39,12 +36,13 @@ class Table:
         self.records = [record for record in records if record.nbytes]
         self._words = [spec.leaves[record.leaves[0]].word for record in self.records]
 
-    def _shapes(self) -> list[tuple[tuple[int, int], np.dtype]]:
+    def shapes(self) -> list[tuple[tuple[int, int], np.dtype]]:
+        """Each column's shape and dtype."""
         pairs = zip(self.records, self._words, strict=True)
         return [((self._rows, record.nbytes // word.itemsize), word) for record, word in pairs]
 
     def empty(self) -> Columns:
-        return tuple(jnp.zeros(*shape) for shape in self._shapes())
+        return tuple(jnp.zeros(*shape) for shape in self.shapes())
 
     def holding(self, leaves: Iterable[int]) -> list[int]:
         """The columns with any of these leaves."""
@@ -88,67 +86,3 @@ class Table:
 
     def _at(self, column: int, leaf: int) -> int:
         return self.records[column].offset(leaf) // self._words[column].itemsize
-
-    def export(self, columns: Sequence[np.ndarray], span: "Span") -> list[Piece]:
-        """On the host: the rows of `span`, one column and one stretch of time per piece."""
-
-        def rows(column: np.ndarray, first: np.ndarray, count: np.ndarray) -> np.ndarray:
-            address = self._addresses(span, *expand(first, count))
-            return np.take(column, address, axis=0, mode="clip").view(np.uint8)
-
-        return [
-            Piece(
-                record,
-                _records.segments(
-                    stream=np.arange(len(count)),
-                    first=first,
-                    count=count,
-                    row=count.cumsum() - count,
-                ),
-                functools.partial(rows, column, first, count),
-            )
-            for column, record in zip(columns, self.records, strict=True)
-            for first, count in span.stretches(record.nbytes)
-        ]
-
-    def load(self, source: Source, span: "Span") -> tuple[np.ndarray, ...]:
-        """On the host: columns that hold the rows of `span`."""
-        columns = tuple(np.zeros(*shape) for shape in self._shapes())
-
-        def fill(column: np.ndarray, record: Record, stretch: tuple[np.ndarray, ...]) -> None:
-            stream, row = expand(*stretch)
-            parts = source.read(record.leaves, stream, row)
-            joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-            column.view(np.uint8)[self._addresses(span, stream, row)] = joined
-
-        with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
-            for column, record in zip(columns, self.records, strict=True):
-                fill_column = functools.partial(fill, column, record)
-                list(pool.map(fill_column, span.stretches(record.nbytes)))
-        return columns
-
-    def _addresses(self, span: "Span", stream: np.ndarray, row: np.ndarray) -> np.ndarray:
-        slot = (span.cursor[stream] - (span.size[stream] - row)) % self.geometry.rows
-        return self.geometry.address(stream, slot)  # type: ignore[arg-type, return-value]
-
-
-class Span:
-    """On the host: the newest `count` of each stream's `size` rows, which end at `cursor`."""
-
-    def __init__(self, cursor: Array, size: Array, count: Array | np.ndarray) -> None:
-        self.cursor, self.size, self.count = (
-            np.asarray(x, np.int64) for x in (cursor, size, count)
-        )
-
-    def stretches(self, row_bytes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each stream's first row and row count, for about one file's worth at a time."""
-        # Addresses take 8 bytes a row, several times over, and are to stay small too.
-        step = max(1, _records.FILE_BYTES // (max(row_bytes, 64) * len(self.size)))
-        for begin in range(0, int(self.count.max()), step):
-            yield self.size - self.count + begin, np.clip(self.count - begin, 0, step)
-
-
-def expand(first: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The stream and number of each of `count[stream]` rows from `first[stream]` on."""
-    stream = np.repeat(np.arange(len(count)), count)
-    return stream, np.arange(len(stream)) + (first - (count.cumsum() - count))[stream]

@@ -3,7 +3,7 @@
 import functools
 import math
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +16,21 @@ from jaxbuf._records import Piece, Source
 from jaxbuf._ring import Geometry, Ring, Rows
 from jaxbuf._spec import Leaves
 from jaxbuf._storage import callback
-from jaxbuf._storage.base import HANDLE, Arrays, Memory
+from jaxbuf._storage.base import HANDLE, Arrays
+from jaxbuf._storage.columns import Span, export_rows, load_rows
 from jaxbuf._storage.device import Resident
 from jaxbuf._storage.host import refill, registry
 from jaxbuf._storage.host.plan import Plan
 from jaxbuf._storage.host.reading import Read
-from jaxbuf._storage.table import Span, Table
+from jaxbuf._storage.table import Table
 
 
 class Tiered(Resident):
     """Each stream has a short ring on the device, made of blocks.
 
     Before a write would overrun rows that the host has not got, every stream hands over its oldest
-    such blocks: as many as the fullest stream must, if it has them. The state's entries,
-    beside the resident columns:
+    such blocks: as many as the fullest stream must, if it has them. The state's entries, beside the
+    resident columns:
 
     - `recent`, `head`: the short ring's columns and cursors. Masked rows read its blank last row.
     - `fresh`: how many of its rows the host has not got.
@@ -61,8 +62,9 @@ class Tiered(Resident):
         due = _xla.quotient(jnp.maximum(excess + block - 1, 0), block)
         gives = jnp.minimum(_xla.quotient(state["fresh"], block), due)
         most = -(-sum(len(rows.slot) for rows, _ in writes) // block)
+        staying = jnp.minimum(ring.size, self.geometry.rows - count)
         handle = lax.cond(
-            due > 0, lambda: self._hand_over(state, ring, gives, most), lambda: state[HANDLE]
+            due > 0, lambda: self._hand_over(state, staying, gives, most), lambda: state[HANDLE]
         )
         _, done = _xla.fence(lambda: None, ring.cursor + (handle[0, 0] == 0).astype(np.int32))
 
@@ -78,8 +80,11 @@ class Tiered(Resident):
             HANDLE: handle,
         }, done
 
-    def _hand_over(self, state: Arrays, ring: Ring, gives: Array, most: int) -> Array:
-        """Gives the host `gives` blocks of each stream, never over `most`. Returns the handle."""
+    def _hand_over(self, state: Arrays, staying: Array, gives: Array, most: int) -> Array:
+        """Gives the host `gives` blocks of each stream, never over `most`. Returns the handle.
+
+        The host drops the blocks that hold none of the newest `staying` rows.
+        """
         short, block = self.recent.geometry, self.plan.block_rows
         begins, columns = short.back(state["head"], state["fresh"]), state["recent"]
         if not callback.shares_memory():  # Then send the host these blocks, not the whole ring.
@@ -88,7 +93,7 @@ class Tiered(Resident):
             columns = self.recent.gather(columns, rows, self.plan.record.leaves).values()
             columns = [x.reshape(slot.size, -1) for x in columns]
             begins = jnp.zeros_like(begins)
-        on_host = ring.size - (state["fresh"] - gives * block)
+        on_host = staying - (state["fresh"] - gives * block)
         keeps = jnp.where(on_host > 0, _xla.quotient(on_host - 1, block) + 1, 0)
         operands = (state[HANDLE], jnp.stack([gives, keeps, begins]), *columns)
         return callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)[0]
@@ -160,20 +165,21 @@ class Tiered(Resident):
         far = "host_rows" if self.directory is None else "disk_rows"
         return super().tiers(state, ring) | {"device_rows": near, far: ring.size - near}
 
-    def memory(self) -> Memory:
+    def memory(self) -> tuple[int, int]:
         plan = self.plan
         if self.directory is None:
-            return Memory(0, plan.stored_bytes + plan.index_bytes + plan.chunk_bytes, 0)
-        return Memory(0, plan.index_bytes + plan.pending_bytes, plan.stored_bytes)
+            return plan.stored_bytes + plan.index_bytes + plan.chunk_bytes, 0
+        return plan.index_bytes + plan.pending_bytes, plan.stored_bytes
 
-    def close(self, state: Arrays) -> None:
-        registry.close(state[HANDLE])
+    def closer(self, state: Arrays) -> Callable[[], None]:
+        shards = jnp.asarray(state[HANDLE]).addressable_shards
+        return functools.partial(registry.close, np.stack([np.asarray(x.data) for x in shards]))
 
     def export(self, state: Arrays, ring: Ring) -> list[Piece]:
         size = np.asarray(ring.size)
         fresh = np.minimum(state["fresh"], size)
         chunks = registry.find(state[HANDLE]).export(state["handed"], size - fresh)
-        recent = self.recent.export(state["recent"], Span(state["head"], ring.size, fresh))
+        recent = export_rows(self.recent, state["recent"], Span(state["head"], ring.size, fresh))
         return chunks + recent + super().export(state, ring)
 
     def load(self, source: Source, ring: Ring) -> Arrays:
@@ -183,7 +189,7 @@ class Tiered(Resident):
             head = fresh % self.plan.device_rows
             span = Span(head, ring.size, np.minimum(size, self.plan.device_rows))
             counts = {"head": head, "fresh": fresh, "handed": np.zeros_like(fresh)}
-            recent = self.recent.load(source, span)
+            recent = load_rows(self.recent, source, span)
             return super().load(source, ring) | counts | {"recent": recent, HANDLE: handle}
         except BaseException:
             registry.close(handle)

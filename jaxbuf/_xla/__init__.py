@@ -1,4 +1,4 @@
-"""Array primitives, and every workaround for the compiler, each with its reason."""
+"""Array primitives, and the workarounds for the compiler that they hold, each with its reason."""
 
 from jaxbuf._xla.arithmetic import iota, quotient, reduce_together, sum_before, total, where_rows
 from jaxbuf._xla.order import everywhere, fence, manual_axes, tracing, vary

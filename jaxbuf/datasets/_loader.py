@@ -87,7 +87,7 @@ class Loader:
         except BaseException as error:
             if self._given is None and self._state is not None:
                 self._buffer.close(self._state)
-            elif self._state is not self._given:
+            elif self._state is not self._given and self._buffer.donate:
                 error.add_note("Loading had begun, so the state that was passed in is consumed.")
             raise
         if self._state is None:

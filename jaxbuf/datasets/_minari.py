@@ -90,7 +90,7 @@ def _episode(name: str, data: Any) -> Episode:
     def read(begin: int, end: int) -> Any:
         def rows(leaf: np.ndarray) -> np.ndarray:
             if end <= len(leaf):
-                return leaf[begin:end]
+                return leaf[begin:end].copy()  # A transform may work in place.
             return np.concatenate([leaf[begin:], np.zeros_like(leaf[:1])])
 
         names = {"obs": "observations", "action": "actions", "reward": "rewards"}

@@ -51,14 +51,15 @@ def load_vault(
         path: The folder with `metadata.json`, which is `rel_dir/vault_name/vault_uid`.
         state: The state to add to, or None to make one from the data.
         terminated: A key, a tuple of keys, or a function of steps `[T, ...]` before `transform`.
+            False says that no step terminates.
         truncated: Likewise.
         arrival_reward: The reward's key, if rows hold the reward and flags that arrived with their
             observation, as a dm_env `TimeStep` does. They are then converted as in `load_dreamer`.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     vault = _Vault(pathlib.Path(path).expanduser().absolute(), loader.streams)
-    needs_ends = buffer.view._episodic or buffer.view._stacks or buffer.sampler._by_episode
-    if terminated is None and truncated is None and (needs_ends or arrival_reward is not None):
+    needs_ends = buffer._needs_flags or arrival_reward is not None
+    if terminated is None and truncated is None and needs_ends:
         raise ValueError(
             "This needs to know where episodes end: name the flags with terminated= and "
             f"truncated=. The Vault's leaves are: {', '.join(map(show, vault.leaves))}."
@@ -131,7 +132,7 @@ class _Vault:
     def flag(self, argument: str, flag: Flag | None, row: int, block: int) -> np.ndarray:
         """`[T, agents]`."""
         steps = self.bounds[block + 1] - self.bounds[block]
-        if flag is None:
+        if flag is None or flag is False:
             return np.zeros((steps, 1), bool)
         if callable(flag):
             values = [np.asarray(flag(self.read(self.stores, row, block)))]

@@ -64,9 +64,11 @@ def read(
     reading.fill(find(handle), place, near, reads, results)
 
 
-def close(handle: np.ndarray) -> None:
-    if (store := _stores.pop(_name(handle), None)) is not None:
-        store.close()
+def close(handles: np.ndarray) -> None:
+    """Takes one handle, or an array of them."""
+    for handle in handles.reshape(-1, *HANDLE_SHAPE[0]):
+        if (store := _stores.pop(_name(handle), None)) is not None:
+            store.close()
 
 
 @atexit.register

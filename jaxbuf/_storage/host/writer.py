@@ -57,7 +57,11 @@ class Writer:
         tried = self._attempts
         self._lock.notify_all()
         # An attempt may be under way that began before room came back, so wait for the next too.
-        self._lock.wait_for(lambda: len(self._waiting) < plan.BACKLOG or self._attempts > tried + 1)
+        self._lock.wait_for(
+            lambda: (
+                len(self._waiting) < plan.BACKLOG or (self._failure and self._attempts > tried + 1)
+            )
+        )
         if len(self._waiting) >= plan.BACKLOG:
             raise OSError(
                 f"{self._failure}, and the backlog of {plan.BACKLOG} chunks in memory is full. "

@@ -1,0 +1,81 @@
+"""Moves a table's rows into and out of a checkpoint, on the host."""
+
+import concurrent.futures
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jax import Array
+
+from jaxbuf import _records
+from jaxbuf._records import Piece, Record, Source
+from jaxbuf._storage.table import Table
+
+_READERS = 2
+
+
+class Span:
+    """The newest `count` of each stream's `size` rows, which end at `cursor`."""
+
+    def __init__(self, cursor: Array, size: Array, count: Array | np.ndarray) -> None:
+        self.cursor, self.size, self.count = (
+            np.asarray(x, np.int64) for x in (cursor, size, count)
+        )
+
+    def stretches(self, row_bytes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each stream's first row and row count, for about one file's worth at a time."""
+        # Addresses take 8 bytes a row, several times over, and are to stay small too.
+        step = max(1, _records.FILE_BYTES // (max(row_bytes, 64) * len(self.size)))
+        for begin in range(0, int(self.count.max()), step):
+            yield self.size - self.count + begin, np.clip(self.count - begin, 0, step)
+
+
+def export_rows(table: Table, columns: Sequence[np.ndarray], span: Span) -> list[Piece]:
+    """The rows of `span`, one column and one stretch of time per piece."""
+
+    def rows(column: np.ndarray, first: np.ndarray, count: np.ndarray) -> np.ndarray:
+        address = _addresses(table, span, *_expand(first, count))
+        return np.take(column, address, axis=0, mode="clip").view(np.uint8)
+
+    return [
+        Piece(
+            record,
+            _records.segments(
+                stream=np.arange(len(count)),
+                first=first,
+                count=count,
+                row=count.cumsum() - count,
+            ),
+            functools.partial(rows, column, first, count),
+        )
+        for column, record in zip(columns, table.records, strict=True)
+        for first, count in span.stretches(record.nbytes)
+    ]
+
+
+def load_rows(table: Table, source: Source, span: Span) -> tuple[np.ndarray, ...]:
+    """Columns that hold the rows of `span`."""
+    columns = tuple(np.zeros(*shape) for shape in table.shapes())
+
+    def fill(column: np.ndarray, record: Record, stretch: tuple[np.ndarray, ...]) -> None:
+        stream, row = _expand(*stretch)
+        parts = source.read(record.leaves, stream, row)
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        column.view(np.uint8)[_addresses(table, span, stream, row)] = joined
+
+    with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
+        for column, record in zip(columns, table.records, strict=True):
+            fill_column = functools.partial(fill, column, record)
+            list(pool.map(fill_column, span.stretches(record.nbytes)))
+    return columns
+
+
+def _addresses(table: Table, span: Span, stream: np.ndarray, row: np.ndarray) -> np.ndarray:
+    slot = (span.cursor[stream] - (span.size[stream] - row)) % table.geometry.rows
+    return table.geometry.address(stream, slot)  # type: ignore[arg-type, return-value]
+
+
+def _expand(first: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stream and number of each of `count[stream]` rows from `first[stream]` on."""
+    stream = np.repeat(np.arange(len(count)), count)
+    return stream, np.arange(len(stream)) + (first - (count.cumsum() - count))[stream]
