@@ -140,11 +140,9 @@ class Engine:
             request = Request(_seed(parts, key), (math.prod(shape[:-1]), shape[-1]), online)
             items = self.starts.items(parts.starts, parts.ring)
             changed, drawn = self.sampler._draw(self.context, parts.sampler, items, request)
-            stream, slot, valid, probability, epoch_end = (x.reshape(-1) for x in drawn)
-            stream, slot, probability = (
-                _xla.where_rows(valid, x) for x in (stream, slot, probability)
-            )
-            return changed, Draw(stream, slot, valid, probability, epoch_end)
+            drawn = Draw(*(x.reshape(-1) for x in drawn))
+            probability = _xla.where_rows(drawn.valid, drawn.probability)
+            return changed, drawn._replace(probability=probability)
 
         (changed, drawn), done = _xla.fence(draw, parts.ring.cursor)
         reader = self._reader(parts, Rows(drawn.stream, drawn.slot, drawn.valid))
@@ -197,10 +195,9 @@ class Engine:
         stream -= self._first_stream(parts)
         own = (stream >= 0) & (stream < self.geometry.streams)
         own &= (slot >= 0) & (slot < self.geometry.rows)
-        stream, slot = _xla.where_rows(own, stream), _xla.where_rows(own, slot)
-        stored = self.geometry.age(_xla.take(ring.cursor, stream), slot) <= _xla.take(
-            ring.size, stream
-        )
+        slot = _xla.where_rows(own, slot)  # Samplers give it to fences, which take no negatives.
+        age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
+        stored = age <= _xla.take(ring.size, stream)
         return Rows(stream, slot, own & stored & (ring.lap_of(stream, slot) == lap))
 
     def update_priorities(self, parts: Parts, index: Index, priorities: Array) -> Parts:

@@ -135,3 +135,13 @@ def test_the_draws_from_a_sparse_deep_tree_all_have_mass():
     leaf, mass, _ = jax.jit(tree.descend)(levels, strata, jnp.full(4096, 4096.0), seed)
     assert len(levels) == 3 and (mass > 0).all()
     assert np.bincount(leaf)[[15, 4095, 70_000]].tolist() == [1536, 512, 2048]
+
+
+def test_an_index_that_names_nothing_leaves_the_other_updates_alone():
+    buffer = jaxbuf.Buffer(8, sampler=jaxbuf.Prioritized(1.0, eps=0.0))
+    state, key = buffer.extend(buffer.init(0), np.arange(2)), jax.random.key(0)
+    state, batch = buffer.sample(state, key, 2)  # One from each stratum: 0, then 1.
+    index = jax.tree.map(lambda x: x.at[0].set(np.array(-7).astype(x.dtype)), batch.index)
+    state = buffer.update_priorities(state, index, np.array([9.0, 3.0]))
+    _, batch = buffer.sample(buffer.add(state, 2), key, 7)
+    assert batch.data.tolist() == [0, 1, 1, 1, 2, 2, 2]

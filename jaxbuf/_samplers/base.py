@@ -131,26 +131,36 @@ class Sampler(abc.ABC):
         """The type and the arguments, as JSON values."""
 
 
-def locate(count: Array, position: Array, often_level: bool = False) -> tuple[Array, Array]:
-    """The stream and the rank at each `position` in the concatenation of `count` ranks each."""
-    if len(count) == 1:
-        return jnp.zeros_like(position), position
+class Lineup:
+    """The streams' `count` ranks each, one stream after the other: `total` positions."""
 
-    def level() -> tuple[Array, Array]:
-        stream = _xla.quotient(position, jnp.maximum(count[0], 1))
-        return stream, position - stream * count[0]
+    def __init__(self, count: Array, often_level: bool = False) -> None:
+        self._count, self._often_level = count, often_level
+        self.total, self._uneven = _xla.reduce_together(
+            (lax.add, count), (lax.bitwise_or, count ^ count[0])
+        )
 
-    def search() -> tuple[Array, Array]:
-        begins = _xla.sum_before(count)
-        stream = _last_at_most(begins, position.reshape(-1)).reshape(position.shape)
-        return stream, position - _xla.take(begins, stream)
+    def locate(self, position: Array) -> tuple[Array, Array]:
+        """The stream and the rank at each position."""
+        count = self._count
+        if len(count) == 1:
+            return jnp.zeros_like(position), position
 
-    if not often_level:
-        return search()
-    return lax.platform_dependent(
-        cpu=lambda: lax.cond(_xla.everywhere(jnp.all(count == count[0])), level, search),
-        default=search,
-    )
+        def level() -> tuple[Array, Array]:
+            stream = _xla.quotient(position, jnp.maximum(count[0], 1))
+            return stream, position - stream * count[0]
+
+        def search() -> tuple[Array, Array]:
+            begins = _xla.sum_before(count)
+            stream = _last_at_most(begins, position.reshape(-1)).reshape(position.shape)
+            return stream, position - _xla.take(begins, stream)
+
+        if not self._often_level:
+            return search()
+        return lax.platform_dependent(
+            cpu=lambda: lax.cond(_xla.everywhere(self._uneven == 0), level, search),
+            default=search,
+        )
 
 
 def _last_at_most(ascending: Array, values: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from jaxbuf import _arguments, _xla
 from jaxbuf._fifo import Fifo
 from jaxbuf._items import Change, Items
-from jaxbuf._samplers.base import Arrays, Context, Draw, Request, Sampler, Saved, locate, one_in
+from jaxbuf._samplers.base import Arrays, Context, Draw, Lineup, Request, Sampler, Saved, one_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +65,9 @@ class Uniform(Sampler):
         if self._by_episode:
             stream, rank, choices, probability = self._episode_first(context, state, items, request)
         else:
-            choices = _xla.total(items.count)
-            position = request.seed.below(choices, request.shape)
-            stream, rank = locate(items.count, position, items.often_level)
+            lineup = Lineup(items.count, items.often_level)
+            choices = lineup.total
+            stream, rank = lineup.locate(request.seed.below(choices, request.shape))
             probability = jnp.full(request.shape, one_in(choices))
         valid, no = jnp.full(request.shape, choices > 0), jnp.zeros(request.shape, bool)
         return {}, Draw(
@@ -78,9 +78,9 @@ class Uniform(Sampler):
         self, context: Context, state: Arrays, items: Items, request: Request
     ) -> tuple[Array, Array, Array, Array]:
         cuts = state["cuts"]
-        episodes = cuts.count + (items.count > 0).astype(np.int32)
-        choices = _xla.total(episodes)
-        stream, episode = locate(episodes, request.seed.below(choices, request.shape))
+        episodes = Lineup(cuts.count + (items.count > 0).astype(np.int32))
+        choices = episodes.total
+        stream, episode = episodes.locate(request.seed.below(choices, request.shape))
 
         def cut(number: Array) -> Array:
             return cuts.at(context.geometry, stream, number) - _xla.take(state["origin"], stream)

@@ -14,11 +14,11 @@ from jaxbuf._samplers.base import (
     Arrays,
     Context,
     Draw,
+    Lineup,
     Request,
     Sampler,
     Saved,
     in_turn,
-    locate,
     one_in,
 )
 
@@ -63,14 +63,15 @@ class WithoutReplacement(Sampler):
             lost = jnp.where(position == 0, 0, state["lost"])
             order = jnp.where(position == 0, jnp.stack(seed)[None], state["order"])
             # All shards begin and end an epoch together; the fullest one decides when.
-            mine, row = _xla.total(members), _xla.iota(size)
+            lineup = Lineup(members, items.often_level)
+            mine, row = lineup.total, _xla.iota(size)
             totals = peers.each(mine)
             left = totals.max() - position
             last = peers.count - 1 - lax.argmax(totals[::-1], 0, np.int32) == peers.index()
 
             inside = row < mine - position
             place = _shuffle(jnp.where(inside, position + row, 0), mine, Seed(*order[0]))
-            stream, rank = locate(members, place, items.often_level)
+            stream, rank = lineup.locate(place)
             rank -= _xla.take(lost, stream)
             valid = inside & (rank >= 0)
             drawn = Draw(

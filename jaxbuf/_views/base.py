@@ -94,11 +94,9 @@ class View(abc.ABC):
     def _read(self, reader: Reader, gamma: Array | None) -> Read:
         """The items at the reader's starts."""
         mask = self._covered(reader)
+        (data,) = reader.steps(Window(0, mask if self._length else mask[:, 0]), marks=mask.shape[1])
         marks = _xla.where_rows(mask, reader.marks(mask.shape[1]))
-        if self._length is None:
-            mask, marks = mask[:, 0], marks[:, 0]
-        (data,) = reader.steps(Window(0, mask))
-        return Read(data, mask, marks)
+        return Read(data, mask, marks) if self._length else Read(data, mask[:, 0], marks[:, 0])
 
     def _check(self, spec: Spec) -> None:
         """Refuses an example that the view's arguments do not fit."""

@@ -63,15 +63,22 @@ class Reader:
             slot = geometry.forward(slot, _xla.iota(before + length)[None])
         return Rows(jnp.broadcast_to(self._starts.stream[:, None], slot.shape), slot, None)
 
-    def steps(self, *windows: Window) -> list[Any]:
-        """Each window's rows in the example's structure, from one request to the storage."""
+    def steps(self, *windows: Window, marks: int = 0) -> list[Any]:
+        """Each window's rows in the example's structure, from one request to the storage.
+
+        The same fence reads ahead for a later call of `self.marks(marks)`.
+        """
         plans = [self._plan(window) for window in windows]
         requests = [request for plan in plans for request, _ in plan]
+        ahead = {marks: self.rows(0, marks)} if marks and marks not in self._marks else {}
 
-        def read() -> list[Leaves]:
-            return [{i: self._early(i, x) for i, x in y.items()} for y in self._gather(requests)]
+        def read() -> tuple[Sequence[Leaves], dict[int, Array]]:
+            found = [{i: self._early(i, x) for i, x in y.items()} for y in self._gather(requests)]
+            return found, {length: self._marks_at(rows) for length, rows in ahead.items()}
 
-        gathered, steps = iter(self.fence(read)), []
+        found, more_marks = self.fence(read)
+        self._marks |= more_marks
+        gathered, steps = iter(found), []
         for window, plan in zip(windows, plans, strict=True):
             mask = _with_time_axis(window.mask)
             values = {
@@ -95,9 +102,9 @@ class Reader:
         On the CPU, a reshape to more axes would make the gather three times slower, and a time
         axis of 1 would cost a copy.
         """
-        return (
-            self.spec.leaves[i].decode(words) if self._is_vector(i) else lax.collapse(words, 0, 2)
-        )
+        if self._is_vector(i):
+            return self.spec.leaves[i].decode(words)
+        return lax.collapse(words, 0, 2)
 
     def _late(self, i: int, early: Array, floor: Array | None, mask: Array) -> Array:
         if self._is_vector(i):
@@ -114,9 +121,11 @@ class Reader:
         self.done += done
         return result
 
+    def _marks_at(self, rows: Rows) -> Array:
+        return _ring.read_marks(self._geometry, self._ring, rows.stream, rows.slot)
+
     def _read_marks(self, rows: Rows) -> Array:
-        geometry, ring = self._geometry, self._ring
-        return self.fence(lambda: _ring.read_marks(geometry, ring, rows.stream, rows.slot))
+        return self.fence(lambda: self._marks_at(rows))
 
     def _plan(self, window: Window) -> list[tuple[Request, Array | None]]:
         """One request per depth of stack, with the floors that its stacks are built from."""

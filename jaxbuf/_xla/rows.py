@@ -50,7 +50,7 @@ def prefetch(array: Array, index: Array) -> Array:
 
     def touched() -> Array:
         words, done = fence(touch, index)
-        # Always 0, but the compiler cannot know, and so cannot drop the pass.
+        # One factor is always 0, but the compiler cannot know, and so cannot drop the pass.
         return index + done * words.reshape(-1)[0].astype(np.int32)
 
     return lax.platform_dependent(cpu=touched, default=lambda: index)
