@@ -102,6 +102,25 @@ def test_disk_use_is_bounded(rates, bound):
     run.check().close()
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["portable", "shared_memory"])
+def test_a_write_drops_no_block_that_the_sample_before_it_needs(shared, monkeypatch):
+    monkeypatch.setattr("jaxbuf._storage.callback.shares_memory", lambda: shared)
+    steps = steps_named(np.arange(1, 28 * STREAMS + 1, dtype=np.int32).reshape(28, STREAMS))
+
+    def batches(buffer):
+        def body(state, key):
+            state, batch = buffer.sample(state, key, 512)
+            return buffer.extend(state, steps), batch.data["name"]
+
+        keys = jax.random.split(jax.random.key(0), 40)
+        state, names = jax.jit(lambda x: jax.lax.scan(body, x, keys))(buffer.init(EXAMPLE))
+        buffer.close(state)
+        return names
+
+    ours = batches(make(jaxbuf.Disk(WORK / f"shared-{shared}", device_steps=SHARE)))
+    assert_same(ours, batches(DEVICE))
+
+
 def test_long_extends_stay_within_the_planned_disk_use():
     buffer = make(jaxbuf.Disk(WORK, device_steps=CAPACITY * 3 // 4))
     run = Run(buffer)

@@ -62,7 +62,7 @@ class Tiered(Resident):
         due = _xla.quotient(jnp.maximum(excess + block - 1, 0), block)
         gives = jnp.minimum(_xla.quotient(state["fresh"], block), due)
         most = -(-sum(len(rows.slot) for rows, _ in writes) // block)
-        staying = jnp.minimum(ring.size, self.geometry.rows - count)
+        staying = jnp.minimum(ring.size, self.geometry.rows - count) + _after_reads(ring)
         handle = lax.cond(
             due > 0, lambda: self._hand_over(state, staying, gives, most), lambda: state[HANDLE]
         )
@@ -155,8 +155,7 @@ class Tiered(Resident):
         return jnp.where(far, stream, -1), number, row
 
     def cleared(self, state: Arrays, ring: Ring) -> Arrays:
-        none = jnp.minimum(ring.cursor, 0)  # Zeros, but only after every earlier read.
-        operands = (state[HANDLE], jnp.stack([none] * 3))
+        operands = (state[HANDLE], jnp.stack([_after_reads(ring)] * 3))
         (handle,) = callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)
         return state | {HANDLE: handle}
 
@@ -194,3 +193,8 @@ class Tiered(Resident):
         except BaseException:
             registry.close(handle)
             raise
+
+
+def _after_reads(ring: Ring) -> Array:
+    """`[streams]` zeros that wait for every earlier read, for a call that drops blocks."""
+    return jnp.minimum(ring.cursor, 0)
