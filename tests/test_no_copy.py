@@ -119,12 +119,14 @@ def test_no_order_copies(order, view, sampler):
 
 
 def test_the_measure_sees_a_copy():
-    # Dropping the state that `sample` returns loses the order of read and write.
-    class Careless(jaxbuf.Buffer):
+    # A read of the old rows that has to wait for the new ones cannot do without a copy.
+    class Late(jaxbuf.Buffer):
         def sample(self, state, key, batch_size):
-            return state, super().sample(state, key, batch_size)[1]
+            later, batch = super().sample(self.add(state, steps(key)[0]), key, batch_size)
+            key = jax.random.fold_in(key, batch.data["reward"].argmax())
+            return later, super().sample(state, key, batch_size)[1]
 
-    assert temporary_bytes(Careless(CAPACITY, streams=STREAMS), "sample", "add") > CAPACITY
+    assert temporary_bytes(Late(CAPACITY, streams=STREAMS), "sample") > CAPACITY
 
 
 @pytest.mark.parametrize("order", ["add sample", "sample add", "sample? extend?"])
