@@ -67,7 +67,8 @@ def gather(title: str, work: Work) -> list[Row]:
     return [Row(title, times["ours"], "`numpy.take`", times["limit"], 1 / 1.3, times["limit"])]
 
 
-def offloaded(work: Work, target: float | None) -> list[Row]:
+def offloaded(title: str, work: Work, **targets: float) -> list[Row]:
+    """`targets` are the most times as long as `Device` that a storage may take."""
     share = work.load.capacity // 20
     with tempfile.TemporaryDirectory() as directory:
         storages = (
@@ -81,8 +82,8 @@ def offloaded(work: Work, target: float | None) -> list[Row]:
         times = race(runners | {"limit": limit(work)}, 7)
     device, least = times["Device"], times["limit"]
     return [
-        Row(f"{work.load.name}: `{name}`, warm", times[name], "`Device`", device, goal, least)
-        for name, goal in (("Disk", target), ("Host", None))
+        Row(f"{title}: `{name}`, warm", times[name], "`Device`", device, goal and 1 / goal, least)
+        for name, goal in ((x, targets.get(x)) for x in ("Disk", "Host"))
     ]
 
 
@@ -156,7 +157,15 @@ case(
     sized(SHORT_SLICES, 10**5),
     1 / 3,
 )
-case("loop/offloaded-pixel", offloaded, Work(PIXEL), 1 / 2.5)
-case("loop/offloaded-vector", offloaded, Work(VECTOR), None)
+case("loop/offloaded-vector", offloaded, "vector", Work(VECTOR), Disk=2.5)
+case(
+    "loop/offloaded-transitions",
+    offloaded,
+    "vector, 3-step transitions",
+    Work(VECTOR, "transitions", n=3),
+    Disk=2,
+)
+case("loop/offloaded-pixel", offloaded, "pixel", Work(PIXEL), Disk=3, Host=2)
+case("loop/offloaded-gather", offloaded, "pixel, no add", Work(PIXEL, steps=0), Disk=1.5, Host=1.5)
 for _name, _work in _KINDS.items():
     case(f"compile/{_name}", compile_time, _name, _work)

@@ -15,7 +15,8 @@ import jaxbuf
 from benchmarks import loops
 from benchmarks.harness import Row, Runner, case, race, repeated
 from benchmarks.workloads import ATARI, Workload
-from jaxbuf._storage.host import memory, registry
+from jaxbuf import _chunks
+from jaxbuf._chunks import mapping
 
 STREAMS, BATCH, PIECE = 16, 256, 4000
 
@@ -28,7 +29,7 @@ def disk_buffer(load: Workload, directory, share: int) -> jaxbuf.Buffer:
 
 def filled(buffer: jaxbuf.Buffer, load: Workload):
     state = jax.block_until_ready(loops.fill(buffer, load))
-    registry.drain()
+    _chunks.drain()
     return state
 
 
@@ -43,7 +44,7 @@ def evict(directory) -> None:
     for line in pathlib.Path("/proc/self/maps").read_text().splitlines():
         if str(directory) in line:
             begin, end = (int(x, 16) for x in line.split()[0].split("-"))
-            memory._libc().madvise(begin, end - begin, mmap.MADV_DONTNEED)
+            mapping._libc().madvise(begin, end - begin, mmap.MADV_DONTNEED)
     for path in pathlib.Path(directory).rglob("*.npy"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -83,7 +84,7 @@ def fill_rate() -> list[Row]:
             for _ in range(ATARI.capacity // PIECE):
                 state = buffer.extend(state, steps)
             states.append(jax.block_until_ready(state))
-            registry.drain()
+            _chunks.drain()
             os.sync()
 
         def plain() -> None:

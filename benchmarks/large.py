@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxbuf
 from benchmarks.disk import anonymous_megabytes
-from jaxbuf._storage.host import registry
+from jaxbuf import _chunks
 
 STREAMS, FRAME, BATCHES = 16, (84, 84), 200
 
@@ -48,7 +48,7 @@ def main() -> None:
             state
         )
         jax.block_until_ready(state)
-        registry.drain()
+        _chunks.drain()
         sizes = [x.stat().st_size for x in pathlib.Path(directory).rglob("*.npy")]
         seconds = time.perf_counter() - begin
         print(f"{sum(sizes) / 1e9:.1f} GB in {len(sizes)} files, in {seconds:.0f} s")

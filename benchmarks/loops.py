@@ -26,6 +26,7 @@ class Work:
     steps: int = 1
     items: int = 256
     length: int = 1
+    n: int = 1
     sample_first: bool = False
 
 
@@ -66,7 +67,7 @@ def buffer_for(work: Work, **more) -> jaxbuf.Buffer:
     parts = {
         "steps": {},
         "prioritized": {"sampler": jaxbuf.Prioritized(0.6)},
-        "transitions": {"view": jaxbuf.Transitions(gamma=0.99)},
+        "transitions": {"view": jaxbuf.Transitions(work.n, gamma=0.99)},
         "slices": {"view": jaxbuf.Slices(work.length)},
     }[work.kind]
     return jaxbuf.Buffer(work.load.capacity, streams=work.streams, **parts | more)

@@ -80,7 +80,7 @@ def demo() -> list[Row]:
         times = race(runners | {"Flashbax": training(theirs, remember)})
     return [
         Row(f"DQN, `{name}`", times[name], "Flashbax", times["Flashbax"], target, unit="steps/s")
-        for name, target in (("Device", 1), ("Disk", None))
+        for name, target in (("Device", 1), ("Disk", 0.9))
     ]
 
 

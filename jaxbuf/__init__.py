@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxbuf import datasets
-from jaxbuf._batch import Batch, Transition
+from jaxbuf._batch import Batch, Draw, Index, Transition
 from jaxbuf._buffer import Buffer
 from jaxbuf._mix import mix
 from jaxbuf._replay.replay_buffer import ReplayBuffer
@@ -13,6 +13,7 @@ from jaxbuf._samplers.prioritized import Prioritized
 from jaxbuf._samplers.uniform import Uniform
 from jaxbuf._samplers.without_replacement import WithoutReplacement
 from jaxbuf._state import State
+from jaxbuf._storage.base import Memory
 from jaxbuf._storage.device import Device
 from jaxbuf._storage.offload import Disk, Host
 from jaxbuf._views.episodes import Episodes
@@ -29,8 +30,11 @@ __all__ = [
     "Buffer",
     "Device",
     "Disk",
+    "Draw",
     "Episodes",
     "Host",
+    "Index",
+    "Memory",
     "Online",
     "Prioritized",
     "ReplayBuffer",

@@ -6,14 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jaxbuf import _display
+from jaxbuf import _chunks, _display
 from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint, checkpoints_in
 from jaxbuf._progress import Progress
 from jaxbuf._records import show_bytes
 from jaxbuf._spec import show
-from jaxbuf._storage.host import namespace
 
 _SUMMARY = "Inspects and verifies checkpoints, and cleans Disk directories."
 
@@ -82,11 +81,11 @@ def _clean(arguments: argparse.Namespace) -> int:
         raise FileNotFoundError(
             f"{directory} is no folder. Give the directory that Disk was given."
         )
-    found = namespace.leftovers(directory)
+    found = _chunks.leftovers(directory)
     dead = [run for run in found if run.certain or arguments.force]
     with Progress("Removing", len(dead), "runs") as progress:
         for run in dead:
-            namespace.remove(run.path)
+            _chunks.remove(run.path)
             progress.advance()
     nbytes = sum(run.nbytes for run in dead)
     print(f"Removed {show_bytes(nbytes)} that {len(dead)} dead run(s) left.")

@@ -1,4 +1,4 @@
-"""What `sample` returns."""
+"""What `sample`, `draw` and `read` return."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -14,12 +14,30 @@ from jaxbuf import _display
 
 @struct.dataclass
 class Index:
-    """Names sampled items. A pytree of `[B]` arrays; its fields are private."""
+    """Names sampled items: a pytree of `[B]` arrays, whose fields are private.
+
+    Slice or reshape it with `jax.tree.map`.
+    """
 
     _stream: Array
     """-1 where nothing was supplied."""
     _slot: Array
     _lap: Array
+
+
+@struct.dataclass
+class Draw:
+    """Items that `Buffer.draw` has picked, for `Buffer.read`. A pytree of `[B]` arrays.
+
+    Attributes:
+        index: As in `Batch`.
+        probability: As in `Batch`, at the time of the draw.
+        epoch_end: As in `Batch`.
+    """
+
+    index: Index
+    probability: Array
+    epoch_end: Array
 
 
 class Transition(NamedTuple):

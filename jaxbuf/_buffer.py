@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jaxbuf import _arguments, _inputs, _ring, _xla
-from jaxbuf._batch import Batch, Index
+from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._engine import Engine, Input
 from jaxbuf._mesh import Spread
 from jaxbuf._programs import Programs
@@ -170,19 +170,43 @@ class Buffer:
             online: For `Online`: False draws from the fallback alone, for evaluation.
         """
         programs, parts = self._open(state)
-        shape = _arguments.batch_shape("batch_size", batch_size)
-        self._check_divides(programs, shape, "batch_size")
-        if gamma is not None and not self.view._takes_gamma:
-            raise ValueError(f"gamma= is for view=Transitions(...), but the view is {self.view}.")
-        if not isinstance(online, bool | np.bool_):
-            raise TypeError(f"online must be True or False, known before tracing; got {online!r}.")
+        request = self._request(programs, batch_size, online)
         cursor, changed, batch = programs.sample(
-            parts, _inputs.key(key), _inputs.gamma(gamma), shape, bool(online)
+            parts, _inputs.key(key), self._gamma(gamma), *request
         )
-        parts = parts._replace(
-            ring=parts.ring.replace(cursor=cursor), sampler=parts.sampler | changed
-        )
-        return State._of(state._layout, parts), batch
+        return state._after_read(cursor, changed), batch
+
+    def draw(
+        self, state: State, key: Array, batch_size: int | tuple[int, ...], *, online: bool = True
+    ) -> tuple[State, Draw]:
+        """The first half of `sample`: picks items, and leaves reading them to `read`.
+
+        `Disk` starts to fetch their rows in the background, so draw the next batch before you train
+        on this one. A draw that is never read does no harm. The arguments are those of `sample`.
+        """
+        programs, parts = self._open(state)
+        request = self._request(programs, batch_size, online)
+        cursor, changed, drawn = programs.draw(parts, _inputs.key(key), *request)
+        return state._after_read(cursor, changed), drawn
+
+    def read(
+        self, state: State, items: Draw | Index, *, gamma: ArrayLike | None = None
+    ) -> tuple[State, Batch]:
+        """The second half of `sample`: some items, with their steps as they are now.
+
+        An item is masked, with probability 0, if a row that it needs has been overwritten, or if
+        its row starts no item. On a sharded buffer each shard serves its own part of `items`.
+
+        Args:
+            state: As for `sample`.
+            items: A `Draw`; or an `Index`, whose items get the probability `1 / num_items`.
+            gamma: As for `sample`.
+        """
+        programs, parts = self._open(state)
+        items = _inputs.items(items)
+        self._rows_index(programs, items.index if isinstance(items, Draw) else items)
+        cursor, batch = programs.read(parts, items, self._gamma(gamma))
+        return state._after_read(cursor), batch
 
     def sample_future(
         self, state: State, key: Array, index: Index, *, gamma: ArrayLike | None = None
@@ -202,8 +226,7 @@ class Buffer:
         programs, parts = self._open(state)
         index = self._rows_index(programs, index)
         cursor, batch = programs.sample_future(parts, _inputs.key(key), _inputs.gamma(gamma), index)
-        parts = parts._replace(ring=parts.ring.replace(cursor=cursor))
-        return State._of(state._layout, parts), batch
+        return state._after_read(cursor), batch
 
     def update_priorities(self, state: State, index: Index, priorities: ArrayLike) -> State:
         """Sets the priorities of sampled items. Without a prioritized sampler it does nothing.
@@ -387,6 +410,20 @@ class Buffer:
                 "This buffer needs to know where episodes end: pass terminated= and truncated= as "
                 "env.step returned them. For data without episodes, pass terminated=False."
             )
+
+    def _request(
+        self, programs: Programs, batch_size: Any, online: Any
+    ) -> tuple[tuple[int, ...], bool]:
+        shape = _arguments.batch_shape("batch_size", batch_size)
+        self._check_divides(programs, shape, "batch_size")
+        if not isinstance(online, bool | np.bool_):
+            raise TypeError(f"online must be True or False, known before tracing; got {online!r}.")
+        return shape, bool(online)
+
+    def _gamma(self, gamma: Any) -> Any:
+        if gamma is not None and not self.view._takes_gamma:
+            raise ValueError(f"gamma= is for view=Transitions(...), but the view is {self.view}.")
+        return _inputs.gamma(gamma)
 
     def _rows_index(self, programs: Programs, index: Index) -> Index:
         index = _inputs.index(index)

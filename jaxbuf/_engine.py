@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _ring, _xla
-from jaxbuf._batch import Batch, Index
+from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._peers import Peers
 from jaxbuf._random import Seed
 from jaxbuf._ring import Flags, Geometry, Placement, Ring, Rows
-from jaxbuf._samplers.base import Context, Draw, Request, Sampler
+from jaxbuf._samplers.base import Context, Picks, Request, Sampler, one_in
 from jaxbuf._spec import Leaves, Spec
 from jaxbuf._state import Parts
 from jaxbuf._storage.base import Storage
@@ -135,19 +135,53 @@ class Engine:
     ) -> tuple[Array, dict[str, Any], Batch]:
         """The new cursors, the sampler's entries that changed, and the batch."""
         parts = _xla.vary(parts, like=(parts, key))
+        changed, picks, done = self._pick(parts, key, shape, online)
+        reader = self._reader(parts, Rows(picks.stream, picks.slot, picks.valid))
+        batch = self._batch(parts, picks, self.view._read(reader, gamma), shape)
+        return parts.ring.cursor + (done + reader.done), changed, batch
 
-        def draw() -> tuple[dict[str, Any], Draw]:
+    def _pick(
+        self, parts: Parts, key: Array, shape: tuple[int, ...], online: bool
+    ) -> tuple[dict[str, Any], Picks, Array]:
+        def pick() -> tuple[dict[str, Any], Picks]:
             request = Request(_seed(parts, key), (math.prod(shape[:-1]), shape[-1]), online)
             items = self.starts.items(parts.starts, parts.ring)
-            changed, drawn = self.sampler._draw(self.context, parts.sampler, items, request)
-            drawn = Draw(*(x.reshape(-1) for x in drawn))
-            probability = _xla.where_rows(drawn.valid, drawn.probability)
-            return changed, drawn._replace(probability=probability)
+            changed, picks = self.sampler._draw(self.context, parts.sampler, items, request)
+            picks = Picks(*(x.reshape(-1) for x in picks))
+            probability = _xla.where_rows(picks.valid, picks.probability)
+            return changed, picks._replace(probability=probability)
 
-        (changed, drawn), done = _xla.fence(draw, parts.ring.cursor)
-        reader = self._reader(parts, Rows(drawn.stream, drawn.slot, drawn.valid))
-        batch = self._batch(parts, drawn, self.view._read(reader, gamma), shape)
-        return parts.ring.cursor + (done + reader.done), changed, batch
+        (changed, picks), done = _xla.fence(pick, parts.ring.cursor)
+        return changed, picks, done
+
+    def draw(
+        self, parts: Parts, key: Array, shape: tuple[int, ...], online: bool
+    ) -> tuple[Array, dict[str, Any], Draw]:
+        """The new cursors, the sampler's entries that changed, and the items."""
+        parts = _xla.vary(parts, like=(parts, key))
+        changed, picks, done = self._pick(parts, key, shape, online)
+        reader = self._reader(parts, Rows(picks.stream, picks.slot, picks.valid))
+        hinted = self.storage.prefetch(parts.storage, parts.ring, lambda: self.view._needs(reader))
+        if hinted is not None:  # The hint is kept if either the state or the items are.
+            done, picks = done + reader.done + hinted, picks._replace(slot=picks.slot + hinted)
+        drawn = Draw(self._index(parts, picks), picks.probability, picks.epoch_end)
+        return parts.ring.cursor + done, changed, jax.tree.map(lambda x: x.reshape(shape), drawn)
+
+    def read(self, parts: Parts, items: Draw | Index, gamma: Array | None) -> tuple[Array, Batch]:
+        """The new cursors and the batch."""
+        parts = _xla.vary(parts, like=(parts, items))
+        index = items.index if isinstance(items, Draw) else items
+        reader = self._reader(parts, at := self._rows_of(parts, index))
+        valid = reader.valid & self.view._is_start(reader) & reader.has_frames(self.view._lookback)
+        if isinstance(items, Draw):
+            probability, epoch_end = items.probability.reshape(-1), items.epoch_end.reshape(-1)
+        else:
+            probability = jnp.full(valid.shape, one_in(self.stats(parts)["num_items"]))
+            epoch_end = jnp.zeros_like(valid)
+        picks = Picks(at.stream, at.slot, valid, _xla.where_rows(valid, probability), epoch_end)
+        reader.valid = valid
+        batch = self._batch(parts, picks, self.view._read(reader, gamma), index._slot.shape)
+        return parts.ring.cursor + reader.done, batch
 
     def sample_future(
         self, parts: Parts, key: Array, gamma: Array | None, index: Index
@@ -161,7 +195,7 @@ class Engine:
         )
         assert rows.mask is not None
         reader = self._reader(parts, rows)
-        drawn = Draw(rows.stream, rows.slot, rows.mask, probability, jnp.zeros_like(rows.mask))
+        drawn = Picks(rows.stream, rows.slot, rows.mask, probability, jnp.zeros_like(rows.mask))
         batch = self._batch(parts, drawn, Steps()._read(reader, None), index._slot.shape)
         return parts.ring.cursor + (done + reader.done), batch
 
@@ -169,9 +203,12 @@ class Engine:
         gather = functools.partial(self.storage.gather, parts.storage, parts.ring)
         return Reader(self.geometry, parts.ring, self.spec, self.view._stacks, gather, starts)
 
-    def _batch(self, parts: Parts, drawn: Draw, read: Read, shape: tuple[int, ...]) -> Batch:
-        stream = jnp.where(drawn.valid, drawn.stream + self._first_stream(parts), -1)
-        lap = _xla.where_rows(drawn.valid, parts.ring.lap_of(drawn.stream, drawn.slot))
+    def _index(self, parts: Parts, picks: Picks) -> Index:
+        stream = jnp.where(picks.valid, picks.stream + self._first_stream(parts), -1)
+        lap = _xla.where_rows(picks.valid, parts.ring.lap_of(picks.stream, picks.slot))
+        return Index(stream, _xla.where_rows(picks.valid, picks.slot), lap)
+
+    def _batch(self, parts: Parts, drawn: Picks, read: Read, shape: tuple[int, ...]) -> Batch:
         batch = Batch(
             data=read.data,
             mask=read.mask,
@@ -179,7 +216,7 @@ class Engine:
             truncated=_ring.has(read.marks, _ring.TRUNCATED),
             first=_ring.has(read.marks, _ring.FIRST),
             final=_ring.is_closing(read.marks),
-            index=Index(stream, _xla.where_rows(drawn.valid, drawn.slot), lap),
+            index=self._index(parts, drawn),
             probability=drawn.probability,
             epoch_end=drawn.epoch_end,
         )
@@ -195,7 +232,8 @@ class Engine:
         stream -= self._first_stream(parts)
         own = (stream >= 0) & (stream < self.geometry.streams)
         own &= (slot >= 0) & (slot < self.geometry.rows)
-        slot = _xla.where_rows(own, slot)  # Samplers give it to fences, which take no negatives.
+        # Samplers give them to fences, which take no negatives.
+        stream, slot = _xla.where_rows(own, stream), _xla.where_rows(own, slot)
         age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
         stored = age <= _xla.take(ring.size, stream)
         return Rows(stream, slot, own & stored & (ring.lap_of(stream, slot) == lap))

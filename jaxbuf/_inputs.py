@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbuf._batch import Index
+from jaxbuf._batch import Draw, Index
 from jaxbuf._spec import Leaf, Spec, is_key, is_numeric, path_of, show
 
 Shape = tuple[int, ...]
@@ -182,6 +182,22 @@ def index(value: Any) -> Index:
     if not isinstance(value, Index):
         raise TypeError(
             f"`index` must be a batch's index, `batch.index`; got {type(value).__name__}. Slice it "
+            "with jax.tree.map."
+        )
+    return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), value)
+
+
+def items(value: Any) -> Draw | Index:
+    """What `draw` returned, or an index; perhaps sliced or reshaped."""
+    if not isinstance(value, Draw | Index):
+        fix = " draw returns (state, drawn): unpack it." if isinstance(value, tuple) else ""
+        raise TypeError(
+            "`items` must be a Draw, from draw, or an Index, such as `batch.index`; got "
+            f"{type(value).__name__}.{fix}"
+        )
+    if len(shapes := {np.shape(x) for x in jax.tree.leaves(value)}) > 1:
+        raise ValueError(
+            f"The arrays of `items` differ in shape: {sorted(shapes)}. Slice all of them alike, "
             "with jax.tree.map."
         )
     return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), value)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from jaxbuf._batch import Batch, Index
+from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._engine import Engine, Input
 from jaxbuf._mesh import Spread
 from jaxbuf._spec import Leaves
@@ -39,6 +39,8 @@ class Programs:
         self.update = writing(self._update)
         self.update_priorities = writing(self._update_priorities)
         self.sample = jax.jit(self._sample, static_argnums=(3, 4))
+        self.draw = jax.jit(self._draw, static_argnums=(2, 3))
+        self.read = jax.jit(self._read)
         self.sample_future = jax.jit(self._sample_future)
         self.stats = jax.jit(self._stats)
         self.stat = jax.jit(self._stat, static_argnums=1)
@@ -97,6 +99,25 @@ class Programs:
             functools.partial(self.engine.sample, shape=own, online=online),
             *((parts, spread.of_parts(parts)), (key, P()), (gamma, P())),
             out=(spread.split(), spread.split(), spread.split(len(shape) - 1)),
+        )
+
+    def _draw(
+        self, parts: Parts, key: Array, shape: tuple[int, ...], online: bool
+    ) -> tuple[Array, dict[str, Any], Draw]:
+        spread = self.spread
+        own = (*shape[:-1], shape[-1] // spread.peers.count)
+        return spread.run(
+            functools.partial(self.engine.draw, shape=own, online=online),
+            *((parts, spread.of_parts(parts)), (key, P())),
+            out=(spread.split(), spread.split(), spread.split(len(shape) - 1)),
+        )
+
+    def _read(self, parts: Parts, items: Draw | Index, gamma: Array | None) -> tuple[Array, Batch]:
+        spread, rows = self.spread, self.spread.split(jax.tree.leaves(items)[0].ndim - 1)
+        return spread.run(
+            self.engine.read,
+            *((parts, spread.of_parts(parts)), (items, rows), (gamma, P())),
+            out=(spread.split(), rows),
         )
 
     def _sample_future(

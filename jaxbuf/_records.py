@@ -1,6 +1,7 @@
 """Rows as bytes: the records in a chunk's `.npy` file, and the files of a checkpoint."""
 
 import dataclasses
+import functools
 import pathlib
 import zlib
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ class Record:
     spec: Spec
     leaves: tuple[int, ...]
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return sum(self.spec.leaves[i].nbytes for i in self.leaves)
 

@@ -220,3 +220,15 @@ def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placeme
 def read_marks(geometry: Geometry, ring: Ring, stream: Array, slot: Array) -> Array:
     """The marks at some slots. Call it inside a fence."""
     return _xla.take(ring.marks, geometry.address(stream, slot))
+
+
+def has_frames(geometry: Geometry, ring: Ring, stream: Array, slot: Array, lookback: int) -> Array:
+    """Whether the `lookback` rows before each of `[N]` are stored, as far as its episode has them.
+
+    Call it inside a fence.
+    """
+    back = _xla.iota(lookback + 1)[None]
+    marks = read_marks(geometry, ring, stream[:, None], geometry.back(slot[:, None], back))
+    needed = jnp.min(jnp.where(has(marks, FIRST), back, lookback), axis=1)
+    age = geometry.age(_xla.take(ring.cursor, stream), slot)
+    return age <= _xla.take(ring.size, stream) - needed

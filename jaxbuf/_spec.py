@@ -65,6 +65,11 @@ class Leaf:
         """The size in bytes. An element narrower than a byte takes a whole one."""
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def plain(self) -> bool:
+        """Whether each element is one word, bit for bit."""
+        return not is_key(self.dtype) and self.dtype.kind in "iuf" and self.dtype.itemsize <= 4
+
     def encode(self, value: Array) -> Array:
         """`[N, *shape]` as `[N, words]`."""
         if is_key(self.dtype):

@@ -68,6 +68,12 @@ class State:
     def _parts(self) -> Parts:
         return self._arrays[self._layout.name]
 
+    def _after_read(self, cursor: Array, changed: dict[str, Any] | None = None) -> "State":
+        """With the cursors that a read returned, and the sampler's entries that it changed."""
+        parts = self._parts
+        ring, sampler = parts.ring.replace(cursor=cursor), parts.sampler | (changed or {})
+        return State._of(self._layout, parts._replace(ring=ring, sampler=sampler))
+
     def _table(self) -> _display.Table:
         config = json.loads(self._layout.config)
         parts = (config[part]["type"] for part in ("view", "sampler", "storage"))

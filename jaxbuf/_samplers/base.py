@@ -40,7 +40,7 @@ class Request(NamedTuple):
     """`[shape[0], 1]`: how many rows at the front of each batch the caller will discard."""
 
 
-class Draw(NamedTuple):
+class Picks(NamedTuple):
     """Drawn starts, as arrays of the request's shape. Only `valid` ones need be meaningful."""
 
     stream: Array
@@ -95,7 +95,7 @@ class Sampler(abc.ABC):
     @abc.abstractmethod
     def _draw(
         self, context: Context, state: Arrays, items: Items, request: Request
-    ) -> tuple[Arrays, Draw]:
+    ) -> tuple[Arrays, Picks]:
         """The entries of the state that change, all of them small, and the starts.
 
         It is called inside a fence.

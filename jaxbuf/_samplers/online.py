@@ -12,7 +12,7 @@ from jaxbuf import _xla
 from jaxbuf._items import Change, Items
 from jaxbuf._random import Seed
 from jaxbuf._ring import Rows
-from jaxbuf._samplers.base import Arrays, Context, Draw, Request, Sampler, Saved, in_turn, one_in
+from jaxbuf._samplers.base import Arrays, Context, Picks, Request, Sampler, Saved, in_turn, one_in
 from jaxbuf._samplers.prioritized import Prioritized
 from jaxbuf._samplers.uniform import Uniform
 
@@ -79,7 +79,7 @@ class Online(Sampler):
 
     def _draw(
         self, context: Context, state: Arrays, items: Items, request: Request
-    ) -> tuple[Arrays, Draw]:
+    ) -> tuple[Arrays, Picks]:
         if not request.online:
             if self.fallback is None:
                 raise ValueError(
@@ -88,14 +88,14 @@ class Online(Sampler):
                 )
             return self.fallback._draw(context, state, items, request)
 
-        def batch(queue: Arrays, seed: Seed) -> tuple[Arrays, tuple[Draw, Array]]:
+        def batch(queue: Arrays, seed: Seed) -> tuple[Arrays, tuple[Picks, Array]]:
             front, size = queue["front"], request.shape[1]
             waiting = _queued_below(context, front, items.count)
             stream, place, served, taken, turn = _round_robin(waiting, queue["turn"][0], size)
             slot = items.slot(stream, _xla.take(front, stream) + place * context.spacing)
             choices = _xla.total(waiting if self.fallback is None else items.count)
             probability = jnp.full(size, one_in(context.peers.sum(choices)))
-            drawn = Draw(stream, slot, _xla.iota(size) < served, probability, jnp.zeros(size, bool))
+            drawn = Picks(stream, slot, _xla.iota(size) < served, probability, jnp.zeros(size, bool))
             queue = {"front": front + taken * context.spacing, "turn": turn[None]}
             return queue, (drawn, served[None])
 

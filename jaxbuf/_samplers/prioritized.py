@@ -11,7 +11,7 @@ from jaxbuf import _arguments, _xla
 from jaxbuf._items import Change, Items, Slots
 from jaxbuf._ring import Rows
 from jaxbuf._samplers import tree
-from jaxbuf._samplers.base import Arrays, Context, Draw, Request, Sampler, Saved
+from jaxbuf._samplers.base import Arrays, Context, Picks, Request, Sampler, Saved
 
 # A leaf is 0 exactly where no item starts, so an item's mass has a floor. Its ceiling keeps the
 # sum of 2^31 masses finite.
@@ -75,7 +75,7 @@ class Prioritized(Sampler):
 
     def _draw(
         self, context: Context, state: Arrays, items: Items, request: Request
-    ) -> tuple[Arrays, Draw]:
+    ) -> tuple[Arrays, Picks]:
         shape, streams = request.shape, context.geometry.streams
         skip = jnp.zeros((1, 1), np.int32) if request.skip is None else request.skip
         stratum = jnp.maximum(lax.broadcasted_iota(np.int32, shape, 1) - skip, 0)
@@ -85,7 +85,7 @@ class Prioritized(Sampler):
         leaf, mass = leaf.reshape(shape), mass.reshape(shape)
         slot = _xla.quotient(leaf, streams)
         probability = jnp.maximum(mass / total / context.peers.count, np.finfo(np.float32).tiny)
-        return {}, Draw(leaf - slot * streams, slot, mass > 0, probability, jnp.zeros(shape, bool))
+        return {}, Picks(leaf - slot * streams, slot, mass > 0, probability, jnp.zeros(shape, bool))
 
     def _prioritize(
         self, context: Context, state: Arrays, at: Rows, priorities: Array

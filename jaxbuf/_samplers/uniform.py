@@ -10,7 +10,7 @@ from jax import Array
 from jaxbuf import _arguments, _xla
 from jaxbuf._fifo import Fifo
 from jaxbuf._items import Change, Items
-from jaxbuf._samplers.base import Arrays, Context, Draw, Lineup, Request, Sampler, Saved, one_in
+from jaxbuf._samplers.base import Arrays, Context, Picks, Lineup, Request, Sampler, Saved, one_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Uniform(Sampler):
 
     def _draw(
         self, context: Context, state: Arrays, items: Items, request: Request
-    ) -> tuple[Arrays, Draw]:
+    ) -> tuple[Arrays, Picks]:
         if self._by_episode:
             stream, rank, choices, probability = self._episode_first(context, state, items, request)
         else:
@@ -70,7 +70,7 @@ class Uniform(Sampler):
             stream, rank = lineup.locate(request.seed.below(choices, request.shape))
             probability = jnp.full(request.shape, one_in(choices))
         valid, no = jnp.full(request.shape, choices > 0), jnp.zeros(request.shape, bool)
-        return {}, Draw(
+        return {}, Picks(
             stream, items.slot(stream, rank), valid, probability / context.peers.count, no
         )
 

@@ -13,7 +13,7 @@ from jaxbuf._random import Seed, mix
 from jaxbuf._samplers.base import (
     Arrays,
     Context,
-    Draw,
+    Picks,
     Lineup,
     Request,
     Sampler,
@@ -53,11 +53,11 @@ class WithoutReplacement(Sampler):
 
     def _draw(
         self, context: Context, state: Arrays, items: Items, request: Request
-    ) -> tuple[Arrays, Draw]:
+    ) -> tuple[Arrays, Picks]:
         peers, size = context.peers, request.shape[1]
         probability = jnp.full(size, one_in(peers.sum(_xla.total(items.count))))
 
-        def batch(state: Arrays, seed: Seed) -> tuple[Arrays, Draw]:
+        def batch(state: Arrays, seed: Seed) -> tuple[Arrays, Picks]:
             position = state["position"][0]
             members = jnp.where(position == 0, items.count, state["members"])
             lost = jnp.where(position == 0, 0, state["lost"])
@@ -74,7 +74,7 @@ class WithoutReplacement(Sampler):
             stream, rank = lineup.locate(place)
             rank -= _xla.take(lost, stream)
             valid = inside & (rank >= 0)
-            drawn = Draw(
+            drawn = Picks(
                 stream, items.slot(stream, rank), valid, probability, last & (row == left - 1)
             )
             position = jnp.where(left <= size, 0, position + size)[None]

@@ -17,7 +17,13 @@ HANDLE = "handle"
 
 
 class Memory(NamedTuple):
-    """The bytes that a full buffer takes, over all its devices and processes."""
+    """The bytes that a full buffer takes, over all its devices and processes.
+
+    Attributes:
+        device: The state's arrays.
+        host: The chunks of `Host`; the index of the chunks, and those on their way to the disk.
+        disk: The chunks of `Disk`.
+    """
 
     device: int
     host: int
@@ -67,6 +73,10 @@ class Bound(abc.ABC):
         self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
     ) -> list[Leaves]:
         """Some leaves at some rows, with zeros in masked rows. It is called inside a fence."""
+
+    def prefetch(self, state: Arrays, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
+        """Starts to fetch some rows, if that helps. Then it returns a zero that must be used."""
+        return None
 
     @abc.abstractmethod
     def overwrite(self, state: Arrays, rows: Rows, leaves: Leaves) -> Arrays:

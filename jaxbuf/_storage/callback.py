@@ -1,9 +1,14 @@
 """Calls from a compiled program to the host.
 
-They have no effects, since any effect slows every call of the program from Python and one failed
+There are two ways there. The *native* one is a handler in C that works on XLA's own buffers. It
+serves programs that are compiled for the CPU. The *portable* one is `jax.pure_callback`, which
+copies its operands. It serves all others, and all programs if the handler cannot be built.
+
+Neither has an effect, since any effect slows every call of the program from Python and one failed
 ordered callback breaks all later ones. Callers order them through their operands and results.
 """
 
+import functools
 import itertools
 import logging
 import math
@@ -11,45 +16,33 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.experimental.buffer_callback import buffer_callback
+from jax import Array, lax
+from jax.interpreters import mlir
 
 from jaxbuf import _xla
+from jaxbuf._chunks import native
+from jaxbuf._chunks.native import HostFunction, Shapes
 
-Shapes = Sequence[tuple[tuple[int, ...], Any]]
-HostFunction = Callable[[list[np.ndarray], list[np.ndarray]], None]
-"""Takes the operands and fills the results. Neither outlives the call."""
-
+TARGET = "jaxbuf_reader"
 # On the CPU, `pure_callback` of JAX 0.10.2 can deadlock on an operand above 100 KiB.
 _SAFE_OPERAND_BYTES = 96 << 10
 
+Route = Callable[..., Sequence[Array]]
 
-def shares_memory() -> bool:
-    """Whether the host can work on XLA's own buffers, which is several times faster.
 
-    That aborts the process in a program that XLA partitions over devices.
+def either(natively: Route, portably: Route, results: Shapes, *operands: Array) -> list[Array]:
+    """One of two equivalent functions of `operands`, chosen when the program is compiled.
+
+    Only then are its platform and its devices known.
     """
-    per_device = jax.sharding.get_abstract_mesh().are_all_axes_manual
-    return jax.default_backend() == "cpu" and (jax.device_count() == 1 or per_device)
-
-
-def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list[Array]:
-    """Runs `function` on the host, each time the program gets here."""
-    shapes = [jax.ShapeDtypeStruct(*result) for result in results]
-
-    def logged(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
-        try:
-            function(inputs, outputs)
-        except Exception as error:
-            # If another shard waits in a collective, the process aborts without this exception.
-            logging.getLogger("jaxbuf").error("%s", error)
-            raise
+    shapes = tuple(jax.core.ShapedArray(*result) for result in results)
 
     @jax.custom_batching.custom_vmap
     def call(*operands: Array) -> list[Array]:
-        return (_in_place if shares_memory() else _portable)(logged, shapes, operands)
+        return _either.bind(*operands, natively=natively, portably=portably, shapes=shapes)
 
     @call.def_vmap
     def refuse(*_: Any) -> Any:
@@ -62,30 +55,97 @@ def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list
     return _xla.vary(call(*operands), like=operands)
 
 
-def _in_place(function: HostFunction, shapes: list[Any], operands: Sequence[Array]) -> list[Array]:
-    def on_host(context: Any, outputs: list[Any], *inputs: Any) -> None:
-        function([x.__array__() for x in inputs], [x.__array__() for x in outputs])
+def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list[Array]:
+    """Runs a module's `function` on the host, each time the program gets here."""
+    return either(
+        functools.partial(call_natively, function, function.__name__, results),
+        functools.partial(call_portably, function, results),
+        results,
+        *operands,
+    )
 
-    return buffer_callback(on_host, shapes)(*operands)
+
+def call_natively(
+    function: HostFunction,
+    name: str,
+    results: Shapes,
+    *operands: Array,
+    kind: int = native.PYTHON,
+    **call: Any,
+) -> Sequence[Array]:
+    """Calls the handler, which calls `function` unless it can do this `kind` of work by itself."""
+    given = [(x.shape, x.dtype) for x in operands]
+    key = native.expose(_logged(function), name, given, results)
+    target = jax.ffi.ffi_call(TARGET, [jax.ShapeDtypeStruct(*result) for result in results])
+    return target(*operands, call=native.describe(key, kind, **call))
 
 
-def _portable(function: HostFunction, shapes: list[Any], operands: Sequence[Array]) -> list[Array]:
-    cut = jax.default_backend() == "cpu"
-    pieces = [_pieces(x) if cut else [x] for x in operands]
-    layout = [(len(parts), x.shape) for parts, x in zip(pieces, operands, strict=True)]
+def call_portably(function: HostFunction, results: Shapes, *operands: Array) -> Sequence[Array]:
+    shapes = [jax.ShapeDtypeStruct(*result) for result in results]
 
-    def on_host(*flat: Any) -> list[np.ndarray]:
-        arrays, inputs = map(np.asarray, flat), []
-        for count, shape in layout:
-            parts = list(itertools.islice(arrays, count))
-            inputs.append((parts[0] if count == 1 else np.concatenate(parts)).reshape(shape))
-        outputs = [np.empty(x.shape, x.dtype) for x in shapes]
-        function(inputs, outputs)
-        return outputs
+    def call(cut: bool) -> list[Array]:
+        pieces = [_pieces(x) if cut else [x] for x in operands]
+        layout = [(len(parts), x.shape) for parts, x in zip(pieces, operands, strict=True)]
 
-    return jax.pure_callback(on_host, shapes, *itertools.chain(*pieces))
+        def on_host(*flat: Any) -> list[np.ndarray]:
+            arrays, inputs = map(np.asarray, flat), []
+            for count, shape in layout:
+                parts = list(itertools.islice(arrays, count))
+                inputs.append((parts[0] if count == 1 else np.concatenate(parts)).reshape(shape))
+            outputs = [np.empty(x.shape, x.dtype) for x in shapes]
+            _logged(function)(inputs, outputs)
+            return outputs
+
+        return jax.pure_callback(on_host, shapes, *itertools.chain(*pieces))
+
+    return lax.platform_dependent(cpu=lambda: call(True), default=lambda: call(False))
 
 
 def _pieces(operand: Array) -> list[Array]:
     count = math.ceil(operand.nbytes / _SAFE_OPERAND_BYTES)
     return jnp.array_split(operand.reshape(-1), count) if count > 1 else [operand]
+
+
+def _logged(function: HostFunction) -> HostFunction:
+    def logged(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+        try:
+            function(operands, results)
+        except Exception as error:
+            # If another shard waits in a collective, the process aborts without this exception.
+            logging.getLogger("jaxbuf").error("%s", error)
+            raise
+
+    return logged
+
+
+@functools.cache
+def _register(library: Any) -> None:
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.jaxbuf_handler), platform="cpu")
+
+
+def _lower(context: Any, *operands: Any, cpu: bool, natively: Route, portably: Route, **_: Any) -> Any:
+    # Where XLA partitions a program, it runs a handler on every device, but a callback only once.
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        once = axes.manual_axes == frozenset(axes.mesh.axis_names)
+    else:
+        once = getattr(axes, "num_devices", 1) == 1
+    if library := cpu and once and native.library():
+        _register(library)
+    return mlir.lower_fun(natively if library else portably, multiple_results=True)(
+        context, *operands
+    )
+
+
+def _run(*operands: Array, **parameters: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_either.bind, **parameters))(*operands)
+
+
+_either = jax.extend.core.Primitive("jaxbuf_host_call")
+_either.multiple_results = True
+_either.def_abstract_eval(lambda *_, shapes, **__: shapes)
+_either.def_impl(_run)
+# On a TPU each callback needs a channel of its own, so a lowering must not be used twice.
+mlir.register_lowering(_either, functools.partial(_lower, cpu=False), cacheable=False)
+mlir.register_lowering(_either, functools.partial(_lower, cpu=True), "cpu", cacheable=False)

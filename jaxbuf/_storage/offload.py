@@ -5,14 +5,12 @@ import os
 import pathlib
 from typing import Any
 
-from jaxbuf import _arguments
+from jaxbuf import _arguments, _chunks
 from jaxbuf._records import Record
 from jaxbuf._ring import Geometry
 from jaxbuf._spec import Spec, show
 from jaxbuf._storage.base import Bound, Storage
 from jaxbuf._storage.device import Resident
-from jaxbuf._storage.host import namespace
-from jaxbuf._storage.host.plan import Plan
 from jaxbuf._storage.table import Table
 from jaxbuf._storage.tiered import Tiered
 
@@ -44,7 +42,7 @@ class _Offloading(Storage):
         record = Record(spec, tuple(i for column in moved.records for i in column.leaves))
         if record.nbytes:
             share = -(-self.device_steps // (geometry.streams * shards))
-            plan = Plan.of(geometry.streams, geometry.rows, share, record)
+            plan = _chunks.Plan.of(geometry.streams, geometry.rows, share, (record,))
             if max(share, plan.device_rows) < geometry.rows:
                 return Tiered(geometry, plan, self._directory)
         return Resident(geometry, spec, range(len(spec.leaves)))  # Nothing would ever move.
@@ -110,4 +108,4 @@ class Disk(_Offloading):
         return pathlib.Path(self.directory)
 
     def _prepare(self) -> None:
-        namespace.prepare(self._directory)
+        _chunks.prepare(self._directory)

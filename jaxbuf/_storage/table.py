@@ -62,7 +62,7 @@ class Table:
         address, updated = self.geometry.address(rows.stream, rows.slot), list(columns)
         for i, words in leaves.items():
             for c in self.holding([i]) if words.size else ():
-                updated[c] = _xla.put(updated[c], address, words, rows.mask, column=self._at(c, i))
+                updated[c] = _xla.put(updated[c], address, words, rows.mask, column=self.offset(c, i))
         return tuple(updated)
 
     def gather(self, columns: Columns, rows: Rows, leaves: Iterable[int]) -> dict[int, Array]:
@@ -79,10 +79,11 @@ class Table:
     def unpack(self, gathered: dict[int, Array], leaves: Iterable[int]) -> dict[int, Array]:
         """Those of `leaves` that are in the gathered columns and are not empty."""
         return {
-            i: gathered[c][..., self._at(c, i) : self._at(c, i) + self.spec.leaves[i].words]
+            i: gathered[c][..., self.offset(c, i) : self.offset(c, i) + self.spec.leaves[i].words]
             for i in leaves
             for c in self.holding([i])
         }
 
-    def _at(self, column: int, leaf: int) -> int:
+    def offset(self, column: int, leaf: int) -> int:
+        """The word of a column at which a leaf begins."""
         return self.records[column].offset(leaf) // self._words[column].itemsize

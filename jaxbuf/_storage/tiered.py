@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import io_callback
 
-from jaxbuf import _xla
+from jaxbuf import _chunks, _xla
+from jaxbuf._chunks import HANDLE_SHAPE, Plan, Read, Wanted, native
 from jaxbuf._records import Piece, Source
 from jaxbuf._ring import Geometry, Ring, Rows
 from jaxbuf._spec import Leaves
@@ -19,9 +19,6 @@ from jaxbuf._storage import callback
 from jaxbuf._storage.base import HANDLE, Arrays
 from jaxbuf._storage.columns import Span, export_rows, load_rows
 from jaxbuf._storage.device import Resident
-from jaxbuf._storage.host import refill, registry
-from jaxbuf._storage.host.plan import Plan
-from jaxbuf._storage.host.reading import Read
 from jaxbuf._storage.table import Table
 
 
@@ -39,17 +36,21 @@ class Tiered(Resident):
     """
 
     def __init__(self, geometry: Geometry, plan: Plan, directory: pathlib.Path | None) -> None:
-        spec, moved = plan.record.spec, plan.record.leaves
+        spec = plan.records[0].spec
+        self._group = {i: group for group, x in enumerate(plan.records) for i in x.leaves}
+        moved = list(self._group)
         super().__init__(geometry, spec, (i for i in range(len(spec.leaves)) if i not in moved))
         self.plan, self.directory, self.max_rows = plan, directory, plan.write_rows
         short = Geometry(geometry.streams, plan.device_rows, time_major=False)
-        self.recent, self._blank = Table(short, spec, moved, spare=1), short.capacity
+        self.recent = Table(short, spec, moved, spare=1)
 
     def empty(self) -> Arrays:
-        create = functools.partial(registry.create, self.plan, self.directory)
+        from jax.experimental import io_callback  # Only here, in case a later JAX moves it.
+
+        create = functools.partial(_chunks.create, self.plan, self.directory)
         zero = jnp.zeros(self.geometry.streams, np.int32)
         # The one callback with an effect: two calls of `init` must not be merged into one.
-        handle = io_callback(create, jax.ShapeDtypeStruct(*registry.HANDLE_SHAPE))
+        handle = io_callback(create, jax.ShapeDtypeStruct(*HANDLE_SHAPE))
         counts = {"head": zero, "fresh": zero, "handed": zero}
         return super().empty() | counts | {"recent": self.recent.empty(), HANDLE: handle}
 
@@ -66,7 +67,7 @@ class Tiered(Resident):
         handle = lax.cond(
             due > 0, lambda: self._hand_over(state, staying, gives, most), lambda: state[HANDLE]
         )
-        _, done = _xla.fence(lambda: None, ring.cursor + (handle[0, 0] == 0).astype(np.int32))
+        done = (handle[0, 0] == 0).astype(np.int32)  # No store's name begins with 0.
 
         recent, head = state["recent"], state["head"] + done
         for rows, leaves in writes:
@@ -86,77 +87,117 @@ class Tiered(Resident):
         The host drops the blocks that hold none of the newest `staying` rows.
         """
         short, block = self.recent.geometry, self.plan.block_rows
-        begins, columns = short.back(state["head"], state["fresh"]), state["recent"]
-        if not callback.shares_memory():  # Then send the host these blocks, not the whole ring.
-            slot = short.forward(begins[:, None], _xla.iota(most * block)[None])
-            rows = Rows(lax.broadcasted_iota(np.int32, slot.shape, 0), slot, None)
-            columns = self.recent.gather(columns, rows, self.plan.record.leaves).values()
-            columns = [x.reshape(slot.size, -1) for x in columns]
-            begins = jnp.zeros_like(begins)
         on_host = staying - (state["fresh"] - gives * block)
         keeps = jnp.where(on_host > 0, _xla.quotient(on_host - 1, block) + 1, 0)
-        operands = (state[HANDLE], jnp.stack([gives, keeps, begins]), *columns)
-        return callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)[0]
+        begins = short.back(state["head"], state["fresh"])
+        counts = jnp.stack([gives, keeps + self.plan.grace_blocks, begins])
+
+        def portably(handle: Array, counts: Array, *columns: Array) -> Sequence[Array]:
+            # The host gets these blocks, not the whole ring.
+            slot = short.forward(counts[2][:, None], _xla.iota(most * block)[None])
+            rows = Rows(lax.broadcasted_iota(np.int32, slot.shape, 0), slot, None)
+            blocks = self.recent.gather(columns, rows, self._group).values()
+            operands = (handle, counts.at[2].set(0), *(x.reshape(slot.size, -1) for x in blocks))
+            return callback.call_portably(_chunks.receive, [HANDLE_SHAPE], *operands)
+
+        natively = functools.partial(
+            callback.call_natively, _chunks.receive, "receive", [HANDLE_SHAPE]
+        )
+        operands = (state[HANDLE], counts, *state["recent"])
+        return callback.either(natively, portably, [HANDLE_SHAPE], *operands)[0]
 
     def gather(
         self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
     ) -> list[Leaves]:
-        wanted = [(self.recent.holding(leaves), rows) for leaves, rows in requests]
-        fetched = iter(self._fetch(state, ring, [x for x in wanted if x[0]]))
-        residents = super().gather(state, ring, requests)
-        return [
-            {**resident, **self.recent.unpack({c: next(fetched) for c in columns}, leaves)}
-            for (leaves, _), (columns, _), resident in zip(requests, wanted, residents, strict=True)
-        ]
+        """Reads both tiers in one call of the host."""
+        found = [dict(leaves) for leaves in super().gather(state, ring, requests)]
+        asked, results, begin = [], [], 0
+        for into, (leaves, rows) in zip(found, requests, strict=True):
+            if moved := [i for i in self._group if i in leaves and i not in into]:
+                asked.append(rows)
+                results += [(i, begin, rows.slot.shape, into) for i in moved]
+                begin += rows.slot.size
+        if results:
+            results.sort(key=lambda x: self._group[x[0]])
+            reads = [(i, self._read(i, begin, math.prod(shape))) for i, begin, shape, _ in results]
+            fetched = self._fetch(state, self._wanted(state, ring, asked), reads)
+            for (i, _, shape, into), words in zip(results, fetched, strict=True):
+                into[i] = words.reshape(*shape, -1)
+        return list(found)
 
-    def _fetch(
-        self, state: Arrays, ring: Ring, wanted: list[tuple[list[int], Rows]]
-    ) -> list[Array]:
-        """Each of some columns at some rows, from both tiers, in one call of the host."""
-        if not wanted:
-            return []
-        recent, reads, shapes, begin = state["recent"], [], [], 0
-        for columns, rows in wanted:
-            for c in columns:
-                offset = self.plan.record.offset(self.recent.records[c].leaves[0])
-                reads.append(Read(slice(begin, begin + rows.slot.size), c, offset))
-                shapes.append(((*rows.slot.shape, recent[c].shape[1]), recent[c].dtype))
-            begin += rows.slot.size
-        places = zip(*(self._locate(state, ring, rows) for _, rows in wanted), strict=True)
-        stream, number, row = (jnp.concatenate(x, axis=None) for x in places)
+    def _wanted(self, state: Arrays, ring: Ring, asked: Sequence[Rows]) -> Wanted:
+        def named(stream: Array, slot: Array, mask: Array | None) -> Array:
+            age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
+            return jnp.stack([stream if mask is None else jnp.where(mask, stream, -1), age])
 
-        def call(row: Array, near: Sequence[Array]) -> list[Array]:
-            flat = [((math.prod(shape[:-1]), shape[-1]), dtype) for shape, dtype in shapes]
-            operands = (state[HANDLE], jnp.stack([stream, number, row]), *near)
-            return callback.call_host(functools.partial(registry.read, reads), flat, *operands)
+        rows = jnp.concatenate([named(*rows).reshape(2, -1) for rows in asked], axis=1)
+        return Wanted(rows, state["head"], state["fresh"], state["handed"])
 
-        if callback.shares_memory():  # The host reads the short ring too, which saves a pass.
-            found = call(row, recent)
-        else:  # Each side reads the blank row in place of the other's rows.
-            far = call(jnp.where(stream < 0, 0, row), [x[-1:] for x in recent])
-            row = jnp.where(stream < 0, row, self._blank)
-            near = (_xla.take(recent[read.column], row[read.rows]) for read in reads)
-            found = [x | y for x, y in zip(far, near, strict=True)]
-        return [x.reshape(shape) for x, (shape, _) in zip(found, shapes, strict=True)]
+    def _read(self, i: int, begin: int, count: int) -> Read:
+        (column,), record = self.recent.holding([i]), self.plan.records[self._group[i]]
+        near, width = self.recent.records[column], self.spec.leaves[i].nbytes
+        return Read(begin, count, record.offset(i), width, column, near.nbytes, near.offset(i))
 
-    def _locate(self, state: Arrays, ring: Ring, rows: Rows) -> tuple[Array, Array, Array]:
-        """Each row's stream, block number and row in the block, or -1 and its place in `recent`."""
-        stream, slot, mask = rows
-        assert mask is not None
-        short, block = self.recent.geometry, self.plan.block_rows
-        age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
-        far = mask & (age > short.rows)
-        near = short.address(stream, short.back(_xla.take(state["head"], stream), age))
-        near = jnp.clip(near, 0, self._blank)  # The host reads there with no check of its own.
-        behind = age - _xla.take(state["fresh"], stream) - 1
-        blocks = _xla.quotient(behind, block)
-        number = _xla.take(state["handed"], stream) - 1 - blocks
-        row = jnp.where(far, (blocks + 1) * block - 1 - behind, jnp.where(mask, near, self._blank))
-        return jnp.where(far, stream, -1), number, row
+    def _fetch(self, state: Arrays, wanted: Wanted, reads: list[tuple[int, Read]]) -> list[Array]:
+        """The `[count, words]` of each leaf and its read. They come in the order of the groups."""
+        leaves, short = [self.spec.leaves[i] for i, _ in reads], self.recent.geometry
+        results = [((x.count, y.words), y.word) for (_, x), y in zip(reads, leaves, strict=True)]
+        groups: dict[int, list[Read]] = {}
+        for i, read in reads:
+            groups.setdefault(self._group[i], []).append(read)
+
+        def natively(*operands: Array) -> list[Array]:
+            # Where the words are just a leaf's bits, the results take its dtype at once. The cast
+            # back to words then cancels the reader's, which would copy them.
+            dtypes = (x.dtype if x.plain else x.word for x in leaves)
+            typed = [(shape, dtype) for (shape, _), dtype in zip(results, dtypes, strict=True)]
+            found: list[Array] = []
+            for group, some in groups.items():
+                found += callback.call_natively(
+                    functools.partial(_chunks.gather, {group: some}),
+                    f"gather {group} {some}",
+                    typed[len(found) :][: len(some)],
+                    *operands,
+                    kind=native.GATHER,
+                    group=group,
+                    rows=operands[1].shape[1],
+                    columns=len(self.recent.records),
+                    reads=some,
+                )
+            return [lax.bitcast_convert_type(x, y.word) for x, y in zip(found, leaves, strict=True)]
+
+        def portably(*operands: Array) -> list[Array]:
+            # Each side gives zeros in place of the other's rows.
+            alone = {group: [Read(*x[:4]) for x in some] for group, some in groups.items()}
+            gather = functools.partial(_chunks.gather, alone)
+            found = list(callback.call_portably(gather, results, *operands[:5]))
+            (stream, age), head, columns = operands[1], operands[2], operands[5:]
+            row = short.address(stream, short.back(_xla.take(head, stream), age))
+            row = jnp.where((stream >= 0) & (age <= short.rows), row, short.capacity)
+            for number, (i, read) in enumerate(reads):
+                near = _xla.take(columns[read.column], row[read.begin : read.begin + read.count])
+                found[number] |= self.recent.unpack({read.column: near}, [i])[i]
+            return found
+
+        operands = (state[HANDLE], *wanted, *state["recent"])
+        return callback.either(natively, portably, results, *operands)
+
+    def prefetch(self, state: Arrays, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
+        if self.directory is None:  # The chunks are in memory already.
+            return None
+        wanted, results = self._wanted(state, ring, [rows()]), [((), np.int32)]
+        natively = functools.partial(
+            callback.call_natively,
+            *(_chunks.prefetch, "prefetch", results),
+            kind=native.PREFETCH,
+            rows=wanted.rows.shape[1],
+        )
+        portably = functools.partial(callback.call_portably, _chunks.prefetch, results)
+        return callback.either(natively, portably, results, state[HANDLE], *wanted)[0]
 
     def cleared(self, state: Arrays, ring: Ring) -> Arrays:
         operands = (state[HANDLE], jnp.stack([_after_reads(ring)] * 3))
-        (handle,) = callback.call_host(registry.receive, [registry.HANDLE_SHAPE], *operands)
+        (handle,) = callback.call_host(_chunks.receive, [HANDLE_SHAPE], *operands)
         return state | {HANDLE: handle}
 
     def tiers(self, state: Arrays, ring: Ring) -> dict[str, Array]:
@@ -167,31 +208,31 @@ class Tiered(Resident):
     def memory(self) -> tuple[int, int]:
         plan = self.plan
         if self.directory is None:
-            return plan.stored_bytes + plan.index_bytes + plan.chunk_bytes, 0
+            return plan.stored_bytes + plan.index_bytes + plan.write_chunks * plan.chunk_bytes, 0
         return plan.index_bytes + plan.pending_bytes, plan.stored_bytes
 
     def closer(self, state: Arrays) -> Callable[[], None]:
         shards = jnp.asarray(state[HANDLE]).addressable_shards
-        return functools.partial(registry.close, np.stack([np.asarray(x.data) for x in shards]))
+        return functools.partial(_chunks.close, np.stack([np.asarray(x.data) for x in shards]))
 
     def export(self, state: Arrays, ring: Ring) -> list[Piece]:
         size = np.asarray(ring.size)
         fresh = np.minimum(state["fresh"], size)
-        chunks = registry.find(state[HANDLE]).export(state["handed"], size - fresh)
+        chunks = _chunks.export(state[HANDLE], state["handed"], size - fresh)
         recent = export_rows(self.recent, state["recent"], Span(state["head"], ring.size, fresh))
         return chunks + recent + super().export(state, ring)
 
     def load(self, source: Source, ring: Ring) -> Arrays:
-        handle, size = registry.create(self.plan, self.directory), np.asarray(ring.size)
+        handle, size = _chunks.create(self.plan, self.directory), np.asarray(ring.size)
         try:
-            fresh = size - refill.refill(registry.find(handle), source, size)
+            fresh = size - _chunks.load(handle, source, size)
             head = fresh % self.plan.device_rows
             span = Span(head, ring.size, np.minimum(size, self.plan.device_rows))
             counts = {"head": head, "fresh": fresh, "handed": np.zeros_like(fresh)}
             recent = load_rows(self.recent, source, span)
             return super().load(source, ring) | counts | {"recent": recent, HANDLE: handle}
         except BaseException:
-            registry.close(handle)
+            _chunks.close(handle)
             raise
 
 

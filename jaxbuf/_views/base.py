@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbuf import _ring, _xla
+from jaxbuf._ring import Rows
 from jaxbuf._spec import Spec
 from jaxbuf._views.reader import Reader, Window
 from jaxbuf._views.stack import Stacks, describe_stacks, stacked_leaves
@@ -90,6 +91,26 @@ class View(abc.ABC):
     def _covered(self, reader: Reader) -> Array:
         """`[N, L]`: which rows from each start are in `data`, or in a transition's `first`."""
         return jnp.broadcast_to(reader.valid[:, None], (len(reader.valid), self._length or 1))
+
+    def _is_start(self, reader: Reader) -> Array:
+        """`[N]`: whether each stored row would start an item, strides and stacked frames aside."""
+        if not self._episodic:
+            return reader.age >= self._span
+        # An item needs no earlier row, so each row can stand for the first of an episode.
+        marks, position = reader.marks(self._span), _xla.iota(self._span)[None]
+        ends = _ring.has(marks, _ring.LAST) & (position < reader.age[:, None])
+        last = jnp.min(jnp.where(ends, position, self._span), axis=1)
+        mark = jnp.max(_xla.where_rows(position == last[:, None], marks), axis=1)
+        rows = jnp.minimum(jnp.minimum(last + 1, reader.age), self._span)
+        terminated, closed = _ring.has(mark, _ring.TERMINATED), _ring.is_closing(mark)
+        return self._starts(Episode(rows, last < self._span, terminated, closed)) > 0
+
+    def _needs(self, reader: Reader) -> Rows:
+        """The rows that `_read` would ask the storage for, or a few more."""
+        rows = reader.rows(0, self._span, self._lookback)
+        covered = jnp.broadcast_to(self._covered(reader), (len(reader.valid), self._span))
+        earlier = jnp.broadcast_to(reader.valid[:, None], (len(reader.valid), self._lookback))
+        return rows._replace(mask=jnp.concatenate([earlier, covered], axis=1))
 
     def _read(self, reader: Reader, gamma: Array | None) -> Read:
         """The items at the reader's starts."""

@@ -49,6 +49,9 @@ class Episodes(View):
     def _waiting(self, rows: int) -> int:
         return 1
 
+    def _is_start(self, reader: Reader) -> Array:
+        return _ring.has(reader.marks(self.max_length)[:, 0], _ring.FIRST) & reader.finished
+
     def _covered(self, reader: Reader) -> Array:
         return until_episode_end(reader, self.max_length)
 

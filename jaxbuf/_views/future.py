@@ -24,12 +24,7 @@ def draw(
     slot = geometry.forward(at.slot, distance)
     mask = at.mask & (later > 0)
     if lookback:  # The item was sampled some time ago, and frames may have been overwritten since.
-        back = _xla.iota(lookback + 1)[None]
-        marks = _ring.read_marks(geometry, ring, at.stream[:, None],
-                                 geometry.back(slot[:, None], back))  # fmt: skip
-        needed = jnp.min(jnp.where(_ring.has(marks, _ring.FIRST), back, lookback), axis=1)
-        age = geometry.age(_xla.take(ring.cursor, at.stream), slot)
-        mask &= age <= _xla.take(ring.size, at.stream) - needed
+        mask &= _ring.has_frames(geometry, ring, at.stream, slot, lookback)
     return Rows(at.stream, slot, mask), _xla.where_rows(mask, probability)
 
 

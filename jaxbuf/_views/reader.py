@@ -25,6 +25,24 @@ class Window(NamedTuple):
     """`[N, L]`, or `[N]` for one row with no time axis."""
     only: tuple[int, ...] | None = None
     """Read just these leaves, without stacking. The others come back as zeros."""
+    within: int | None = None
+    """For one row that follows the one row of the window before, in its episode: the most that
+    `offset` can be. The frames that their stacks share are then read once."""
+
+
+class _Frames(NamedTuple):
+    """Where the frames of `[N, L]` stacks are among the `[N, W]` rows of a request."""
+
+    source: Array
+    """`[N, L, frames]`. A frame from before the episode has the episode's first in its place."""
+    exists: Array
+
+
+class _Use(NamedTuple):
+    """The part of a request that serves one window."""
+
+    window: int
+    frames: _Frames | None = None
 
 
 class Reader:
@@ -45,8 +63,27 @@ class Reader:
         self._stacks = stacking.stacked_leaves(stacks, spec)
         self._marks: dict[int, Array] = {}
 
+    @property
+    def age(self) -> Array:
+        """`[N]`: how many rows exist from each start on."""
+        return self._geometry.age(_xla.take(self._ring.cursor, self._starts.stream), self._starts.slot)
+
+    @property
+    def finished(self) -> Array:
+        """`[N]`: whether each start's episode has ended."""
+        return self.age > _xla.take(self._ring.open_rows, self._starts.stream)
+
+    def has_frames(self, lookback: int) -> Array:
+        """`[N]`: whether the `lookback` rows that each start stacks are still stored."""
+        if not lookback:
+            return self.valid
+        at = self._starts[:2]
+        return self.fence(lambda: _ring.has_frames(self._geometry, self._ring, *at, lookback))
+
     def marks(self, length: int) -> Array:
         """`[N, length]` marks from each start on. Those past the newest row are arbitrary."""
+        if longer := [x for x in self._marks if x > length]:
+            return self._marks[longer[0]][:, :length]
         if length not in self._marks:
             self._marks[length] = self._read_marks(self.rows(0, length))
         return self._marks[length]
@@ -68,9 +105,9 @@ class Reader:
 
         The same fence reads ahead for a later call of `self.marks(marks)`.
         """
-        plans = [self._plan(window) for window in windows]
-        requests = [request for plan in plans for request, _ in plan]
-        ahead = {marks: self.rows(0, marks)} if marks and marks not in self._marks else {}
+        plan = self._plan(windows)
+        requests = [request for request, _ in plan]
+        ahead = {marks: self.rows(0, marks)} if marks > max(self._marks, default=0) else {}
 
         def read() -> tuple[Sequence[Leaves], dict[int, Array]]:
             found = [{i: self._early(i, x) for i, x in y.items()} for y in self._gather(requests)]
@@ -78,20 +115,20 @@ class Reader:
 
         found, more_marks = self.fence(read)
         self._marks |= more_marks
-        gathered, steps = iter(found), []
-        for window, plan in zip(windows, plans, strict=True):
-            mask = _with_time_axis(window.mask)
-            values = {
-                i: self._late(i, x, floor, mask)
-                for _, floor in plan
-                for i, x in next(gathered).items()
-            }
-            step = self.spec.tree.unflatten(
-                values[i] if i in values else x.decode(jnp.zeros((*mask.shape, x.words), x.word))
-                for i, x in enumerate(self.spec.leaves)
-            )
-            steps.append(step if window.mask.ndim == 2 else jax.tree.map(lambda x: x[:, 0], step))
-        return steps
+        values: list[dict[int, Array]] = [{} for _ in windows]
+        for leaves, (_, uses) in zip(found, plan, strict=True):
+            for number, frames in uses:
+                mask = _with_time_axis(windows[number].mask)
+                values[number] |= {i: self._late(i, x, frames, mask) for i, x in leaves.items()}
+        return [self._step(x, window.mask) for x, window in zip(values, windows, strict=True)]
+
+    def _step(self, values: dict[int, Array], mask: Array) -> Any:
+        shape = _with_time_axis(mask).shape
+        step = self.spec.tree.unflatten(
+            values[i] if i in values else x.decode(jnp.zeros((*shape, x.words), x.word))
+            for i, x in enumerate(self.spec.leaves)
+        )
+        return step if mask.ndim == 2 else jax.tree.map(lambda x: x[:, 0], step)
 
     def _is_vector(self, i: int) -> bool:
         return len(self.spec.leaves[i].shape) <= 1 and i not in self._stacks
@@ -106,14 +143,13 @@ class Reader:
             return self.spec.leaves[i].decode(words)
         return lax.collapse(words, 0, 2)
 
-    def _late(self, i: int, early: Array, floor: Array | None, mask: Array) -> Array:
+    def _late(self, i: int, early: Array, frames: _Frames | None, mask: Array) -> Array:
         if self._is_vector(i):
             return early
-        leaf, before = self.spec.leaves[i], 0 if floor is None else self._stacks[i].frames - 1
-        words = early.reshape(len(mask), before + mask.shape[1], leaf.words)
-        if floor is None:
-            return leaf.decode(words)
-        return stacking.build(self._stacks[i], leaf, words, floor, mask)
+        leaf = self.spec.leaves[i]
+        if frames is None:
+            return leaf.decode(early.reshape(*mask.shape, leaf.words))
+        return stacking.build(self._stacks[i], leaf, early, *frames, mask)
 
     def fence(self, compute: Callable[[], Any]) -> Any:
         """`compute()`, evaluated once and before any later write."""
@@ -127,24 +163,49 @@ class Reader:
     def _read_marks(self, rows: Rows) -> Array:
         return self.fence(lambda: self._marks_at(rows))
 
-    def _plan(self, window: Window) -> list[tuple[Request, Array | None]]:
-        """One request per depth of stack, with the floors that its stacks are built from."""
-        mask = _with_time_axis(window.mask)
-        length = mask.shape[1]
-        depths: dict[int | None, list[int]] = {}
-        for i in range(len(self.spec.leaves)) if window.only is None else window.only:
-            stacked = window.only is None and i in self._stacks
-            depths.setdefault(self._stacks[i].frames - 1 if stacked else None, []).append(i)
-        plan: list[tuple[Request, Array | None]] = []
-        for before, leaves in depths.items():
-            rows = self.rows(window.offset, length, before or 0)
-            floor, wanted = None, mask
-            if before is not None:
-                floor = stacking.episode_floor(self._read_marks(rows))[:, before:]
-                earlier = mask[:, :1] & (_xla.iota(before)[None] >= floor[:, :1])
-                wanted = jnp.concatenate([earlier, mask], axis=1)
-            plan.append(((tuple(leaves), rows._replace(mask=wanted)), floor))
+    def _plan(self, windows: Sequence[Window]) -> list[tuple[Request, list[_Use]]]:
+        """The requests: for each window, one per depth of stack."""
+        plan: list[tuple[Request, list[_Use]]] = []
+        for number, window in enumerate(windows):
+            mask = _with_time_axis(window.mask)
+            depths: dict[int | None, list[int]] = {}
+            for i in range(len(self.spec.leaves)) if window.only is None else window.only:
+                stacked = window.only is None and i in self._stacks
+                depths.setdefault(self._stacks[i].frames if stacked else None, []).append(i)
+            for depth, leaves in depths.items():
+                if depth is None:
+                    rows = self.rows(window.offset, mask.shape[1])._replace(mask=mask)
+                    plan.append(((tuple(leaves), rows), [_Use(number)]))
+                elif window.within is None:
+                    follower = next((x for x in windows[number + 1 :][:1] if x.within), None)
+                    rows, frames = self._stacked(window, depth, follower)
+                    uses = [_Use(number + later, x) for later, x in enumerate(frames)]
+                    plan.append(((tuple(leaves), rows), uses))
         return plan
+
+    def _stacked(
+        self, window: Window, depth: int, follower: Window | None
+    ) -> tuple[Rows, list[_Frames]]:
+        """The rows that hold a window's stacks of `depth` frames, and those of its follower."""
+        mask, before = _with_time_axis(window.mask), depth - 1
+        rows = self.rows(window.offset, mask.shape[1], before)
+        floor = stacking.episode_floor(self._read_marks(rows))[:, before:, None]
+        earlier = mask[:, :1] & (_xla.iota(before)[None] >= floor[:, 0])
+        rows = rows._replace(mask=jnp.concatenate([earlier, mask], axis=1))
+        wanted = (_xla.iota(mask.shape[1])[:, None] + _xla.iota(depth)[None])[None]
+        frames = [_Frames(jnp.maximum(wanted, floor), wanted >= floor)]
+        if follower is None:
+            return rows, frames
+
+        # Only the follower's newest frames can be new. They go behind the others.
+        assert follower.within is not None
+        count, later = min(follower.within, depth), jnp.asarray(follower.offset - window.offset)
+        new = follower.mask[:, None] & (_xla.iota(count)[None] >= count - later[:, None])
+        more = self.rows(follower.offset, 1, count - 1)._replace(mask=new)
+        moved = wanted + later[:, None, None]
+        source = jnp.where(moved < depth, jnp.maximum(moved, floor), wanted + count)
+        rows = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), rows, more)
+        return rows, [*frames, _Frames(source, moved >= floor)]
 
 
 def _with_time_axis(mask: Array) -> Array:

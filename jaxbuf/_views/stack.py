@@ -77,16 +77,17 @@ def episode_floor(marks: Array) -> Array:
     return lax.cummax(jnp.where(_ring.has(marks, _ring.FIRST), position, 0), axis=1)
 
 
-def build(stack: Stack, leaf: Leaf, words: Array, floor: Array, mask: Array) -> Array:
-    """Stacks `[N, L, ...]` from the `[N, frames - 1 + L, words]` rows that end with them.
+def build(
+    stack: Stack, leaf: Leaf, words: Array, source: Array, exists: Array, mask: Array
+) -> Array:
+    """Stacks `[N, L, ...]` from `[N * W, words]` rows, of which each item has W.
 
-    `floor` and `mask` are `[N, L]`.
+    `source` is `[N, L, frames]`: each frame's row among those W. `exists` is false for the frames
+    from before the episode, and `mask` is `[N, L]`.
     """
-    count, width, _ = words.shape
-    wanted = (_xla.iota(mask.shape[1])[:, None] + _xla.iota(stack.frames)[None])[None]
-    source = jnp.maximum(wanted, floor[..., None]) + _xla.iota(count)[:, None, None] * width
+    source += _xla.iota(len(mask))[:, None, None] * (len(words) // max(len(mask), 1))
     keep = jnp.broadcast_to(mask[..., None], source.shape)
     if stack.fill == "zeros":
-        keep &= wanted >= floor[..., None]
-    frames = _xla.where_rows(keep, _xla.take(words.reshape(count * width, leaf.words), source))
+        keep &= exists
+    frames = _xla.where_rows(keep, _xla.take(words, source))
     return jnp.moveaxis(leaf.decode(frames), 2, stack.axis + 2 if stack.axis >= 0 else stack.axis)

@@ -85,7 +85,7 @@ class Transitions(View):
         steps = _xla.total(counted, 1)
         ending = jnp.max(_xla.where_rows(counted, marks & (TERMINATED | TRUNCATED)), axis=1)
 
-        windows = [Window(0, valid), Window(reach, valid)]
+        windows = [Window(0, valid), Window(reach, valid, within=self.n)]
         if self.n > 1 or self._stacks_reward(reader.spec):
             windows.append(Window(0, counted, only=self._reward_leaves(reader.spec)))
         first, following, *more = reader.steps(*windows)

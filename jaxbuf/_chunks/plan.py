@@ -1,8 +1,4 @@
-"""The sizes of blocks and chunks.
-
-A *block* is a run of rows of one stream: what the device hands over. A *chunk* is a fixed number
-of blocks, of any streams: what the host allocates, writes and deletes.
-"""
+"""The sizes of blocks and chunks."""
 
 import dataclasses
 import functools
@@ -20,19 +16,25 @@ BACKLOG = 8
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """For `streams` rings of `rows` records."""
+    """For `streams` rings of `rows` rows, with one record for each group of leaves."""
 
     streams: int
     rows: int
-    record: Record
+    records: tuple[Record, ...]
     block_rows: int
     device_rows: int
+    grace_blocks: int
+    """How many overwritten blocks of each stream stay readable.
+
+    If a program drops the state that `sample` returns, nothing orders the next write after the
+    read. The read still finds its rows, as long as that write fits the device share.
+    """
     chunk_blocks: int
 
     @classmethod
-    def of(cls, streams: int, rows: int, share: int, record: Record) -> "Plan":
+    def of(cls, streams: int, rows: int, share: int, records: tuple[Record, ...]) -> "Plan":
         """With about `share` rows of each stream on the device."""
-        across = streams * record.nbytes
+        across = streams * sum(record.nbytes for record in records)
         # A hand-over is an eighth of the device share at most, which bounds temporary memory, and
         # a sixteenth of the capacity, which bounds dead rows on disk. But a step and its closing
         # row need two rows, and the host's index needs a limit.
@@ -41,9 +43,12 @@ class Plan:
         # Small hand-overs share a chunk: of 1 MiB if the capacity allows.
         handovers = min(2**20 // (across * block), rows // (16 * block))
         handovers = max(handovers, 1, -(-rows // (block * MAX_CHUNKS)))
-        return cls(
-            streams, rows, record, block, max(share // block, 4) * block, handovers * streams
-        )
+        device_rows, grace = max(share // block, 4) * block, max(-(-share // block), 4)
+        return cls(streams, rows, records, block, device_rows, grace, handovers * streams)
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return sum(record.nbytes for record in self.records)
 
     @property
     def write_rows(self) -> int:
@@ -51,34 +56,34 @@ class Plan:
 
         The device's ring keeps one block for the rows that do not fill one yet.
         """
-        blocks = max(2**22 // (self.streams * self.block_bytes), 1)
+        blocks = max(2**22 // (self.streams * self.block_rows * self.row_bytes), 1)
         return min(blocks * self.block_rows, self.device_rows - self.block_rows)
 
     @functools.cached_property
     def cells(self) -> int:
         """Index entries per stream: a power of two, so that block numbers may wrap."""
-        return 1 << (-(-self.rows // self.block_rows)).bit_length()
-
-    @functools.cached_property
-    def block_bytes(self) -> int:
-        return self.block_rows * self.record.nbytes
+        return 1 << (-(-self.rows // self.block_rows) + self.grace_blocks).bit_length()
 
     @property
     def chunk_bytes(self) -> int:
-        return self.chunk_blocks * self.block_bytes
+        return self.chunk_blocks * self.block_rows * self.row_bytes
+
+    @property
+    def write_chunks(self) -> int:
+        """The most chunks that one write fills."""
+        return -(-self.streams * self.write_rows // (self.chunk_blocks * self.block_rows))
 
     @property
     def stored_bytes(self) -> int:
         """All chunks of a full buffer whose streams advance together."""
-        blocks = self.streams * (-(-(self.rows - self.device_rows) // self.block_rows) + 1)
-        return -(-blocks // self.chunk_blocks) * self.chunk_bytes
+        blocks = -(-(self.rows - self.device_rows) // self.block_rows) + self.grace_blocks + 1
+        return -(-self.streams * blocks // self.chunk_blocks) * self.chunk_bytes
 
     @property
     def index_bytes(self) -> int:
-        return self.streams * self.cells * 28
+        return self.streams * self.cells * (20 + 16 * len(self.records))
 
     @property
     def pending_bytes(self) -> int:
         """The chunks on their way to a healthy disk."""
-        more = self.streams * (self.write_rows - self.block_rows) * self.record.nbytes
-        return (IN_FLIGHT + 2) * self.chunk_bytes + more
+        return (IN_FLIGHT + 1 + self.write_chunks) * self.chunk_bytes

@@ -5,10 +5,9 @@ import threading
 import warnings
 from collections.abc import Callable
 
-from jaxbuf._records import Sealed
-from jaxbuf._storage.host import plan
-from jaxbuf._storage.host.chunk import Chunk
-from jaxbuf._storage.host.namespace import Namespace
+from jaxbuf._chunks import plan
+from jaxbuf._chunks.chunk import Chunk
+from jaxbuf._chunks.namespace import Namespace
 
 _RETRY_SECONDS = 0.25
 _IDLE_SECONDS = 0.1
@@ -18,26 +17,27 @@ _IDLE_SECONDS = 0.1
 class Writer:
     """A thread that exists while there is work. Call every method with `lock` held.
 
-    `finished` is called, with the lock, after each attempt to write a chunk: with its file, or with
-    None. It must release the pin that the writer took.
+    Each new chunk takes the place of a dead one, if there is one. The other dead chunks are deleted
+    when the thread runs out of work. `unpin` is called, with the lock, after each attempt to write
+    a chunk.
     """
 
     def __init__(
-        self,
-        namespace: Namespace,
-        lock: threading.Condition,
-        finished: Callable[[Chunk, Sealed | None], None],
+        self, namespace: Namespace, lock: threading.Condition, unpin: Callable[[Chunk], None]
     ) -> None:
-        self.namespace, self._lock, self._finished = namespace, lock, finished
+        self.namespace, self._lock, self._unpin = namespace, lock, unpin
+        self.keep_open = False
+        """Whether to map each file as soon as it is written."""
         self._waiting: list[Chunk] = []
         self._dead: list[Chunk] = []
         self._failure: str | None = None
-        self._attempts = 0
-        self._running = self._busy = False
+        self._attempts = self._draining = 0
+        self._running = False
 
     def write(self, chunk: Chunk) -> None:
         self._waiting.append(chunk)
-        self._wake()
+        self._start()
+        self._lock.notify_all()
 
     def forget(self, chunk: Chunk) -> None:
         """Does not write `chunk` after all."""
@@ -47,7 +47,7 @@ class Writer:
 
     def delete(self, chunk: Chunk) -> None:
         self._dead.append(chunk)
-        self._wake()
+        self._start()
 
     def make_room(self) -> None:
         """Returns once one more chunk may wait, or raises if the disk will not take any."""
@@ -70,46 +70,55 @@ class Writer:
 
     def drain(self) -> None:
         """Waits until all work is done, or the disk fails."""
-        self._lock.wait_for(lambda: not self._busy or (self._failure and self._waiting))
+        self._draining += 1
+        try:
+            self._lock.notify_all()
+            self._lock.wait_for(lambda: not self._running or (self._failure and self._waiting))
+        finally:
+            self._draining -= 1
 
     def wait_for(self, chunk: Chunk) -> None:
-        """Waits until `chunk` has its file, if it is to get one and the disk works.
+        """Waits until `chunk` has its files, if it is to get any and the disk works.
 
         Unlike `drain`, this ends even if training keeps the writer busy for ever.
         """
         self._lock.wait_for(lambda: chunk not in self._waiting or self._failure)
 
-    def _wake(self) -> None:
+    def _start(self) -> None:
         if not self._running:
             threading.Thread(target=self._run, name="jaxbuf-writer", daemon=True).start()
-        elif not self._busy:
-            self._lock.notify_all()
-        self._running = self._busy = True
+            self._running = True
 
     def _run(self) -> None:
         while True:
             with self._lock:
-                if not self._dead and not self._waiting:
-                    self._busy = False
+                self._lock.wait_for(lambda: self._waiting or self._draining, _IDLE_SECONDS)
+                if not self._waiting and not self._dead:
+                    self._running = False
                     self._lock.notify_all()
-                    self._running = self._lock.wait_for(lambda: self._busy, _IDLE_SECONDS)
-                    if self._running:
-                        continue
                     return
-                dead, self._dead = self._dead, []
-                chunk = None if dead else self._waiting[0]
+                chunk = self._waiting[0] if self._waiting else None
+                old = self._dead.pop() if chunk and self._dead else None
+                dead = []
+                if chunk is None or self._failure:
+                    dead, self._dead = self._dead, []
                 if chunk is not None:
                     chunk.pins += 1
-            for old in dead:
-                old.delete()
+            _delete(dead)
             if chunk is not None:
-                self._attempt(chunk)
+                self._attempt(chunk, old)
 
-    def _attempt(self, chunk: Chunk) -> None:
-        path, sealed, failure = self.namespace.chunk(chunk.number), None, None
+    def _attempt(self, chunk: Chunk, old: Chunk | None) -> None:
+        failure, replaced = None, old.parts if old else []
         try:
-            sealed = chunk.write(path)
+            for group, part in enumerate(chunk.parts):
+                path = self.namespace.chunk(chunk.number, group)
+                if not part.file:
+                    part.write(path, replaced[group] if replaced else None, self.keep_open)
+                elif replaced:
+                    replaced[group].delete()
         except Exception as error:  # If this thread died, the program would wait for ever.
+            _delete([old] if old else [])
             failure = f"Cannot write the chunk {path}: {getattr(error, 'strerror', None) or error}"
             if self._failure is None:
                 with contextlib.suppress(Warning):  # A filter may turn it into an exception.
@@ -118,9 +127,15 @@ class Writer:
                     )
         with self._lock:
             self._failure, self._attempts = failure, self._attempts + 1
-            if sealed is not None:
+            if failure is None:
                 self.forget(chunk)
-            self._finished(chunk, sealed)
+            self._unpin(chunk)
             self._lock.notify_all()
             if failure is not None and self._waiting:
                 self._lock.wait(_RETRY_SECONDS)
+
+
+def _delete(chunks: list[Chunk]) -> None:
+    for chunk in chunks:
+        for part in chunk.parts:
+            part.delete()

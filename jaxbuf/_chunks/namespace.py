@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jaxbuf._records import show_bytes
 
 _FOLDER = re.compile(r"jaxbuf-[0-9a-f]{16}")
-_CHUNK = re.compile(r"chunk-\d+\.(npy|partial)")
+_CHUNK = re.compile(r"chunk-\d+(-\d+)?\.(npy|partial)")
 _OWNER, _DRAFT = "owner.json", "owner.json.partial"
 _reported: set[pathlib.Path] = set()
 
@@ -39,8 +39,8 @@ class Namespace:
                 remove(self.path)
             raise _unwritable(directory, error) from None
 
-    def chunk(self, number: int) -> pathlib.Path:
-        return self.path / f"chunk-{number:08d}.npy"
+    def chunk(self, number: int, group: int) -> pathlib.Path:
+        return self.path / f"chunk-{number:08d}{f'-{group}' if group else ''}.npy"
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,0 +1,44 @@
+"""The chunk store: the host's side of `Host` and `Disk`. It takes blocks and gathers rows.
+
+This file is its whole interface, and nothing outside it knows an address or a chunk's file. Its
+functions run inside callbacks, where calling JAX can deadlock, so they use NumPy alone.
+
+A *block* is a run of rows of one stream: what the device hands over. A *chunk* is a fixed number of
+blocks, of any streams: what the host allocates, writes and deletes. A step's leaves are split into
+*groups*, each stored in its own way, and a chunk has one *part* for each group.
+"""
+
+from jaxbuf._chunks import native
+from jaxbuf._chunks.namespace import leftovers, prepare, remove
+from jaxbuf._chunks.plan import Plan
+from jaxbuf._chunks.reading import Read, Wanted
+from jaxbuf._chunks.registry import (
+    HANDLE_SHAPE,
+    close,
+    create,
+    drain,
+    export,
+    gather,
+    load,
+    prefetch,
+    receive,
+)
+
+__all__ = [
+    "HANDLE_SHAPE",
+    "Plan",
+    "Read",
+    "Wanted",
+    "close",
+    "create",
+    "drain",
+    "export",
+    "gather",
+    "leftovers",
+    "load",
+    "native",
+    "prefetch",
+    "prepare",
+    "receive",
+    "remove",
+]

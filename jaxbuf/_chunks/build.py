@@ -1,0 +1,64 @@
+"""Compiles `reader.c` on first use, against the installed jaxlib, into the user's cache.
+
+XLA refuses a handler that was built for a later jaxlib than its own, so no one binary would serve
+every supported JAX. Building here also keeps the wheel pure.
+"""
+
+import ctypes
+import hashlib
+import os
+import pathlib
+import platform
+import shlex
+import subprocess
+import tempfile
+
+import jax
+
+_SOURCE = pathlib.Path(__file__).with_name("reader.c")
+_FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread")
+_PATIENCE_SECONDS = 120
+
+
+def load() -> ctypes.CDLL:
+    """The library, which is built unless the cache has it. Raises an `OSError` that says why not."""
+    include = pathlib.Path(jax.ffi.include_dir())
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    sources = (x.read_bytes() for x in (_SOURCE, include / "xla/ffi/api/c_api.h"))
+    system = repr((command, platform.system(), platform.machine(), platform.libc_ver()))
+    digest = hashlib.sha256(b"".join(sources) + system.encode()).hexdigest()[:16]
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = pathlib.Path(cache, "jaxbuf", f"reader-{digest}.so").absolute()
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        _build([*command, f"-I{include}", str(_SOURCE)], path)
+        return ctypes.CDLL(str(path))
+
+
+def _build(command: list[str], path: pathlib.Path) -> None:
+    """Gives `path` the whole library or nothing, so any number of processes may build at once."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=path.parent)
+    except OSError as error:
+        raise OSError(
+            f"its cache {path.parent} cannot be written ({error.strerror}). Set XDG_CACHE_HOME to "
+            "a folder that can"
+        ) from None
+    with scratch:
+        draft = pathlib.Path(scratch.name, path.name)
+        try:
+            result = subprocess.run(
+                [*command, "-o", draft], capture_output=True, check=False, timeout=_PATIENCE_SECONDS
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise OSError(
+                f"the C compiler {command[0]!r} did not run ({error}). Install one, or name it in CC"
+            ) from None
+        if result.returncode:
+            said = " ".join(result.stderr.decode(errors="replace").split())
+            raise OSError(f"{command[0]!r} failed to build it: {said or result.returncode!s:.300}")
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())  # Loading a library that a power cut left short can crash.
+        draft.replace(path)

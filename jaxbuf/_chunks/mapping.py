@@ -1,0 +1,71 @@
+"""Memory maps of chunk files."""
+
+import ctypes
+import functools
+import mmap
+import os
+import pathlib
+import sys
+import types
+import weakref
+
+import numpy as np
+
+if sys.platform != "win32":  # `Host` works there, and maps nothing.
+    import resource
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [pointer, size, number, number, number, ctypes.c_int64]
+    libc.mmap.restype = pointer
+    libc.munmap.argtypes = [pointer, size]
+    libc.madvise.argtypes = [pointer, size, number]
+    return libc
+
+
+class _Mapping:
+    """Unmaps when the last array over it is gone."""
+
+    def __init__(self, address: int, size: int) -> None:
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+
+
+def map_file(path: pathlib.Path, size: int) -> np.ndarray:
+    """The bytes of a file that must have `size` of them.
+
+    Unlike `numpy.memmap` this keeps no descriptor open, and asks the kernel not to read ahead.
+    """
+    with open(path, "rb", buffering=0) as file:
+        found = os.fstat(file.fileno()).st_size
+        if found != size:
+            raise OSError(
+                f"it is {'cut short' if found < size else 'too long'}: {found} bytes of {size}"
+            )
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _libc().madvise(address, size, mmap.MADV_RANDOM)
+    interface = {"version": 3, "data": (address, True), "typestr": "|u1", "shape": (size,)}
+    owner = _Mapping(address, size)
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def request(begin: np.ndarray, end: np.ndarray) -> None:
+    """Starts reading from each address `begin` to its `end`. Adjacent reads are one."""
+    if not len(begin):
+        return
+    begin, end = np.sort(begin) & -mmap.PAGESIZE, np.sort(end)
+    gap = np.flatnonzero(begin[1:] > end[:-1])
+    begin, end = begin[np.append(0, gap + 1)], end[np.append(gap, -1)]
+    advise = _libc().madvise
+    for address, size in zip(begin.tolist(), (end - begin).tolist(), strict=True):
+        advise(address, size, mmap.MADV_WILLNEED)
+
+
+def disk_reads() -> int:
+    """A count that grows whenever this thread reads from a disk."""
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    return usage.ru_majflt + usage.ru_inblock

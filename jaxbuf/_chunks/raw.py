@@ -1,0 +1,132 @@
+"""The group whose leaves are stored as they are: first in memory, then perhaps in a `.npy` file."""
+
+import contextlib
+import functools
+import os
+import pathlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbuf import _records
+from jaxbuf._chunks import mapping, native
+from jaxbuf._chunks.chunk import Group, Part
+from jaxbuf._chunks.plan import IN_FLIGHT, Plan
+from jaxbuf._records import Record, Sealed
+
+
+class RawGroup(Group):
+    """It uses the memory of old parts again, since fresh pages are slow to touch."""
+
+    def __init__(self, plan: Plan, record: Record, files: bool) -> None:
+        self.record, self.shape = record, (plan.chunk_blocks, plan.block_rows, record.nbytes)
+        self.header = functools.cache(lambda rows: _records.header(record.dtype(), (rows,)))
+        self._spare: list[np.ndarray] = []
+        self._most_spare = plan.write_chunks + IN_FLIGHT * files
+
+    def new_part(self, file: Sealed | None = None) -> Part:
+        if file is not None:
+            return RawPart(self, None, file)
+        return RawPart(self, self._spare.pop() if self._spare else np.empty(self.shape, np.uint8))
+
+    def take_back(self, memory: np.ndarray) -> None:
+        if len(self._spare) < self._most_spare:
+            self._spare.append(memory)
+
+
+class RawPart(Part):
+    def __init__(
+        self, group: RawGroup, memory: np.ndarray | None, file: Sealed | None = None
+    ) -> None:
+        self._group, self._memory, self.file = group, memory, file
+        self._mapped: np.ndarray | None = None
+        self._shared = file is not None
+        """Whether a checkpoint has ever had the file, so that someone else may be reading it."""
+
+    def put(self, at: int, columns: Sequence[np.ndarray], source: np.ndarray) -> None:
+        assert self._memory is not None
+        native.join(self._memory[at : at + len(source)], columns, source)
+
+    def contents(self) -> np.ndarray | None:
+        return self._mapped if self._memory is None else self._memory
+
+    def open(self) -> np.ndarray:
+        if (contents := self.contents()) is None:
+            contents = self._mapped = self._map()
+        return contents
+
+    def _map(self) -> np.ndarray:
+        """A new map of the file, checked against what was written."""
+        assert self.file is not None
+        path, rows, _ = self.file
+        head = self._group.header(rows)
+        try:
+            contents = mapping.map_file(path, len(head) + rows * self._group.record.nbytes)
+            if contents[: len(head)].tobytes() != head:
+                raise OSError("its header is damaged")
+        except OSError as error:
+            cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+            raise OSError(
+                f"Cannot read the chunk {path}: {cause}. Its steps are lost to this run; restore "
+                "a checkpoint."
+            ) from None
+        return contents[len(head) :].reshape(-1, *self._group.shape[1:])
+
+    def write(self, path: pathlib.Path, old: Part | None, keep_open: bool) -> None:
+        """The file gets its name only once it is whole."""
+        assert self._memory is not None
+        rows = self._memory.shape[0] * self._memory.shape[1]
+        head, body = self._group.header(rows), self._memory.reshape(-1)
+        partial = os.fspath(path).removesuffix(".npy") + ".partial"  # pathlib is slow.
+        reused = isinstance(old, RawPart) and old._give_up_file(partial, len(head) + len(body))
+        try:
+            with open(partial, "r+b" if reused else "wb") as file:
+                file.write(head)
+                file.write(body.data)
+            os.rename(partial, path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            raise
+        self.file = Sealed(path, rows, _records.checksum(head, body))
+        if reused and isinstance(old, RawPart):
+            self._mapped = old._mapped
+        if keep_open and self._mapped is None:
+            with contextlib.suppress(OSError):  # The read that needs it will say why.
+                self._mapped = self._map()
+
+    def _give_up_file(self, partial: str, size: int) -> bool:
+        """Renames a dead part's file to be overwritten, or deletes it if anyone else may have it.
+
+        Overwriting keeps the file's cached pages and its map, which cost more than its bytes do.
+        """
+        assert self.file is not None
+        with contextlib.suppress(OSError):
+            found = os.stat(self.file.path)
+            if not self._shared and (found.st_nlink, found.st_size) == (1, size):
+                os.rename(self.file.path, partial)
+                return True
+        self.delete()
+        return False
+
+    def release(self) -> object:
+        memory, self._memory = self._memory, None
+        if memory is not None:
+            self._group.take_back(memory)
+        return memory
+
+    def delete(self) -> None:
+        self._mapped = None
+        if self.file is not None:
+            with contextlib.suppress(OSError):
+                self.file.path.unlink()
+
+    def saved_rows(self, blocks: int) -> np.ndarray:
+        contents = self._map() if self._memory is None else self._memory
+        return contents[:blocks].reshape(-1, self._group.record.nbytes)
+
+    def saved_file(self) -> Sealed | None:
+        self._shared = True
+        if self.file is not None:
+            self._map()  # A file that is missing or cut short must not pass into a checkpoint.
+        return self.file

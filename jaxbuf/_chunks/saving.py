@@ -1,0 +1,123 @@
+"""Moves a store's chunks into a checkpoint, and fills a new store from one."""
+
+import functools
+import os
+import shutil
+import weakref
+
+import numpy as np
+
+from jaxbuf import _records
+from jaxbuf._chunks.chunk import Chunk
+from jaxbuf._chunks.store import GONE, Store
+from jaxbuf._records import Piece, Sealed, Source
+
+
+def export(store: Store, handed: np.ndarray, rows: np.ndarray) -> list[Piece]:
+    """Pins the chunks that hold each stream's last `rows` rows before block number `handed`."""
+    block = store.plan.block_rows
+    count = -(-rows // block)
+    stream = np.repeat(np.arange(len(count)), count)
+    back = count.cumsum()[stream] - np.arange(len(stream))
+    number, first = (handed[stream] - back).astype(np.int32), rows[stream] - back * block
+    with store.lock:
+        owner, at = store.index.find(stream, number)
+        if (owner < 0).any():
+            raise RuntimeError(GONE)
+        dead = np.maximum(-first, 0)
+        found = _records.segments(
+            stream=stream, first=first + dead, count=block - dead, row=at * block + dead
+        )
+        order = np.argsort(owner, kind="stable")
+        numbers, begins = np.unique(owner[order], return_index=True)
+        return [
+            _pin(store, store.chunks[number], group, segments)
+            for number, segments in zip(numbers, np.split(found[order], begins[1:]), strict=False)
+            for group in range(len(store.groups))
+        ]
+
+
+def _pin(store: Store, chunk: Chunk, group: int, segments: np.ndarray) -> Piece:
+    chunk.pins += 1
+    part, plan = chunk.parts[group], store.plan
+
+    def sealed() -> Sealed | None:
+        if store.writer:
+            with store.lock:
+                store.writer.wait_for(chunk)
+        return part.saved_file()
+
+    rows = functools.partial(part.saved_rows, chunk.filled)
+    piece = Piece(plan.records[group], segments, rows, sealed, plan.block_rows)
+    # The collector may drop an unwritten piece in the middle of a read, under this thread's
+    # lock. So its finalizer frees nothing, and only leaves a note.
+    note = weakref.finalize(piece, store.released.append, chunk)
+
+    def release() -> None:
+        note()
+        store.unpin_released()
+
+    piece.release = release
+    return piece
+
+
+def load(store: Store, source: Source, size: np.ndarray) -> np.ndarray:
+    """Gives the store each stream's older rows of `size`, and returns how many."""
+    plan, rows = store.plan, np.zeros_like(size)
+    chunks = _linkable(store, source)
+    for _, segments in chunks:
+        np.add.at(rows, segments["stream"], segments["count"])
+    if chunks and (size - rows <= plan.device_rows).all():
+        _adopt(store, chunks, rows)
+    else:
+        rows = np.maximum(size - plan.device_rows, 0)
+        _rewrite(store, source, rows)
+    store.drain()
+    return rows
+
+
+def _linkable(store: Store, source: Source) -> list[tuple[list[Sealed], np.ndarray]]:
+    """Each saved chunk's files and segments, if the chunks have this store's form; else none."""
+    if not store.writer:
+        return []
+    plan = store.plan
+    groups = [source.chunks(record, plan.block_rows) for record in plan.records]
+    if any(len(files) != len(groups[0]) for files in groups):
+        return []
+    chunks = [([file for file, _ in parts], parts[0][1]) for parts in zip(*groups, strict=True)]
+    fit = all(files[0].rows <= plan.chunk_blocks * plan.block_rows for files, _ in chunks)
+    return chunks if fit else []
+
+
+def _adopt(store: Store, chunks: list[tuple[list[Sealed], np.ndarray]], rows: np.ndarray) -> None:
+    """Links the checkpoint's own chunks, or copies them where that is refused."""
+    assert store.writer is not None
+    block = store.plan.block_rows
+    for index, (files, segments) in enumerate(chunks):
+        own = [
+            file._replace(path=store.writer.namespace.chunk(index, group))
+            for group, file in enumerate(files)
+        ]
+        for file, link in zip(files, own, strict=True):
+            try:
+                os.link(file.path, link.path)
+            except OSError:
+                shutil.copyfile(file.path, link.path)
+        stream = segments["stream"].astype(np.int64)
+        number = (segments["first"] + segments["count"] - rows[stream]) // block - 1
+        store.adopt(own, stream, number, segments["row"] // block)
+
+
+def _rewrite(store: Store, source: Source, rows: np.ndarray) -> None:
+    """Cuts the rows into new blocks, oldest first, one chunk's worth at a time."""
+    plan = store.plan
+    block, rounds = plan.block_rows, plan.chunk_blocks // plan.streams
+    leaves = [leaf for record in plan.records for leaf in record.leaves]
+    for oldest in range(int(-rows.max() // block), 0, rounds):
+        numbers = np.arange(oldest, min(oldest + rounds, 0))
+        which, stream = np.nonzero(rows[None] + (numbers[:, None] + 1) * block > 0)
+        number = numbers[which]
+        # The front of a stream's oldest block may be dead rows, which nothing will read.
+        row = np.maximum((rows[stream] + number * block)[:, None] + np.arange(block), 0)
+        columns = source.read(leaves, stream.repeat(block), row.reshape(-1))
+        store.insert(stream, number, [x.reshape(*row.shape, x.shape[1]) for x in columns])

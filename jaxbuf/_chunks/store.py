@@ -1,0 +1,223 @@
+"""One state's blocks on the host: which chunk holds each, and when a chunk can go."""
+
+import collections
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxbuf._chunks import mapping, native
+from jaxbuf._chunks.chunk import Chunk, Group
+from jaxbuf._chunks.index import Index
+from jaxbuf._chunks.namespace import Namespace
+from jaxbuf._chunks.plan import Plan
+from jaxbuf._chunks.raw import RawGroup
+from jaxbuf._chunks.writer import Writer
+from jaxbuf._records import Sealed
+
+_SUPERSEDED = (
+    "This state has been superseded: a later state of the same Host or Disk buffer {}. Such a "
+    "buffer has one live history. Always rebind the state; to branch, use jaxbuf.save and "
+    "jaxbuf.restore; under pmap or shard_map, call init on each device."
+)
+GONE = _SUPERSEDED.format("has overwritten steps that it needs") + (
+    " This also happens if the state that sample or read returned is dropped before clear, or "
+    "before a write of more rows than device_steps."
+)
+
+
+class Store:
+    """Without a namespace, chunks stay in memory."""
+
+    def __init__(self, name: int, plan: Plan, namespace: Namespace | None) -> None:
+        self.plan, self.lock, self.version = plan, threading.Condition(), 0
+        self.writer = Writer(namespace, self.lock, self.unpin) if namespace else None
+        files, library = namespace is not None, native.library()
+        self.groups: list[Group] = [RawGroup(plan, record, files) for record in plan.records]
+        sizes = (plan.streams, plan.cells, plan.block_rows, plan.device_rows)
+        tables = [
+            native.Table(library, name, group, *sizes, record.nbytes, files)
+            for group, record in enumerate(plan.records)
+            if library
+        ]
+        self.index, self.chunks = Index(plan, tables), dict[int, Chunk]()
+        self.released: collections.deque[Chunk] = collections.deque()
+        """Chunks whose pin was given up where the lock could not be taken."""
+        self._open: Chunk | None = None
+        self._made = self._unreleased = 0
+        self._closed = False
+
+    def receive(
+        self,
+        version: int,
+        gives: np.ndarray,
+        keeps: np.ndarray,
+        first: np.ndarray,
+        columns: Sequence[np.ndarray],
+    ) -> int:
+        """Takes `gives` blocks from each stream, keeps its newest `keeps`, and returns the version.
+
+        `columns` are `[blocks, rows, bytes]`: a ring per stream, whose blocks from `first` on go.
+        """
+        with self.lock:
+            self.unpin_released()
+            if self.writer and columns:
+                self.writer.make_room()
+            if version != self.version or self._closed:
+                raise RuntimeError(_SUPERSEDED.format("has already moved its steps off the device"))
+            self.version = (version + 1) % 2**32
+            index = self.index
+            kept = np.minimum(gives, keeps)
+            self._drop(np.maximum(index.held + kept - keeps, 0))
+            turns = np.arange(gives.max(), dtype=np.int32)[:, None]
+            turn, stream = ((turns < gives) & (turns >= gives - kept)).nonzero()
+            if len(stream):
+                ring, number = len(columns[0]) // len(gives), index.next[stream] + turns[turn, 0]
+                source = stream * ring + (first[stream] + turn) % ring
+                self._append(stream, number, columns, source)
+            index.next += gives
+            index.held += kept
+            self._compact()
+            return self.version
+
+    def insert(self, stream: np.ndarray, number: np.ndarray, columns: Sequence[np.ndarray]) -> None:
+        """For a restore: adds blocks, whose numbers count back from 0."""
+        with self.lock:
+            if self.writer:
+                self.writer.make_room()
+            self._append(stream, number, columns, np.arange(len(stream)))
+            np.add.at(self.index.held, stream, 1)
+
+    def adopt(
+        self, files: Sequence[Sealed], stream: np.ndarray, number: np.ndarray, at: np.ndarray
+    ) -> None:
+        """For a restore: adds the blocks at some positions of one file per group, now its own."""
+        with self.lock:
+            chunk = self._new_chunk(files)
+            chunk.in_memory, chunk.live = False, len(at)
+            chunk.filled = files[0].rows // self.plan.block_rows
+            self.index.place(chunk, at, stream, number)
+            np.add.at(self.index.held, stream, 1)
+
+    def open(self, chunk: Chunk) -> list[np.ndarray]:
+        """The contents of each of a chunk's parts, which the native reader can then find too."""
+        closed = any(part.contents() is None for part in chunk.parts)
+        contents = [part.open() for part in chunk.parts]
+        if closed:
+            self.index.refresh(chunk)
+        return contents
+
+    def unpin(self, chunk: Chunk) -> None:
+        with self.lock:
+            chunk.pins -= 1
+            self._settle(chunk)
+            self._remove_if_unused()
+
+    def unpin_released(self) -> None:
+        with self.lock:
+            while self.released:
+                self.unpin(self.released.popleft())
+
+    def drain(self) -> None:
+        """Waits for the files that are being written or deleted."""
+        with self.lock:
+            if self.writer:
+                self.writer.drain()
+
+    def close(self) -> None:
+        """Frees everything; what a save still needs, when that save ends."""
+        with self.lock:
+            self.unpin_released()
+            self._closed, self._open = True, None
+            self.index.close()  # Not `_drop`: a restore that failed half way leaves gaps.
+            for chunk in list(self.chunks.values()):
+                self._retire(chunk)
+            self.drain()
+            self._remove_if_unused()
+
+    def _new_chunk(self, files: Sequence[Sealed | None]) -> Chunk:
+        parts = [group.new_part(file) for group, file in zip(self.groups, files, strict=True)]
+        chunk = self.chunks[self._made] = Chunk(self._made, self.plan.chunk_blocks, parts)
+        self._made, self._unreleased = self._made + 1, self._unreleased + 1
+        return chunk
+
+    def _append(
+        self,
+        stream: np.ndarray,
+        number: np.ndarray,
+        columns: Sequence[np.ndarray],
+        source: np.ndarray,
+    ) -> None:
+        """Stores the blocks at the positions `source` of `columns`, which make up all records."""
+        plan, done = self.plan, 0
+        while done < len(stream):
+            if self._open is None:
+                self._open = self._new_chunk([None] * len(self.groups))
+            chunk, at = self._open, self._open.filled
+            count = min(len(stream) - done, plan.chunk_blocks - at)
+            taken, rest = slice(done, done + count), iter(columns)
+            for part, record in zip(chunk.parts, plan.records, strict=True):
+                part.put(at, list(_take(rest, record.nbytes)), source[taken])
+            self.index.place(chunk, np.arange(at, at + count), stream[taken], number[taken])
+            chunk.filled, chunk.live, done = at + count, chunk.live + count, done + count
+            if chunk.filled == plan.chunk_blocks:
+                self._open = None
+                if self.writer:
+                    self.writer.write(chunk)
+
+    def _drop(self, count: np.ndarray) -> None:
+        """Forgets each stream's `count` oldest blocks."""
+        for number, lost in collections.Counter(self.index.drop(count).tolist()).items():
+            chunk = self.chunks[number]
+            chunk.live -= lost
+            if not chunk.live and chunk is not self._open:
+                self._retire(chunk)
+
+    def _compact(self) -> None:
+        """Moves the live blocks out of the emptiest chunks, which lagging streams keep alive."""
+        plan = self.plan
+        most = 1.25 * plan.streams * plan.rows / (plan.chunk_blocks * plan.block_rows)
+        while len(self.chunks) > most:
+            full = (chunk for chunk in self.chunks.values() if chunk is not self._open)
+            chunk = min(full, key=lambda chunk: chunk.live, default=None)
+            if chunk is None or chunk.live > 0.875 * plan.chunk_blocks:
+                return
+            live, columns = self.index.live(chunk), self.open(chunk)
+            for blocks in () if chunk.in_memory else columns:
+                begin = blocks.ctypes.data + live * blocks[0].nbytes
+                mapping.request(begin, begin + blocks[0].nbytes)
+            cells = chunk.cells[live]
+            self._append(self.index.stream(cells), self.index.number[cells], columns, live)
+            self._retire(chunk)
+
+    def _retire(self, chunk: Chunk) -> None:
+        del self.chunks[chunk.number]
+        if self.writer:
+            self.writer.forget(chunk)
+        self._settle(chunk)
+
+    def _settle(self, chunk: Chunk) -> None:
+        """Frees the memory and the files of a chunk, as far as nothing needs them."""
+        if chunk.pins:
+            return
+        retired = chunk.number not in self.chunks
+        if chunk.in_memory and (retired or chunk.sealed):
+            chunk.in_memory, memory = False, [part.release() for part in chunk.parts]
+            if not retired:
+                self.index.refresh(chunk)
+            del memory  # Until here, the native reader could be copying from it.
+        if retired:
+            self._unreleased -= 1
+            if self.writer and any(part.file for part in chunk.parts):
+                self.writer.delete(chunk)
+
+    def _remove_if_unused(self) -> None:
+        if self._closed and not self._unreleased and self.writer:
+            self.writer.namespace.remove()
+
+
+def _take(columns: Iterator[np.ndarray], nbytes: int) -> Iterator[np.ndarray]:
+    """The next columns, which together are `nbytes` wide."""
+    while nbytes:
+        yield (column := next(columns))
+        nbytes -= column.shape[2]
