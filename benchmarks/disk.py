@@ -1,6 +1,7 @@
 """The disk tier and checkpoints at size. The files go where `TMPDIR` says. Linux only."""
 
 import dataclasses
+import functools
 import itertools
 import mmap
 import os
@@ -9,6 +10,7 @@ import shutil
 import tempfile
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxbuf
@@ -118,6 +120,52 @@ def cold_reads() -> list[Row]:
         times = race({name: after(lambda: evict(root), repeated(x, 1)) for name, x in work.items()})
         buffer.close(state)
     return [Row("Atari: 256 rows, cold", times["ours"], "`numpy.memmap`", times["plain"], 10)]
+
+
+def cold_ahead() -> list[Row]:
+    """A compiled loop that reads a cold batch and trains on it, with the next one drawn before."""
+    iterations, weights = 20, jnp.full((64, 64), 1 / 64)
+
+    def update(x, rounds):
+        return jax.lax.fori_loop(0, rounds, lambda _, x: jnp.tanh(x @ weights), x)
+
+    with tempfile.TemporaryDirectory() as name:
+        buffer = disk_buffer(ATARI, name, ATARI.capacity // 20)
+        state, seeds = filled(buffer, ATARI), itertools.count()
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def loop(mode, state, key, rounds):
+            def body(carry, key):
+                state, drawn, x = carry
+                if mode == "ahead":
+                    state, following = buffer.draw(state, key, BATCH)
+                    (state, batch), drawn = buffer.read(state, drawn), following
+                elif mode == "sample":
+                    state, batch = buffer.sample(state, key, BATCH)
+                if mode != "update":
+                    x += batch.data["obs"][:64, 0, :64] / 255
+                return (state, drawn, update(x, rounds)), None
+
+            keys = jax.random.split(key, iterations + 1)
+            state, drawn = buffer.draw(state, keys[0], BATCH)
+            return jax.lax.scan(body, (state, drawn, weights), keys[1:])[0][2]
+
+        def runner(mode: str, rounds: int) -> Runner:
+            def work() -> None:
+                loop(mode, state, jax.random.key(next(seeds)), rounds).block_until_ready()
+
+            return after(lambda: evict(name), lambda: repeated(work, 1)() / iterations)
+
+        first = race({"read": runner("sample", 0), "update": runner("update", 200)}, 5)
+        rounds = round(200 * first["read"] / first["update"])
+        modes = {x: runner(x, rounds) for x in ("ahead", "sample", "update")}
+        times = race(modes | {"read": runner("sample", 0)})
+        buffer.close(state)
+    longer, title = max(times["read"], times["update"]), "Atari: cold read and as long an update"
+    return [
+        Row(f"{title}, drawn ahead", times["ahead"], "the longer of the two", longer, 1 / 1.25),
+        Row(f"{title}, with `sample`", times["sample"], "the longer of the two", longer),
+    ]
 
 
 def warm_reads() -> list[Row]:
@@ -248,5 +296,6 @@ def checkpoints() -> list[Row]:
     ]
 
 
-for _function in (fill_rate, cold_reads, warm_reads, ten_times, incremental, checkpoints):
+_CASES = (fill_rate, cold_reads, cold_ahead, warm_reads, ten_times, incremental, checkpoints)
+for _function in _CASES:
     case(f"disk/{_function.__name__.replace('_', '-')}", _function)

@@ -10,7 +10,7 @@ import jaxbuf.datasets
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 SECTIONS = {
-    "The buffer": ["Buffer", "State", "Batch"],
+    "The buffer": ["Buffer", "State", "Batch", "Draw", "Index", "Memory"],
     "Views": ["Steps", "Slices", "Episodes", "Transitions", "Transition", "Stack"],
     "Samplers": ["Uniform", "Prioritized", "WithoutReplacement", "Online"],
     "Storages": ["Device", "Host", "Disk"],
@@ -18,7 +18,8 @@ SECTIONS = {
     "Python loops": ["ReplayBuffer"],
     "Other data": ["mix", *(f"datasets.{name}" for name in jaxbuf.datasets.__all__)],
 }
-RESULTS = ("State", "Batch", "Transition")  # Users receive these, and do not construct them.
+# Users receive these, and do not construct them.
+RESULTS = ("State", "Batch", "Draw", "Index", "Memory", "Transition")
 
 
 def signature(thing) -> str:

@@ -28,7 +28,10 @@ class Part(abc.ABC):
 
     @abc.abstractmethod
     def write(self, path: pathlib.Path, old: "Part | None", keep_open: bool) -> None:
-        """Gives the full part its file, in place of the file of `old`. Needs a pin, not the lock."""
+        """Gives the full part a file: `path`, or that of the dead part `old`, which is else deleted.
+
+        It needs a pin, not the lock. With `keep_open`, `contents` go on without a call of `open`.
+        """
 
     @abc.abstractmethod
     def release(self) -> object:

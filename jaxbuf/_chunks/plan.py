@@ -40,8 +40,8 @@ class Plan:
         # row need two rows, and the host's index needs a limit.
         block = min(share // 8, rows // 16, _records.FILE_BYTES // across)
         block = max(block, 2, -(-rows // 2**16))
-        # Small hand-overs share a chunk: of 1 MiB if the capacity allows.
-        handovers = min(2**20 // (across * block), rows // (16 * block))
+        # Small hand-overs share a chunk: of 4 MiB if the capacity allows.
+        handovers = min(2**22 // (across * block), rows // (16 * block))
         handovers = max(handovers, 1, -(-rows // (block * MAX_CHUNKS)))
         device_rows, grace = max(share // block, 4) * block, max(-(-share // block), 4)
         return cls(streams, rows, records, block, device_rows, grace, handovers * streams)

@@ -73,41 +73,33 @@ class RawPart(Part):
         return contents[len(head) :].reshape(-1, *self._group.shape[1:])
 
     def write(self, path: pathlib.Path, old: Part | None, keep_open: bool) -> None:
-        """The file gets its name only once it is whole."""
         assert self._memory is not None
         rows = self._memory.shape[0] * self._memory.shape[1]
         head, body = self._group.header(rows), self._memory.reshape(-1)
-        partial = os.fspath(path).removesuffix(".npy") + ".partial"  # pathlib is slow.
-        reused = isinstance(old, RawPart) and old._give_up_file(partial, len(head) + len(body))
-        try:
-            with open(partial, "r+b" if reused else "wb") as file:
-                file.write(head)
-                file.write(body.data)
-            os.rename(partial, path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(partial)
-            raise
+        if isinstance(old, RawPart) and old.file and old._reusable(len(head) + len(body)):
+            path, self._mapped, old.file = old.file.path, old._mapped, None
+            _write(path, "r+b", head, body)
+        else:  # A new file gets its name only once it is whole.
+            if old is not None:
+                old.delete()
+            self._mapped = None
+            _write(path.with_suffix(".partial"), "wb", head, body, rename=path)
         self.file = Sealed(path, rows, _records.checksum(head, body))
-        if reused and isinstance(old, RawPart):
-            self._mapped = old._mapped
         if keep_open and self._mapped is None:
             with contextlib.suppress(OSError):  # The read that needs it will say why.
                 self._mapped = self._map()
 
-    def _give_up_file(self, partial: str, size: int) -> bool:
-        """Renames a dead part's file to be overwritten, or deletes it if anyone else may have it.
+    def _reusable(self, size: int) -> bool:
+        """Whether a dead part's file can be overwritten: nobody else has ever had it.
 
-        Overwriting keeps the file's cached pages and its map, which cost more than its bytes do.
+        That keeps its name, its cached pages and its map, which cost more than its bytes do.
         """
         assert self.file is not None
-        with contextlib.suppress(OSError):
+        try:
             found = os.stat(self.file.path)
-            if not self._shared and (found.st_nlink, found.st_size) == (1, size):
-                os.rename(self.file.path, partial)
-                return True
-        self.delete()
-        return False
+        except OSError:
+            return False
+        return not self._shared and (found.st_nlink, found.st_size) == (1, size)
 
     def release(self) -> object:
         memory, self._memory = self._memory, None
@@ -130,3 +122,18 @@ class RawPart(Part):
         if self.file is not None:
             self._map()  # A file that is missing or cut short must not pass into a checkpoint.
         return self.file
+
+
+def _write(
+    path: pathlib.Path, mode: str, head: bytes, body: np.ndarray, rename: pathlib.Path | None = None
+) -> None:
+    try:
+        with open(path, mode) as file:
+            file.write(head)
+            file.write(body.data)
+        if rename is not None:
+            os.rename(path, rename)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        raise

@@ -241,6 +241,7 @@ static void warm(const char **rows, int64_t count, int64_t width) {
     if (!rows[i]) continue;
     for (int64_t at = 0; at < width; at += LINE) __builtin_prefetch(rows[i] + at, 0, 2);
     __builtin_prefetch(rows[i] + width - 1, 0, 2);
+    __asm__ volatile("");  // GCC drops a function that does nothing but prefetch.
   }
 }
 

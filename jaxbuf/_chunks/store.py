@@ -179,8 +179,8 @@ class Store:
         most = 1.25 * plan.streams * plan.rows / (plan.chunk_blocks * plan.block_rows)
         while len(self.chunks) > most:
             full = (chunk for chunk in self.chunks.values() if chunk is not self._open)
-            chunk = min(full, key=lambda chunk: chunk.live, default=None)
-            if chunk is None or chunk.live > 0.875 * plan.chunk_blocks:
+            chunk = min(full, key=lambda chunk: chunk.live / chunk.filled, default=None)
+            if chunk is None or chunk.live > 0.875 * chunk.filled:
                 return
             live, columns = self.index.live(chunk), self.open(chunk)
             for blocks in () if chunk.in_memory else columns:

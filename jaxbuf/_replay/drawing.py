@@ -1,5 +1,6 @@
 """One compiled call that samples, transforms, and moves the key on."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxbuf import _arguments
-from jaxbuf._batch import Batch, Index
+from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 
 Transform = Callable[[Any], Any]
-Drawn = tuple[dict[int, Array], Array, Batch]
-"""The state's leaves that changed, by position; the next key; the batch."""
+Drawn = tuple[dict[int, Array], Array, Any]
+"""The state's leaves that changed, by position; the next key; the batch or the draw."""
 
 
 def first_key(seed: int) -> np.ndarray:
@@ -32,7 +33,7 @@ def _next_key(key: Array) -> Array:
 
 
 class Drawing:
-    """`sample` and `sample_future` on the flat leaves of a state, which jit takes fastest.
+    """The methods that read, on the flat leaves of a state, which jit takes fastest.
 
     They return only the small leaves that change, so the ring is neither copied nor consumed.
     """
@@ -40,6 +41,8 @@ class Drawing:
     def __init__(self, buffer: Buffer, tree: Any, transform: Transform | None) -> None:
         self._buffer, self._tree, self._transform = buffer, tree, transform
         self.sample = jax.jit(self._sample, static_argnums=(3, 4))
+        self.draw = jax.jit(self._draw, static_argnums=(2, 3))
+        self.read = jax.jit(self._read)
         self.sample_future = jax.jit(self._sample_future)
 
     @staticmethod
@@ -52,9 +55,22 @@ class Drawing:
     ) -> Drawn:
         state = self._tree.unflatten(leaves)
         state, batch = self._buffer.sample(state, key, size, gamma=gamma, online=online)
-        if self._transform is not None:
-            batch = batch.replace(data=self._transform(batch.data))  # type: ignore[attr-defined]
-        return _changed(leaves, state), _next_key(key), batch
+        return _changed(leaves, state), _next_key(key), self._transformed(batch)
+
+    def _draw(self, leaves: list[Array], key: Array, size: Any, online: bool) -> Drawn:
+        state, drawn = self._buffer.draw(self._tree.unflatten(leaves), key, size, online=online)
+        return _changed(leaves, state), _next_key(key), drawn
+
+    def _read(
+        self, leaves: list[Array], key: Array, gamma: Array | None, items: Draw | Index
+    ) -> Drawn:
+        state, batch = self._buffer.read(self._tree.unflatten(leaves), items, gamma=gamma)
+        return _changed(leaves, state), key, self._transformed(batch)
+
+    def _transformed(self, batch: Batch) -> Batch:
+        if self._transform is None:
+            return batch
+        return dataclasses.replace(batch, data=self._transform(batch.data))
 
     def _sample_future(
         self, leaves: list[Array], key: Array, gamma: Array | None, index: Index

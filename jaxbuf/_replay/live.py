@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbuf._batch import Batch
+from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._replay.drawing import Drawing, Drawn, Transform
 from jaxbuf._replay.staging import Call, Stage
@@ -136,17 +136,28 @@ class Live:
 
     def sample(self, key: Any, gamma: Any, size: Any, online: bool) -> tuple[Array, Batch]:
         """The next key and a batch. `has_items` has written the steps that waited."""
-        drawn = self._took(self._drawing.sample(self._leaves, key, gamma, size, online))
+        return self._counted(self._drawing.sample(self._leaves, key, gamma, size, online), size)
+
+    def draw(self, key: Any, size: Any, online: bool) -> tuple[Array, Draw]:
+        """As `sample`."""
+        return self._counted(self._drawing.draw(self._leaves, key, size, online), size)
+
+    def _counted(self, drawn: Drawn, size: tuple[int, ...]) -> tuple[Array, Any]:
+        result = self._took(drawn)
         if self.buffer.sampler._drains:
-            self._fewest_items -= math.prod(drawn[1].probability.shape)
+            self._fewest_items -= math.prod(size)
             self._exact = False
-        return drawn
+        return result
+
+    def read(self, key: Any, gamma: Any, items: Draw | Index) -> Batch:
+        self._flush()
+        return self._took(self._drawing.read(self._leaves, key, gamma, items))[1]
 
     def sample_future(self, key: Any, gamma: Any, index: Any) -> tuple[Array, Batch]:
         self._flush()
         return self._took(self._drawing.sample_future(self._leaves, key, gamma, index))
 
-    def _took(self, drawn: Drawn) -> tuple[Array, Batch]:
+    def _took(self, drawn: Drawn) -> tuple[Array, Any]:
         changed, key, batch = drawn
         self._refuse_tracer([key])
         for i, leaf in changed.items():

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbuf import _arguments, _display, _inputs
-from jaxbuf._batch import Batch, Index
+from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.folder import Directory, Folder, InMemory
@@ -45,7 +45,8 @@ class ReplayBuffer:
             step for `add`, several for `extend`.
         batch_size: The default of `sample`, and the size of the batches that iterating yields.
         seed: Equal seeds and calls give equal batches.
-        transform: A JAX function of `batch.data`, compiled into `sample`.
+        transform: A JAX function of `batch.data`, compiled into `sample` and `read`.
+        prefetch: Iterating draws one batch ahead, so that `Disk` fetches it while you train.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class ReplayBuffer:
         batch_size: Size | None = None,
         seed: int = 0,
         transform: Transform | None = None,
+        prefetch: bool = False,
     ) -> None:
         if not isinstance(buffer, Buffer):
             raise TypeError(
@@ -66,7 +68,9 @@ class ReplayBuffer:
             raise TypeError("`example` is one step, not a state. Assign a state to `.state`.")
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of batch.data; got {transform!r:.80}.")
-        self._buffer, self._transform = buffer, transform
+        _arguments.one_of("prefetch", prefetch, False, True)
+        self._buffer, self._transform, self._prefetch = buffer, transform, prefetch
+        self._ahead: Draw | None = None  # What iterating has drawn, and not yet yielded.
         self._batch_size = _shape("batch_size", batch_size)
         self._key: Any = first_key(seed)
         self._lock = threading.RLock()
@@ -98,7 +102,7 @@ class ReplayBuffer:
                 self._live.replace(state)
             else:
                 self._live = Live(self._buffer, state, self._transform)
-            self._spec = self._live.spec
+            self._spec, self._ahead = self._live.spec, None
 
     def add(
         self,
@@ -142,21 +146,23 @@ class ReplayBuffer:
         self, num_items: Size | None = None, *, gamma: ArrayLike | None = None, online: bool = True
     ) -> Batch:
         """Draws `num_items` items, by default `batch_size`. With no items it is a `ValueError`."""
-        size = _shape("num_items", num_items) or self._batch_size
-        if size is None:
-            raise ValueError("Say how many items to draw: sample(256), or set batch_size=.")
-        gamma = _inputs.gamma(gamma)
+        size, gamma = self._size(num_items), _inputs.gamma(gamma)
         with self._lock:
-            if self._spec is None or not (live := self._open()).has_items(1):
-                why = f"its view is {self._buffer.view}"
-                if self._buffer.sampler._drains:
-                    why += ", and its queue gives each item only once"
-                raise ValueError(
-                    f"There is no item to sample: the buffer holds {self.size():,} rows, {why}. "
-                    "Add steps until can_sample() is true."
-                )
-            self._key, batch = live.sample(self._key, gamma, size, online)
+            self._key, batch = self._with_items().sample(self._key, gamma, size, online)
         return batch
+
+    def draw(self, num_items: Size | None = None, *, online: bool = True) -> Draw:
+        """The first half of `sample`: picks items, whose rows `Disk` starts to fetch."""
+        size = self._size(num_items)
+        with self._lock:
+            self._key, drawn = self._with_items().draw(self._key, size, online)
+        return drawn
+
+    def read(self, items: Draw | Index, *, gamma: ArrayLike | None = None) -> Batch:
+        """The second half of `sample`: some items, with their steps as they are now."""
+        gamma, items = _inputs.gamma(gamma), _inputs.items(items)
+        with self._lock:
+            return self._open().read(self._key, gamma, items)
 
     def sample_future(self, index: Index, *, gamma: ArrayLike | None = None) -> Batch:
         """For each item, one later row of its episode. The `transform` is not applied."""
@@ -174,10 +180,24 @@ class ReplayBuffer:
                 f"next epoch. To iterate over one epoch, use batch_size={shape[-1]}."
             )
         while True:
-            batch = self.sample()
+            batch = self._next()
             yield batch
             if epochs and np.asarray(batch.epoch_end).any():
                 return
+
+    def _next(self) -> Batch:
+        with self._lock:
+            if not self._prefetch and self._ahead is None:
+                return self.sample()
+            if self._ahead is None:
+                self._ahead = self.draw()
+            drawn, following = self._ahead, None
+            # The next epoch is to begin with the items that exist when it is asked for.
+            last = self._buffer.sampler._has_epochs and np.asarray(drawn.epoch_end).any()
+            if self._prefetch and not last and self.can_sample():
+                following = self.draw()
+            batch, self._ahead = self.read(drawn), following
+            return batch
 
     def update_priorities(self, index: Index, priorities: ArrayLike) -> None:
         """Sets the priorities of sampled items."""
@@ -193,7 +213,8 @@ class ReplayBuffer:
         """Ends each stream's open episode as truncated."""
         with self._lock:
             if self._spec is not None:
-                self.state = self._buffer.truncate(self._open().state(), mask)
+                live = self._open()
+                live.replace(self._buffer.truncate(live.state(), mask))
 
     def clear(self) -> None:
         """Empties the buffer. The structure stays, and earlier indices go stale."""
@@ -293,6 +314,22 @@ class ReplayBuffer:
     def _repr_html_(self) -> str:
         return self._table().html()
 
+    def _size(self, num_items: Size | None) -> tuple[int, ...]:
+        if (size := _shape("num_items", num_items) or self._batch_size) is None:
+            raise ValueError("Say how many items to draw: sample(256), or set batch_size=.")
+        return size
+
+    def _with_items(self) -> Live:
+        if self._spec is None or not (live := self._open()).has_items(1):
+            why = f"its view is {self._buffer.view}"
+            if self._buffer.sampler._drains:
+                why += ", and its queue gives each item only once"
+            raise ValueError(
+                f"There is no item to sample: the buffer holds {self.size():,} rows, {why}. "
+                "Add steps until can_sample() is true."
+            )
+        return live
+
     def _known(self) -> Spec:
         if self._spec is None:
             raise ValueError(
@@ -319,17 +356,21 @@ class ReplayBuffer:
 
     def _take(self) -> saved.Saved:
         with self._lock:
-            return saved.Saved(self._buffer, self._open().state(), self._key)
+            return saved.Saved(self._buffer, self._open().state(), self._key, self._ahead)
 
     def _load(self, folder: Folder, structure: Any = None) -> None:
         example = None if self._spec is None else self._spec.example()
         self._replace(*saved.read(folder, self._buffer, example, structure))
 
-    def _replace(self, state: State | None, key: np.ndarray | None) -> None:
+    def _replace(
+        self, state: State | None, key: np.ndarray | None, ahead: Draw | None = None
+    ) -> None:
         close_old = None if self._live is None else self._live.closer()
         self._key = self._key if key is None else key
         if state is not None:
             self.state = state
+        if ahead is not None and ahead.probability.shape == self._batch_size:
+            self._ahead = ahead
         if close_old is not None:
             close_old()
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbuf._batch import Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.folder import Folder
@@ -21,8 +22,9 @@ _KEY_KINDS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsaf
 class Saved:
     """A state and a key as they are now, to be written later."""
 
-    def __init__(self, buffer: Buffer, state: State, key: Any) -> None:
+    def __init__(self, buffer: Buffer, state: State, key: Any, ahead: Draw | None) -> None:
         self._snapshot, self._key = Snapshot(buffer, state), np.asarray(key).tolist()
+        self._ahead = ahead and [np.asarray(x).tolist() for x in jax.tree.leaves(ahead)]
         tree = state._layout.spec.tree
         self.structure = tree.unflatten(range(tree.num_leaves))
         """A step whose leaves are their positions in the manifest."""
@@ -33,13 +35,14 @@ class Saved:
         except TypeError:
             structure = None
         document = {"format": format.VERSION, "key": self._key, "structure": structure}
-        self._snapshot.write(folder, {_FILE: document})
+        self._snapshot.write(folder, {_FILE: document | {"ahead": self._ahead}})
 
 
 class Loaded(NamedTuple):
     state: State
     key: np.ndarray | None
     """None for a checkpoint that `jaxbuf.save` wrote."""
+    ahead: Draw | None
 
 
 def read(folder: Folder, buffer: Buffer, example: Any, structure: Any = None) -> Loaded:
@@ -56,7 +59,15 @@ def read(folder: Folder, buffer: Buffer, example: Any, structure: Any = None) ->
             )
         example = jax.tree.map(lambda i: _like(leaves[i]), structure)
     key = np.array(document["key"], np.uint32) if document else None
-    return Loaded(load(folder, buffer, example), key)
+    return Loaded(load(folder, buffer, example), key, _draw(document.get("ahead")))
+
+
+def _draw(arrays: list[Any] | None) -> Draw | None:
+    if arrays is None:
+        return None
+    dtypes = (np.int32, np.int32, np.uint32, np.float32, bool)
+    fields: list[Any] = [np.array(x, dtype) for x, dtype in zip(arrays, dtypes, strict=True)]
+    return Draw(Index(*fields[:3]), *fields[3:])
 
 
 def _like(leaf: dict[str, Any]) -> jax.ShapeDtypeStruct:

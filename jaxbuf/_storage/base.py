@@ -56,6 +56,9 @@ class Bound(abc.ABC):
     max_rows: int
     """The most rows per stream that one `write` may take."""
 
+    prefers_runs: bool = False
+    """Whether `gather` is faster with `unbroken`."""
+
     @abc.abstractmethod
     def empty(self) -> Arrays: ...
 
@@ -70,9 +73,12 @@ class Bound(abc.ABC):
 
     @abc.abstractmethod
     def gather(
-        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
+        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]], unbroken: bool = False
     ) -> list[Leaves]:
-        """Some leaves at some rows, with zeros in masked rows. It is called inside a fence."""
+        """Some leaves at some rows, with zeros in masked rows. It is called inside a fence.
+
+        `unbroken` promises `[N, L]` rows whose slots count up from each first one.
+        """
 
     def prefetch(self, state: Arrays, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
         """Starts to fetch some rows, if that helps. Then it returns a zero that must be used."""

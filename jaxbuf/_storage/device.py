@@ -32,6 +32,7 @@ class Resident(Bound):
     def __init__(self, geometry: Geometry, spec: Spec, leaves: Iterable[int]) -> None:
         self.geometry, self.spec, self.max_rows = geometry, spec, geometry.rows
         self.resident = Table(geometry, spec, leaves)
+        self.prefers_runs = self.resident.prefers_runs
 
     def empty(self) -> Arrays:
         return {"columns": self.resident.empty()}
@@ -45,7 +46,7 @@ class Resident(Bound):
         return state | {"columns": columns}, jnp.int32(0)
 
     def gather(
-        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
+        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]], unbroken: bool = False
     ) -> list[Leaves]:
         results: list[Leaves] = []
         for leaves, rows in requests:
@@ -54,7 +55,7 @@ class Resident(Bound):
                 for i in leaves
                 if not self.spec.leaves[i].nbytes
             }
-            gathered = self.resident.gather(state["columns"], rows, leaves)
+            gathered = self.resident.gather(state["columns"], rows, leaves, unbroken)
             results.append(empty | self.resident.unpack(gathered, leaves))
         return results
 

@@ -12,6 +12,7 @@ from jaxbuf._ring import Geometry, Rows
 from jaxbuf._spec import Leaves, Spec
 
 _SMALL_LEAF_BYTES = 256
+_SMALL_ROW_BYTES = 512
 
 Columns = tuple[Array, ...]
 
@@ -65,14 +66,29 @@ class Table:
                 updated[c] = _xla.put(updated[c], address, words, rows.mask, column=self.offset(c, i))
         return tuple(updated)
 
-    def gather(self, columns: Columns, rows: Rows, leaves: Iterable[int]) -> dict[int, Array]:
-        """The rows of the columns that hold `leaves`, with zeros where they are masked."""
+    @property
+    def prefers_runs(self) -> bool:
+        """Whether it gathers unbroken runs of rows faster than it gathers any rows."""
+        short = all(record.nbytes <= _SMALL_ROW_BYTES for record in self.records)
+        small = all(rows * words < 2**31 for (rows, words), _ in self.shapes())
+        return short and small and not self.geometry.time_major
+
+    def gather(
+        self, columns: Columns, rows: Rows, leaves: Iterable[int], unbroken: bool = False
+    ) -> dict[int, Array]:
+        """The rows of the columns that hold `leaves`, with zeros where they are masked.
+
+        `unbroken` promises `[N, L]` rows whose slots count up from each first one.
+        """
         address = self.geometry.address(rows.stream, rows.slot)
         runs = address.shape[-1] > 1  # The CPU prefetches those itself.
-        taken = {
-            c: _xla.take(columns[c], address if runs else _xla.prefetch(columns[c], address))
-            for c in self.holding(leaves)
-        }
+
+        def take(column: Array) -> Array:
+            if unbroken:
+                return _xla.take_runs(column, address[:, 0], address.shape[1])
+            return _xla.take(column, address if runs else _xla.prefetch(column, address))
+
+        taken = {c: take(columns[c]) for c in self.holding(leaves)}
         mask = rows.mask
         return taken if mask is None else {c: _xla.where_rows(mask, x) for c, x in taken.items()}
 

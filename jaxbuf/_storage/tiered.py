@@ -43,6 +43,7 @@ class Tiered(Resident):
         self.plan, self.directory, self.max_rows = plan, directory, plan.write_rows
         short = Geometry(geometry.streams, plan.device_rows, time_major=False)
         self.recent = Table(short, spec, moved, spare=1)
+        self.prefers_runs = False
 
     def empty(self) -> Arrays:
         from jax.experimental import io_callback  # Only here, in case a later JAX moves it.
@@ -107,7 +108,7 @@ class Tiered(Resident):
         return callback.either(natively, portably, [HANDLE_SHAPE], *operands)[0]
 
     def gather(
-        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
+        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]], unbroken: bool = False
     ) -> list[Leaves]:
         """Reads both tiers in one call of the host."""
         found = [dict(leaves) for leaves in super().gather(state, ring, requests)]

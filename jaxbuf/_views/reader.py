@@ -13,8 +13,9 @@ from jaxbuf._spec import Leaves, Spec
 from jaxbuf._views import stack as stacking
 
 Request = tuple[tuple[int, ...], Rows]
-Gather = Callable[[Sequence[Request]], list[Leaves]]
-"""Gives the words of some leaves at some rows, with zeros in masked rows."""
+Gather = Callable[[Sequence[Request], bool], list[Leaves]]
+"""Gives the words of some leaves at some rows, with zeros in masked rows: `Bound.gather`."""
+_LONG_RUN = 16
 
 
 class Window(NamedTuple):
@@ -56,11 +57,13 @@ class Reader:
         stacks: stacking.Stacks,
         gather: Gather,
         starts: Rows,
+        prefers_runs: bool,
     ) -> None:
         assert starts.mask is not None
         self.spec, self.valid, self.done = spec, starts.mask, jnp.int32(0)
         self._geometry, self._ring, self._gather, self._starts = geometry, ring, gather, starts
         self._stacks = stacking.stacked_leaves(stacks, spec)
+        self._prefers_runs = prefers_runs
         self._marks: dict[int, Array] = {}
 
     @property
@@ -109,8 +112,20 @@ class Reader:
         requests = [request for request, _ in plan]
         ahead = {marks: self.rows(0, marks)} if marks > max(self._marks, default=0) else {}
 
+        def gather(unbroken: bool) -> list[dict[int, Array]]:
+            found = self._gather(requests, unbroken)
+            return [{i: self._early(i, x) for i, x in leaves.items()} for leaves in found]
+
+        def in_runs() -> list[dict[int, Array]]:
+            slot = requests[0][1].slot
+            unbroken = _xla.everywhere(jnp.all(slot[:, 0] <= self._geometry.rows - slot.shape[1]))
+            return lax.cond(unbroken, lambda: gather(True), lambda: gather(False))
+
         def read() -> tuple[Sequence[Leaves], dict[int, Array]]:
-            found = [{i: self._early(i, x) for i, x in y.items()} for y in self._gather(requests)]
+            if self._worth_runs(windows, requests):
+                found = lax.platform_dependent(cpu=in_runs, default=lambda: gather(False))
+            else:
+                found = gather(False)
             return found, {length: self._marks_at(rows) for length, rows in ahead.items()}
 
         found, more_marks = self.fence(read)
@@ -121,6 +136,12 @@ class Reader:
                 mask = _with_time_axis(windows[number].mask)
                 values[number] |= {i: self._late(i, x, frames, mask) for i, x in leaves.items()}
         return [self._step(x, window.mask) for x, window in zip(values, windows, strict=True)]
+
+    def _worth_runs(self, windows: Sequence[Window], requests: Sequence[Request]) -> bool:
+        """Whether it reads long runs, of which in most batches none passes the end of its ring."""
+        slot = requests[0][1].slot if len(windows) == len(requests) == 1 else None
+        long = slot is not None and slot.shape[1] >= _LONG_RUN and slot.size <= self._geometry.rows
+        return self._prefers_runs and long
 
     def _step(self, values: dict[int, Array], mask: Array) -> Any:
         shape = _with_time_axis(mask).shape

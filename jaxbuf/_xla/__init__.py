@@ -2,7 +2,7 @@
 
 from jaxbuf._xla.arithmetic import iota, quotient, reduce_together, sum_before, total, where_rows
 from jaxbuf._xla.order import everywhere, fence, manual_axes, tracing, vary
-from jaxbuf._xla.rows import prefetch, put, take, take_transposed
+from jaxbuf._xla.rows import prefetch, put, take, take_runs, take_transposed
 
 __all__ = [
     "everywhere",
@@ -15,6 +15,7 @@ __all__ = [
     "reduce_together",
     "sum_before",
     "take",
+    "take_runs",
     "take_transposed",
     "total",
     "tracing",

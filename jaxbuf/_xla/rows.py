@@ -27,6 +27,17 @@ def take(array: Array, index: Array, column: int | None = None) -> Array:
     return lax.gather(array, index[..., None], dimensions, (1, *array.shape[1:]), mode="clip")
 
 
+def take_runs(array: Array, first: Array, length: int) -> Array:
+    """`[N, length, words]`: the rows of a matrix of under 2^31 words from each of `first` on.
+
+    The CPU compiler fuses this flat form with what follows, where `take` makes a pass of its own.
+    """
+    width, dimensions = array.shape[1], lax.GatherDimensionNumbers((1,), (), (0,))
+    starts = first[:, None] * width
+    flat = lax.gather(array.reshape(-1), starts, dimensions, (length * width,), mode="clip")
+    return flat.reshape(len(first), length, width)
+
+
 def take_transposed(array: Array, index: Array) -> Array:
     """`array[index].T` for a matrix and a vector, with no pass to transpose it."""
     dimensions = lax.GatherDimensionNumbers((0,), (0,), (0,))
