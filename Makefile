@@ -16,7 +16,7 @@ RUN = $(if $(VENV),$(VENV)/bin/python,PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTH
 needs = $(if $(VENV),$(addprefix $(VENV)/installed-,$(1)))
 PYTEST = $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
 
-.PHONY: demo test test-all notebooks lint bench accelerator api
+.PHONY: demo test test-all test-portable sanitize notebooks lint bench accelerator api
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -27,6 +27,18 @@ test: $(call needs,test-peers)
 
 test-all: $(call needs,test-peers)
 	$(PYTEST) -m "not notebook" --full $(ARGS)
+
+# Tests with the `path` fixture take both paths anyway. These others run again without the reader.
+test-portable: $(call needs,test)
+	JAXBUF_NATIVE=0 $(PYTEST) tests/test_dtypes.py tests/test_checkpoint.py -k "host or disk" $(ARGS)
+
+SANITIZED = $(RUN) -m pytest -q -s tests/test_native.py tests/test_offload.py \
+	-k "(race or any_numbers or warm or group or wrap or dropped or background) and not portable"
+sanitize: $(call needs,test)
+	JAXBUF_NATIVE=1 CC="gcc -g -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" $(SANITIZED)
+	JAXBUF_NATIVE=1 CC="gcc -g -fsanitize=thread" TSAN_OPTIONS=ignore_noninstrumented_modules=1 \
+		LD_PRELOAD="$$(gcc -print-file-name=libtsan.so)" setarch -R env $(SANITIZED)
 
 notebooks: $(call needs,test-peers notebooks)
 	$(PYTEST) -m notebook $(ARGS)

@@ -8,6 +8,7 @@ import os
 import pathlib
 import shutil
 import tempfile
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -122,12 +123,12 @@ def cold_reads() -> list[Row]:
     return [Row("Atari: 256 rows, cold", times["ours"], "`numpy.memmap`", times["plain"], 10)]
 
 
-def cold_ahead() -> list[Row]:
-    """A compiled loop that reads a cold batch and trains on it, with the next one drawn before."""
+def cold_ahead(cores: str, layer: Callable) -> list[Row]:
+    """A compiled loop that reads a cold batch, and then repeats `layer` for as long again."""
     iterations, weights = 20, jnp.full((64, 64), 1 / 64)
 
     def update(x, rounds):
-        return jax.lax.fori_loop(0, rounds, lambda _, x: jnp.tanh(x @ weights), x)
+        return jax.lax.fori_loop(0, rounds, lambda _, x: layer(x), x)
 
     with tempfile.TemporaryDirectory() as name:
         buffer = disk_buffer(ATARI, name, ATARI.capacity // 20)
@@ -161,7 +162,7 @@ def cold_ahead() -> list[Row]:
         modes = {x: runner(x, rounds) for x in ("ahead", "sample", "update")}
         times = race(modes | {"read": runner("sample", 0)})
         buffer.close(state)
-    longer, title = max(times["read"], times["update"]), "Atari: cold read and as long an update"
+    longer, title = max(times["read"], times["update"]), f"Atari, cold: an update on {cores}"
     return [
         Row(f"{title}, drawn ahead", times["ahead"], "the longer of the two", longer, 1 / 1.25),
         Row(f"{title}, with `sample`", times["sample"], "the longer of the two", longer),
@@ -296,6 +297,9 @@ def checkpoints() -> list[Row]:
     ]
 
 
-_CASES = (fill_rate, cold_reads, cold_ahead, warm_reads, ten_times, incremental, checkpoints)
+_CASES = (fill_rate, cold_reads, warm_reads, ten_times, incremental, checkpoints)
 for _function in _CASES:
     case(f"disk/{_function.__name__.replace('_', '-')}", _function)
+# XLA spreads a matrix product over all cores. A small sine leaves one free, as a GPU would.
+case("disk/cold-ahead-one", cold_ahead, "one core", jnp.sin)
+case("disk/cold-ahead-all", cold_ahead, "all cores", lambda x: jnp.tanh(x @ x / 64))

@@ -201,7 +201,15 @@ class Engine:
 
     def _reader(self, parts: Parts, starts: Rows) -> Reader:
         gather = functools.partial(self.storage.gather, parts.storage, parts.ring)
-        return Reader(self.geometry, parts.ring, self.spec, self.view._stacks, gather, starts, self.storage.prefers_runs)
+        return Reader(
+            self.geometry,
+            parts.ring,
+            self.spec,
+            self.view._stacks,
+            gather,
+            starts,
+            self.storage.prefers_runs,
+        )
 
     def _index(self, parts: Parts, picks: Picks) -> Index:
         stream = jnp.where(picks.valid, picks.stream + self._first_stream(parts), -1)

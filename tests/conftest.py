@@ -1,10 +1,15 @@
 """Two CPU devices, strict JAX rules, seeded Hypothesis, and the `--full` option."""
 
+import functools
 import os
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+import jaxbuf
+from jaxbuf._chunks import native
+from jaxbuf._replay import drawing
 
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 2)
@@ -36,3 +41,19 @@ def lenient():
     """JAX's default promotion rules, for other projects' code."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+_PORTABLE = {
+    (module, name): functools.cache(getattr(module, name).__wrapped__)
+    for module, name in ((jaxbuf._buffer, "_programs"), (drawing, "_shared"))
+}
+
+
+@pytest.fixture(params=["native", "portable"])
+def path(request, monkeypatch):
+    """Runs a test as the process would, and as if there were no native reader."""
+    if request.param == "portable":
+        monkeypatch.setattr(native, "library", lambda: None)
+        for (module, name), programs in _PORTABLE.items():
+            monkeypatch.setattr(module, name, programs)
+    return request.param

@@ -118,6 +118,8 @@ def use_every_method(buffer, state, key):
         steps = jax.tree.map(lambda x: np.zeros((ROWS + 1, STREAMS, *x.shape), x.dtype), EXAMPLE)
         state = buffer.extend(state, steps, terminated=np.eye(ROWS + 1, STREAMS, dtype=bool))
         state, batch = buffer.sample(state, key, (2, BATCH))
+        state, drawn = buffer.draw(state, key, (2, BATCH))
+        state, batch = buffer.read(state, drawn.replace(index=batch.index))
         state, goals = buffer.sample_future(state, key, batch.index, gamma=0.9)
         state = buffer.update_priorities(state, batch.index, batch.weights(0.4))
         state = buffer.update(state, batch.index, {"reward": batch.mask.astype(np.float32)})

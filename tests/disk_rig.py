@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbuf
-from jaxbuf._storage.host import registry
+from jaxbuf._chunks import registry
 
 STREAMS, ROWS, STRIDE = 4, 128, 4
 CAPACITY, SHARE = STREAMS * ROWS, 128
@@ -130,7 +130,7 @@ class Run:
 
 
 def store_of(state):
-    return registry.find(np.asarray(state._parts.storage["handle"]))
+    return registry.find(np.asarray(state._parts.storage["handle"])).store
 
 
 def files_in(folder):

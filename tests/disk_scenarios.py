@@ -18,7 +18,6 @@ from disk_rig import ROWS, SCRATCH, SHARE, WORK, Run, assert_same, make
 from jax import lax
 
 import jaxbuf
-from jaxbuf._storage import callback
 
 LAP_ROWS = 16
 NOBODY = 65534
@@ -78,7 +77,6 @@ def large_operands(storage):
 
 
 def one_core(count):
-    assert callback.shares_memory() == (jax.device_count() == 1)
     disk = jaxbuf.Disk(WORK, device_steps=32)
     assert_same(large_operands(disk), large_operands(jaxbuf.Device()))
     if count := int(count):

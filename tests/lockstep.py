@@ -30,6 +30,7 @@ class Calls:
     shapes: tuple = ((BATCH,), (3, 2))
     gammas: tuple = (None,)
     online: tuple = (True,)
+    halves: bool = False  # Whether each sample is also made by draw and read.
 
 
 class Lockstep:
@@ -109,9 +110,12 @@ class Lockstep:
         shape, online = self.pick(self.calls.shapes), self.pick(self.calls.online)
         transitions = isinstance(self.buffer.view, jaxbuf.Transitions)
         gamma = self.pick(self.calls.gammas) if transitions else None
-        self.state, batch = self.buffer.sample(
-            self.state, self.key(), shape, gamma=gamma, online=online
-        )
+        before, key = self.state, self.key()
+        self.state, batch = self.buffer.sample(before, key, shape, gamma=gamma, online=online)
+        if self.calls.halves:
+            state, drawn = self.buffer.draw(before, key, shape, online=online)
+            halves = self.buffer.read(state, drawn, gamma=gamma)
+            jax.tree.map(np.testing.assert_array_equal, halves, (self.state, batch))
         batch = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[len(shape) :]), batch)
         assert len(batch.mask) == math.prod(shape)
         rows = self.identify(batch.data.first if transitions else batch.data, batch.mask)
@@ -135,6 +139,14 @@ class Lockstep:
         if not self.sampled:
             self.sample()
         return self.pick([self.sampled[-1], self.sampled[-1], self.pick(self.sampled), *others])
+
+    def read(self):
+        index, rows = self.earlier(*self.goals[-1:] * 2)  # A goal's row need not start an item.
+        self.state, batch = self.buffer.read(self.state, index)
+        rows = [row if self.model.readable(row) else None for row in rows]
+        compare(jax.device_get(batch), [self.model.item(row) for row in rows])
+        chance = 1 / max(self.model.stats()["num_items"], 1)
+        np.testing.assert_allclose(batch.probability, [chance * bool(x) for x in rows], rtol=1e-6)
 
     def update_priorities(self):
         index, rows = self.earlier(*self.goals[-1:])  # A goal's row need not start an item.

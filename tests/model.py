@@ -112,7 +112,10 @@ class Model:
         most = max((stack.frames for stack in self.stack.values()), default=1)
         return self.stored(row.episode[max(0, row.offset - most + 1)])
 
-    def covered(self, row):
+    def readable(self, row):
+        return self.stored(row) and self.frames_stored(row) and self.covered(row, strides=False)
+
+    def covered(self, row, strides=True):
         """The rows of the item that starts at `row`: none if it is no start."""
         view, rest = self.view, row.episode[row.offset :]
         if isinstance(view, jaxbuf.Steps):
@@ -122,10 +125,11 @@ class Model:
         if isinstance(view, jaxbuf.Transitions):
             known = len(rest) > view.n or ended(rest)
             return self._transition_steps(row) if known else []
+        stride = view.stride if strides else 1
         if view.cross_episodes:
             rows = self.history[row.stream][row.position : row.position + view.length]
-            return rows if len(rows) == view.length and row.position % view.stride == 0 else []
-        if row.final or row.offset % view.stride:
+            return rows if len(rows) == view.length and row.position % stride == 0 else []
+        if row.final or row.offset % stride:
             return []
         return rest[: view.length] if len(rest) >= view.length or (view.pad and ended(rest)) else []
 
@@ -153,7 +157,7 @@ class Model:
 
     def item(self, start, gamma=None):
         """What a batch holds for one item, or for None. For slices, a list over time."""
-        view, rows = self.view, self.covered(start) if start else []
+        view, rows = self.view, self.covered(start, strides=False) if start else []
         if isinstance(view, jaxbuf.Steps):
             return self.step(start)
         if not isinstance(view, jaxbuf.Transitions):

@@ -32,7 +32,7 @@ import jaxbuf
 from jaxbuf import _records
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.snapshot import Snapshot
-from jaxbuf._storage.host.chunk import Chunk
+from jaxbuf._chunks.raw import RawPart
 
 BUFFERS = {"device": DEVICE, "host": HOST, "disk": DISK}
 every_storage = pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
@@ -167,10 +167,10 @@ def test_an_asynchronous_save_holds_the_moment_of_its_call(buffer, tmp_path, mon
 
 
 def test_a_save_does_not_wait_for_chunks_that_came_after_it(tmp_path, monkeypatch):
-    run, gate, write = Run().advance(ROWS), threading.Event(), Chunk.write
+    run, gate, write = Run().advance(ROWS), threading.Event(), RawPart.write
     run.chunks()
     moment, snapshot = run.copy(), Snapshot(DISK, run.state)
-    monkeypatch.setattr(Chunk, "write", lambda *x: gate.wait(300) and write(*x))
+    monkeypatch.setattr(RawPart, "write", lambda *x: gate.wait(300) and write(*x))
     saving = threading.Thread(target=snapshot.write, args=[Directory(tmp_path)])
     try:
         run.advance(8)

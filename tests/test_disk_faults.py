@@ -13,8 +13,8 @@ from disk_rig import DISK, HOST, ROOT, ROWS, SHARE, WORK, Run, flip, make, outpu
 
 import jaxbuf
 from jaxbuf.__main__ import main
-from jaxbuf._storage.host import plan
-from jaxbuf._storage.host.chunk import Chunk
+from jaxbuf._chunks import plan
+from jaxbuf._chunks.raw import RawPart
 
 both = pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
 DAMAGE = {
@@ -39,7 +39,7 @@ def test_a_killed_run_restores(kills, tmp_path):
 
 
 @pytest.mark.parametrize("cause", DAMAGE)
-def test_a_damaged_chunk_is_neither_sampled_nor_saved(cause, tmp_path):
+def test_a_damaged_chunk_is_neither_sampled_nor_saved(cause, path, tmp_path):
     run = Run().advance(ROWS)
     DAMAGE[cause](chunk := run.chunks()[3])
     message = f"{re.escape(str(chunk))}.*{cause}"
@@ -69,7 +69,7 @@ def test_a_replay_buffer_that_recovers_frees_the_lost_state(tmp_path, monkeypatc
     replay.extend(np.arange(300))
     snapshot, (lost,) = replay.get_state(), tmp_path.iterdir()
     with monkeypatch.context() as patch, pytest.raises(Exception, match="backlog"):
-        patch.setattr(Chunk, "write", lambda *_: open(tmp_path / "no/room", "wb"))  # noqa: SIM115
+        patch.setattr(RawPart, "write", lambda *_: open(tmp_path / "no/room", "wb"))  # noqa: SIM115
         for _ in range(3):
             replay.extend(np.arange(300))
             len(replay)
@@ -82,16 +82,16 @@ def test_a_replay_buffer_that_recovers_frees_the_lost_state(tmp_path, monkeypatc
 def test_a_disk_that_recovers_works_off_a_backlog_of_any_length(monkeypatch):
     run = Run(make(jaxbuf.Disk(WORK, device_steps=256), capacity=992))
     run.advance(64, stride=56).chunks()
-    write = Chunk.write
-    monkeypatch.setattr(Chunk, "write", lambda *_: open(WORK / "no/room", "wb"))  # noqa: SIM115
+    write = RawPart.write
+    monkeypatch.setattr(RawPart, "write", lambda *_: open(WORK / "no/room", "wb"))  # noqa: SIM115
     run.advance(112, stride=56).chunks()  # Two hand-overs of 7 chunks.
     assert len(run.store.writer._waiting) > plan.BACKLOG + 2
-    monkeypatch.setattr(Chunk, "write", lambda *x: time.sleep(0.02) or write(*x))
+    monkeypatch.setattr(RawPart, "write", lambda *x: time.sleep(0.02) or write(*x))
     run.advance(56, stride=56).check().close()
 
 
 @both
-def test_a_superseded_state_gives_its_own_steps_or_raises(buffer, tmp_path):
+def test_a_superseded_state_gives_its_own_steps_or_raises(buffer, path, tmp_path):
     run = Run(buffer).advance(60)
     old = branch(run)
     run.advance(40)

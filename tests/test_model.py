@@ -28,6 +28,9 @@ VIEWS = {
     "episodes": (Episodes(5), {}),
     "episodes_stacked": (Episodes(3, stack=FIRST), FIRST),
     "one_step": (Transitions(gamma=0.9), {}),
+    "two_steps": (Transitions(2, gamma=0.5, stack=FIRST), FIRST),
+    "long": (Slices(16, cross_episodes=True), {}),
+    "long_padded": (Slices(16, pad=True), {}),
     "three_steps": (Transitions(3, gamma=0.5, stack=BOTH), BOTH),
 }
 SAMPLERS = {
@@ -41,10 +44,10 @@ SAMPLERS = {
     "fifo": Online(None),
 }
 WRITING = ["write"] * 9 + ["sample"] * 8 + ["truncate", "update_priorities", "update_priorities"]
-EVERYTHING = WRITING * 2 + ["update", "sample_future"] * 3 + ["clear"]
+EVERYTHING = WRITING * 2 + ["update", "sample_future", "read"] * 3 + ["clear"]
 
 # One program each for writing and for sampling.
-FEW_CALLS = Calls(lengths=(27,), shapes=((2, BATCH // 2),))
+FEW_CALLS = Calls(lengths=(27,), shapes=((2, BATCH // 2),), halves=True)
 
 
 @pytest.fixture
@@ -86,12 +89,19 @@ def hold_to_model(folder, view, sampler, storage, rows, streams, calls, operatio
 
 
 COVERING = [
-    ("steps", "prioritized", "disk", 24, 3, Calls(mask=(False,))),
+    ("steps", "prioritized", "disk", 24, 3, Calls(mask=(False,), halves=True)),
     ("slices", "by_episode", "device", 13, 2, Calls(final=(False,))),
     ("slices_padded", "online_prioritized", "host", 25, 3, Calls(online=(True, False))),
     ("crossing_strided", "online", "disk", 24, None, Calls()),
     ("episodes", "fifo", "device", 11, 4, Calls()),
-    ("three_steps", "epochs", "host", 24, 2, Calls(final=(True, False), gammas=(0.8, 1.0))),
+    (
+        "three_steps",
+        "epochs",
+        "host",
+        24,
+        2,
+        Calls(final=(True, False), gammas=(0.8, 1.0), halves=True),
+    ),
 ]
 
 
@@ -142,13 +152,19 @@ def test_many_streams(view, sampler, streams, runs, tmp_path, quick_compiles):
     hold_to_model(tmp_path, view, sampler, "device", 21, streams, calls, WRITING, runs)
 
 
+@pytest.mark.parametrize("view", ["long", full("long_padded")])
+def test_long_slices_that_seldom_pass_the_rings_end(view, tmp_path, quick_compiles):
+    calls = Calls(lengths=(27,), shapes=((3,),))
+    hold_to_model(tmp_path, view, "uniform", "device", 48, 2, calls, WRITING, runs=4)
+
+
 # Each kind of view with each kind of sampler on each storage. A kind's variants take turns.
 VIEW_KINDS = [
     ("steps", "steps_stacked"),
     ("slices", "slices_padded", "slices_sparse", "slices_of_one"),
     ("crossing", "crossing_strided"),
     ("episodes", "episodes_stacked"),
-    ("one_step", "three_steps"),
+    ("one_step", "two_steps", "three_steps"),
 ]
 SAMPLER_KINDS = [
     ("uniform", "by_episode", "by_episode"),
@@ -165,6 +181,10 @@ GRID = [
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("view, sampler, storage", GRID)
-def test_the_grid(view, sampler, storage, tmp_path, quick_compiles):
+@pytest.mark.parametrize(
+    "view, sampler, storage, path",
+    [(*x, path) for x in GRID for path in ("native", "portable")[: 1 + (x[2] != "device")]],
+    indirect=["path"],
+)
+def test_the_grid(view, sampler, storage, path, tmp_path, quick_compiles):
     hold_to_model(tmp_path, view, sampler, storage, 24, 3, FEW_CALLS, WRITING, runs=4)

@@ -13,6 +13,7 @@ import pytest
 
 import jaxbuf
 from jaxbuf import Episodes, Online, Prioritized, Slices, Steps, Transitions, Uniform
+from jaxbuf._chunks import native
 
 STREAMS, CAPACITY, BATCH = 4, 2**22, 8
 EXAMPLE = {"obs": jnp.zeros(80), "h": jnp.zeros(2, jnp.bfloat16), "reward": 0.0}
@@ -23,7 +24,7 @@ VIEWS = {
     "steps": Steps(),
     "stacked": Steps(stack={"obs": 3}),
     "slices": Slices(4, stride=2, pad=True),
-    "crossing": Slices(4, stride=2, cross_episodes=True),
+    "crossing": Slices(16, stride=2, cross_episodes=True),
     "episodes": Episodes(8),
     "transitions": Transitions(3, gamma=0.9, stack={"obs": 2}),
 }
@@ -64,6 +65,10 @@ def apply(buffer, name, key, state, batch):
         return getattr(buffer, name)(state, step, terminated=done, final=final), batch
     if name == "sample":
         return buffer.sample(state, key, BATCH)
+    if name == "ahead":
+        state, drawn = buffer.draw(state, key, BATCH)
+        state, earlier = buffer.read(state, batch.index)
+        return state, earlier.replace(index=drawn.index)
     if name == "future":
         state, goals = buffer.sample_future(state, key, batch.index)
         return state, batch.replace(probability=goals.data["reward"])
@@ -108,7 +113,14 @@ def test_a_training_loop_copies_nothing(view, sampler):
 
 @pytest.mark.parametrize(
     "order",
-    ["add sample", "sample? add?", "future extend", "sample truncate add", "sample clear? add"],
+    [
+        "add sample",
+        "sample? add?",
+        "future extend",
+        "ahead add",
+        "sample truncate add",
+        "sample clear? add",
+    ],
 )
 @pytest.mark.parametrize(
     ("view", "sampler"),
@@ -129,10 +141,10 @@ def test_the_measure_sees_a_copy():
     assert temporary_bytes(Late(CAPACITY, streams=STREAMS), "sample") > CAPACITY
 
 
-@pytest.mark.parametrize("order", ["add sample", "sample add", "sample? extend?"])
-def test_disk_needs_under_a_quarter_of_its_device_share(order, tmp_path, monkeypatch):
-    # As in a process with one device; with more, the CPU's callback copies its operands again.
-    monkeypatch.setattr("jaxbuf._storage.callback.shares_memory", lambda: True)
+@pytest.mark.parametrize("order", ["add sample", "sample add", "ahead add", "sample? extend?"])
+def test_disk_needs_under_a_quarter_of_its_device_share(order, tmp_path):
+    if not native.library():
+        pytest.skip("on the CPU, the portable callback copies its operands again")
     share = CAPACITY // 20
     buffer = make(storage=jaxbuf.Disk(tmp_path, device_steps=share))
     assert temporary_bytes(buffer, *order.split()) < share * 328 / 4

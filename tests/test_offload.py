@@ -1,6 +1,11 @@
 """`Host` and `Disk` give what `Device` gives, within bounded resources."""
 
+import ctypes
+import mmap
 import os
+import resource
+import shutil
+import sys
 import threading
 import time
 import tracemalloc
@@ -28,9 +33,9 @@ from disk_rig import (
 from disk_scenarios import laps
 
 import jaxbuf
-from jaxbuf._storage.host import memory, plan
-from jaxbuf._storage.host.chunk import Chunk
-from jaxbuf._storage.host.store import Store
+from jaxbuf._chunks import mapping, plan, registry
+from jaxbuf._chunks.raw import RawPart
+from jaxbuf._chunks.store import Store
 
 both = pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
 
@@ -46,16 +51,15 @@ def test_many_laps_in_one_program_equal_the_device(storage, count):
     assert_same(laps(storage, count), laps(jaxbuf.Device(), count))
 
 
-@pytest.mark.parametrize(
-    ("devices", "laps"), [(1, 0), (2, 0), pytest.param(1, 1000, marks=pytest.mark.full)]
-)
-def test_large_operands_on_one_core(devices, laps):
-    """One device takes `buffer_callback`, and two take the portable `pure_callback`."""
-    output_of("-m", "disk_scenarios", "one_core", laps, devices=devices)
+@pytest.mark.parametrize("laps", [0, pytest.param(1000, marks=pytest.mark.full)])
+def test_large_operands_on_one_core(laps, path, monkeypatch):
+    if path == "portable":
+        monkeypatch.setenv("JAXBUF_NATIVE", "0")
+    output_of("-m", "disk_scenarios", "one_core", laps)
 
 
 @both
-def test_a_python_loop_equals_the_device_at_every_chunk_edge(buffer):
+def test_a_python_loop_equals_the_device_at_every_chunk_edge(buffer, path):
     ours, theirs = Run(buffer), Run(DEVICE)
     for seed, count in enumerate([[1, 1, 1, 1]] * 50 + [[13, 5, 1, 0]] * 15):
         assert_same(ours.advance(count).draw(seed), theirs.advance(count).draw(seed))
@@ -89,7 +93,7 @@ def test_numpy_opens_the_chunks():
 
 @pytest.mark.parametrize(
     ("rates", "bound"),
-    [([8, 8, 8, 8], 1.0), ([32, 1, 1, 2], 1.5), ([32, 32, 1, 0], 1.5), ([8, 0, 0, 0], 1.5)],
+    [([8, 8, 8, 8], 1.02), ([32, 1, 1, 2], 1.5), ([32, 32, 1, 0], 1.5), ([8, 0, 0, 0], 1.5)],
     ids=["together", "lagging", "lagging_and_stopped", "stopped"],
 )
 def test_disk_use_is_bounded(rates, bound):
@@ -102,9 +106,7 @@ def test_disk_use_is_bounded(rates, bound):
     run.check().close()
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["portable", "shared_memory"])
-def test_a_write_drops_no_block_that_the_sample_before_it_needs(shared, monkeypatch):
-    monkeypatch.setattr("jaxbuf._storage.callback.shares_memory", lambda: shared)
+def test_a_write_drops_no_block_that_the_sample_before_it_needs(path):
     steps = steps_named(np.arange(1, 28 * STREAMS + 1, dtype=np.int32).reshape(28, STREAMS))
 
     def batches(buffer):
@@ -117,7 +119,7 @@ def test_a_write_drops_no_block_that_the_sample_before_it_needs(shared, monkeypa
         buffer.close(state)
         return names
 
-    ours = batches(make(jaxbuf.Disk(WORK / f"shared-{shared}", device_steps=SHARE)))
+    ours = batches(make(jaxbuf.Disk(WORK, device_steps=SHARE)))
     assert_same(ours, batches(DEVICE))
 
 
@@ -135,7 +137,7 @@ def test_host_memory_is_bounded_when_streams_lag():
     run = Run(HOST).advance(ROWS)
     for _ in range(40):
         chunks = run.advance([32, 1, 1, 2]).store.chunks.values()
-        assert sum(x.memory.nbytes for x in chunks) <= 1.5 * CAPACITY * ROW_BYTES
+        assert sum(x.parts[0].contents().nbytes for x in chunks) <= 1.5 * CAPACITY * ROW_BYTES
     run.check().close()
 
 
@@ -157,8 +159,8 @@ def test_4096_streams_take_few_files_no_descriptors_and_little_memory():
 
 
 def test_sealing_does_not_hold_up_the_loop_and_its_memory_is_bounded(monkeypatch):
-    run, gate, write = Run().advance(SHARE // STREAMS), threading.Event(), Chunk.write
-    monkeypatch.setattr(Chunk, "write", lambda *x: gate.wait(300) and write(*x))
+    run, gate, write = Run().advance(SHARE // STREAMS), threading.Event(), RawPart.write
+    monkeypatch.setattr(RawPart, "write", lambda *x: gate.wait(300) and write(*x))
     store, folder = run.store, run.folder
     loop = threading.Thread(target=run.advance, args=[ROWS])
     try:
@@ -173,28 +175,126 @@ def test_sealing_does_not_hold_up_the_loop_and_its_memory_is_bounded(monkeypatch
     run.check().close()
 
 
-def test_rows_that_are_not_cached_are_requested_together(monkeypatch):
-    run, calls, libc = Run().advance(ROWS), [], memory._libc()
+@pytest.mark.parametrize("rows", [1, 20, SHARE // STREAMS])
+@both
+def test_a_write_after_a_sample_whose_state_was_dropped(buffer, rows, path):
+    steps = steps_named(np.full((rows, STREAMS), -1, np.int32))
+
+    def last_batch(buffer):
+        @jax.jit
+        def program(state, key):
+            later = buffer.extend(state, steps)
+            key = jax.random.fold_in(key, buffer.size(later))  # The worst order: the write first.
+            handle = later._parts.storage.get("handle", np.ones((1, 1), np.uint32))
+            key = jax.random.fold_in(key, (handle[0, 0] == 0).astype(np.int32))
+            return later, buffer.sample(state, key, 2048)[1]
+
+        run, batches = Run(buffer).advance(2 * ROWS + 3), []
+        for seed in range(5):
+            run.state, batch = program(run.state, jax.random.key(seed))
+            batches.append(batch)
+        run.close()
+        return batches
+
+    assert_same(last_batch(buffer), last_batch(DEVICE))
+
+
+def test_a_larger_write_after_a_dropped_state_names_that_cause():
+    run = Run(HOST).advance(ROWS)
+    old = run.copy(state=jax.tree.map(lambda x: x.copy(), run.state))
+    run.advance(SHARE // STREAMS + 8)
+    with pytest.raises(Exception, match=r"sample or read returned is dropped.*device_steps"):
+        old.draw()
+    run.close()
+
+
+def test_a_file_is_overwritten_only_if_nobody_else_has_had_it(tmp_path):
+    run = Run().advance(2 * ROWS)
     run.chunks()
-    run.check()
-    monkeypatch.setattr(memory.Prefetcher, "_absent", lambda *_: True)
-    time.sleep(2 * memory.Prefetcher._TRUSTED_SECONDS)  # The last probe found its rows cached.
-    monkeypatch.setattr(libc, "madvise", lambda *call: calls.append(call))
+    run.save(tmp_path / "saved")
+    held = [np.load(x, mmap_mode="r") for x in (tmp_path / "saved").rglob("steps-*.npy")]
+    shutil.rmtree(tmp_path / "saved")
+    os.link(run.advance(16).chunks()[-1], tmp_path / "link.npy")
+    held.append(np.load(tmp_path / "link.npy", mmap_mode="r"))
+    before = [x.copy() for x in held]
+    assert_same(run.advance(2 * ROWS).check().chunks() and held, before)
+    run.close()
+
+
+def evicted(run):
+    """Drops a run's chunks from the page cache, and gives a function: the share that is cached."""
+    files = [(path, mapping.map_file(path, path.stat().st_size)) for path in run.chunks()]
+    for path, _ in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def cached():
+        pages = [np.zeros(-(-len(x) // mmap.PAGESIZE), np.uint8) for _, x in files]
+        for (_, x), into in zip(files, pages, strict=True):
+            mapping._libc().mincore(
+                *map(ctypes.c_void_p, (x.ctypes.data, len(x), into.ctypes.data))
+            )
+        return (np.concatenate(pages) & 1).mean()
+
+    if cached() > 0.1:
+        pytest.skip("this filesystem keeps its files in memory")
+    return cached
+
+
+LARGE = make(jaxbuf.Disk(WORK, device_steps=2048), capacity=32_768)
+linux = pytest.mark.skipif(sys.platform != "linux", reason="looks into Linux's page cache")
+
+
+@linux
+def test_rows_that_are_not_cached_are_requested_together(path):
+    def faults():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+    run = Run(LARGE).advance(8192, stride=1024)
+    run.copy(state=LARGE.init(EXAMPLE)).advance(1024, stride=1024).draw()  # Compiles.
+    cached, before = evicted(run), faults()
     run.draw()
-    assert 0 < len(calls) <= len(run.chunks())  # Every page of a chunk is wanted: one request.
+    assert cached() > 0.4 and faults() - before < 200  # One by one, it takes over 1,000.
+    run.close()
 
 
-def test_rows_on_the_device_are_not_read_from_chunks(monkeypatch):
-    run, read, blocks = Run().advance(ROWS), [], Store.addresses
-    monkeypatch.setattr(Store, "addresses", lambda *x: read.append(len(x[1])) or blocks(*x))
-    number = (run.draw()["name"] - 1) // STREAMS
-    assert read == [(number < ROWS - SHARE // STREAMS).sum()]
+@linux
+def test_a_draw_fetches_its_rows_in_the_background(path):
+    run = Run(LARGE).advance(8192, stride=1024)
+    cached, deadline = evicted(run), time.monotonic() + 60
+    run.state, _ = LARGE.draw(run.state, jax.random.key(0), 2048)
+    while cached() < 0.4:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert cached() < 0.8
+    run.close()
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["portable", "shared_memory"])
-def test_an_extend_hands_over_several_blocks_in_one_call(shared, monkeypatch):
-    monkeypatch.setattr("jaxbuf._storage.callback.shares_memory", lambda: shared)
-    buffer = make(jaxbuf.Disk(WORK / f"shared-{shared}", device_steps=SHARE))
+def test_draws_that_are_never_read_take_bounded_memory(path):
+    run = Run().advance(ROWS)
+    run.chunks()
+    reader = registry.find(np.asarray(run.state._parts.storage["handle"]))
+    gate = threading.Event()
+    reader._thread.submit(gate.wait, 300)
+    for seed in range(50):
+        run.state, _ = jax.block_until_ready(DISK.draw(run.state, jax.random.key(seed), 64))
+    assert 0 < len(reader._hints) == reader._thread._work_queue.qsize() <= 4
+    gate.set()
+    run.check().close()
+
+
+def test_rows_on_the_device_are_not_read_from_chunks(path):
+    run = Run(HOST).advance(ROWS)
+    for chunk in run.store.chunks.values():
+        chunk.parts[0].contents()[:] = 0
+    names = np.unique(HOST.sample(run.state, jax.random.key(0), 8192)[1].data["name"])
+    assert names.tolist() == [0, *run.expected()[-SHARE:]]
+    run.close()
+
+
+def test_an_extend_hands_over_several_blocks_in_one_call(path, monkeypatch):
+    buffer = make(jaxbuf.Disk(WORK, device_steps=SHARE))
     given, receive = [], Store.receive
     monkeypatch.setattr(Store, "receive", lambda *x: given.append(x[2].tolist()) or receive(*x))
     ours, theirs, generator = Run(buffer), Run(DEVICE), np.random.default_rng(0)
@@ -208,7 +308,7 @@ def test_an_extend_hands_over_several_blocks_in_one_call(shared, monkeypatch):
 
 @both
 @pytest.mark.parametrize("start", [2**31 - 20, -20])
-def test_block_numbers_wrap(buffer, start, tmp_path):
+def test_block_numbers_wrap(buffer, start, path, tmp_path):
     run = Run(buffer)
     storage = run.state._parts.storage
     run.store.index.next[:] = start

@@ -125,9 +125,8 @@ def untraced(view, sampler, monkeypatch, storage=None, mesh=None):
 def test_the_portable_callback_gives_the_same_batches(shards, monkeypatch, tmp_path):
     mesh = mesh_of() if shards > 1 else None
     expected = trained(make(mesh=mesh))[1]
-    monkeypatch.setattr(callback, "shares_memory", lambda: False)
+    monkeypatch.setattr(callback, "either", lambda _, portably, shapes, *x: list(portably(*x)))
     monkeypatch.setattr(callback, "_SAFE_OPERAND_BYTES", 1000)  # Blocks then travel in pieces.
-    monkeypatch.delattr(callback, "buffer_callback")
     buffer = untraced("steps", "uniform", monkeypatch, jaxbuf.Disk(tmp_path, device_steps=8), mesh)
     state, batches = trained(buffer)
     assert_same(batches, expected)

@@ -21,9 +21,12 @@ _PATIENCE_SECONDS = 120
 
 
 def load() -> ctypes.CDLL:
-    """The library, which is built unless the cache has it. Raises an `OSError` that says why not."""
+    """The library, built unless the cache has it. Raises an `OSError` that says why not."""
     include = pathlib.Path(jax.ffi.include_dir())
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    try:
+        command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    except ValueError as error:
+        raise OSError(f"CC is no command ({error})") from None
     sources = (x.read_bytes() for x in (_SOURCE, include / "xla/ffi/api/c_api.h"))
     system = repr((command, platform.system(), platform.machine(), platform.libc_ver()))
     digest = hashlib.sha256(b"".join(sources) + system.encode()).hexdigest()[:16]
@@ -54,7 +57,7 @@ def _build(command: list[str], path: pathlib.Path) -> None:
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise OSError(
-                f"the C compiler {command[0]!r} did not run ({error}). Install one, or name it in CC"
+                f"the C compiler {command[0]!r} did not run ({error}). Install one, or set CC"
             ) from None
         if result.returncode:
             said = " ".join(result.stderr.decode(errors="replace").split())

@@ -28,7 +28,7 @@ class Part(abc.ABC):
 
     @abc.abstractmethod
     def write(self, path: pathlib.Path, old: "Part | None", keep_open: bool) -> None:
-        """Gives the full part a file: `path`, or that of the dead part `old`, which is else deleted.
+        """Gives the full part a file: `path`, or that of the dead `old`, which is else deleted.
 
         It needs a pin, not the lock. With `keep_open`, `contents` go on without a call of `open`.
         """

@@ -51,6 +51,7 @@ typedef struct Table {
   int64_t group, streams, cells, block_rows, device_rows, row_bytes, files;
   Cell *cell;  // [streams, cells]. NULL in a closed table, which waits to be used again.
   int wary;    // How many more batches to treat as being on the disk.
+  int fetched;  // Whether rows were fetched ahead since the last batch.
   double next_probe;
 } Table;
 
@@ -88,7 +89,7 @@ int jaxbuf_open(uint64_t name, int64_t group, int64_t streams, int64_t cells, in
     table->name = name, table->group = group, table->streams = streams, table->cells = cells;
     table->block_rows = block_rows, table->device_rows = device_rows;
     table->row_bytes = row_bytes, table->files = files;
-    table->cell = cell, table->wary = 0, table->next_probe = 0;
+    table->cell = cell, table->wary = table->fetched = 0, table->next_probe = 0;
     pthread_mutex_unlock(&table->lock);
   }
   pthread_mutex_unlock(&buckets_lock);
@@ -149,7 +150,7 @@ static int64_t locate(const Table *table, const Call *call, void *const *buffers
     }
     uint32_t behind = age - fresh[stream] - 1, number = (uint32_t)handed[stream] - 1 - behind / block;
     Cell cell = table->cell[stream * cells + (number & (cells - 1))];
-    if (cell.address && cell.number == number)
+    if (cell.address && cell.number == number && age > fresh[stream])
       rows[i] = cell.address + (block - 1 - behind % block) * table->row_bytes;
     else
       missing++;
@@ -159,7 +160,7 @@ static int64_t locate(const Table *table, const Call *call, void *const *buffers
 
 // Rows that are not cached
 
-enum { PROBES = 3, WARY_BATCHES = 16 };
+enum { PROBES = 3, CAREFUL_PROBES = 16, WARY_BATCHES = 16 };
 static const double TRUSTED_SECONDS = 0.01;
 static uintptr_t page;
 
@@ -176,6 +177,16 @@ static long disk_reads(void) {
   return usage.ru_majflt + usage.ru_inblock;
 }
 
+// Whether one of about `probes` rows is not cached.
+static int any_absent(const char **rows, int64_t count, int probes) {
+  for (int64_t i = 0; i < count; i += rows[i] ? count / probes + 1 : 1) {
+    unsigned char cached = 1;
+    if (rows[i]) mincore(page_of(rows[i]), 1, (void *)&cached);
+    if (!(cached & 1)) return 1;
+  }
+  return 0;
+}
+
 // Whether rows are likely to be on the disk: a recent batch was, or one of a few probed rows is.
 // Requesting a row takes a system call, which costs more than reading it from the page cache.
 static int seem_cold(Table *table, const char **rows, int64_t count) {
@@ -184,11 +195,7 @@ static int seem_cold(Table *table, const char **rows, int64_t count) {
   clock_gettime(CLOCK_MONOTONIC, &clock);
   double now = clock.tv_sec + 1e-9 * clock.tv_nsec;
   if (now < table->next_probe) return 0;
-  for (int64_t i = 0; i < count; i += rows[i] ? count / PROBES + 1 : 1) {
-    unsigned char cached = 1;
-    if (rows[i]) mincore(page_of(rows[i]), 1, (void *)&cached);
-    if (!(cached & 1)) return table->wary = 1;
-  }
+  if (any_absent(rows, count, PROBES)) return table->wary = 1;
   table->next_probe = now + TRUSTED_SECONDS;
   return 0;
 }
@@ -268,7 +275,11 @@ int jaxbuf_gather(const Call *call, void *const *buffers) {
   if (found) {
     warm(rows, call->rows, table->row_bytes);
     long before = table->files ? disk_reads() : 0;
-    if (seem_cold(table, rows, call->rows)) table->wary--, request(call, rows, MADV_WILLNEED);
+    if (seem_cold(table, rows, call->rows)) {
+      if (!table->fetched || any_absent(rows, call->rows, CAREFUL_PROBES))
+        request(call, rows, MADV_WILLNEED);
+      table->wary--, table->fetched = 0;
+    }
     for (int64_t i = 0; i < call->reads; i++) {
       Read read = call->read[i];
       const char *column = read.column < 0 ? NULL : buffers[COLUMNS + read.column];
@@ -301,7 +312,7 @@ int jaxbuf_prefetch(const Call *call, void *const *buffers, int fetch) {
     long before = disk_reads();
     request(call, rows, MADV_WILLNEED);
     if (disk_reads() > before && (table = table_of(call, buffers)))
-      table->wary = WARY_BATCHES, pthread_mutex_unlock(&table->lock);
+      table->wary = WARY_BATCHES, table->fetched = 1, pthread_mutex_unlock(&table->lock);
 #ifdef MADV_POPULATE_READ
     request(call, rows, MADV_POPULATE_READ);
 #endif

@@ -32,10 +32,10 @@ class Wanted(NamedTuple):
 
 
 class Read(NamedTuple):
-    """One leaf at `count` of the wanted rows, from number `begin` on. Sizes are in bytes."""
+    """One leaf at some of the wanted rows, from number `begin` on. Other sizes are in bytes."""
 
     begin: int
-    count: int
+    rows: int
     offset: int
     """Where the leaf is in its group's record."""
     width: int
@@ -93,13 +93,16 @@ class Reader:
         (stream, age), plan = wanted.rows, self.store.plan
         far = (stream >= 0) & (stream < plan.streams) & (age > plan.device_rows)
         stream = stream * far
-        blocks, back = np.divmod(age - wanted.fresh[stream] - 1, plan.block_rows)
-        owner, at = self.store.index.find(stream, wanted.handed[stream] - 1 - blocks)
-        missing = bool((owner[far] < 0).any())
+        far_enough = age > wanted.fresh[stream]
+        blocks, back = np.divmod(age.astype(np.int64) - wanted.fresh[stream] - 1, plan.block_rows)
+        owner, at = self.store.index.find(
+            stream, (wanted.handed[stream] - 1 - blocks).astype(np.int32)
+        )
+        missing = bool(((owner < 0) | ~far_enough)[far].any())
         return np.where(far, owner, -1), (at + 1) * plan.block_rows - 1 - back, missing
 
     def _open_all(self) -> None:
-        """From the first read of a store on, its files are mapped, so that later reads find them."""
+        """From a store's first read on, its files are mapped, so that later reads find them."""
         if (writer := self.store.writer) and not writer.keep_open:
             writer.keep_open = True
             for chunk in self.store.chunks.values():
@@ -156,7 +159,9 @@ def _request(
     """Asks the disk for all rows together, instead of one page fault at a time."""
     bases = {number: x.ctypes.data for number, x in contents.items()}
     address = np.array([bases.get(number, 0) for number in owner.tolist()], np.int64) + byte
-    ranges = [slice(read.begin, read.begin + read.count) for read in reads]
-    begins = [address[x][owner[x] >= 0] + read.offset for x, read in zip(ranges, reads, strict=True)]
+    ranges = [slice(read.begin, read.begin + read.rows) for read in reads]
+    begins = [
+        address[x][owner[x] >= 0] + read.offset for x, read in zip(ranges, reads, strict=True)
+    ]
     ends = [begin + read.width for begin, read in zip(begins, reads, strict=True)]
     mapping.request(np.concatenate(begins), np.concatenate(ends))

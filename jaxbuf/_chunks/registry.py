@@ -8,7 +8,7 @@ import atexit
 import os
 import pathlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -67,7 +67,7 @@ def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
 
 
 def gather(
-    reads: dict[int, Sequence[Read]], operands: list[np.ndarray], results: list[np.ndarray]
+    reads: Mapping[int, Sequence[Read]], operands: list[np.ndarray], results: list[np.ndarray]
 ) -> None:
     """Fills a result for each read of each group, from the handle, `Wanted` and any columns."""
     handle, wanted, columns = operands[0], Wanted(*operands[1:5]), operands[5:]

@@ -35,7 +35,8 @@ class Saved:
         except TypeError:
             structure = None
         document = {"format": format.VERSION, "key": self._key, "structure": structure}
-        self._snapshot.write(folder, {_FILE: document | {"ahead": self._ahead}})
+        ahead = {"ahead": self._ahead} if self._ahead else {}
+        self._snapshot.write(folder, {_FILE: document | ahead})
 
 
 class Loaded(NamedTuple):

@@ -95,7 +95,9 @@ class Online(Sampler):
             slot = items.slot(stream, _xla.take(front, stream) + place * context.spacing)
             choices = _xla.total(waiting if self.fallback is None else items.count)
             probability = jnp.full(size, one_in(context.peers.sum(choices)))
-            drawn = Picks(stream, slot, _xla.iota(size) < served, probability, jnp.zeros(size, bool))
+            drawn = Picks(
+                stream, slot, _xla.iota(size) < served, probability, jnp.zeros(size, bool)
+            )
             queue = {"front": front + taken * context.spacing, "turn": turn[None]}
             return queue, (drawn, served[None])
 

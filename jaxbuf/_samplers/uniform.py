@@ -10,7 +10,7 @@ from jax import Array
 from jaxbuf import _arguments, _xla
 from jaxbuf._fifo import Fifo
 from jaxbuf._items import Change, Items
-from jaxbuf._samplers.base import Arrays, Context, Picks, Lineup, Request, Sampler, Saved, one_in
+from jaxbuf._samplers.base import Arrays, Context, Lineup, Picks, Request, Sampler, Saved, one_in
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,8 +13,8 @@ from jaxbuf._random import Seed, mix
 from jaxbuf._samplers.base import (
     Arrays,
     Context,
-    Picks,
     Lineup,
+    Picks,
     Request,
     Sampler,
     Saved,

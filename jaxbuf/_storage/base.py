@@ -73,7 +73,11 @@ class Bound(abc.ABC):
 
     @abc.abstractmethod
     def gather(
-        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]], unbroken: bool = False
+        self,
+        state: Arrays,
+        ring: Ring,
+        requests: Sequence[tuple[tuple[int, ...], Rows]],
+        unbroken: bool = False,
     ) -> list[Leaves]:
         """Some leaves at some rows, with zeros in masked rows. It is called inside a fence.
 

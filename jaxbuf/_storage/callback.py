@@ -123,7 +123,9 @@ def _register(library: Any) -> None:
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.jaxbuf_handler), platform="cpu")
 
 
-def _lower(context: Any, *operands: Any, cpu: bool, natively: Route, portably: Route, **_: Any) -> Any:
+def _lower(
+    context: Any, *operands: Any, cpu: bool, natively: Route, portably: Route, **_: Any
+) -> Any:
     # Where XLA partitions a program, it runs a handler on every device, but a callback only once.
     axes = context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):

@@ -46,7 +46,11 @@ class Resident(Bound):
         return state | {"columns": columns}, jnp.int32(0)
 
     def gather(
-        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]], unbroken: bool = False
+        self,
+        state: Arrays,
+        ring: Ring,
+        requests: Sequence[tuple[tuple[int, ...], Rows]],
+        unbroken: bool = False,
     ) -> list[Leaves]:
         results: list[Leaves] = []
         for leaves, rows in requests:

@@ -63,7 +63,9 @@ class Table:
         address, updated = self.geometry.address(rows.stream, rows.slot), list(columns)
         for i, words in leaves.items():
             for c in self.holding([i]) if words.size else ():
-                updated[c] = _xla.put(updated[c], address, words, rows.mask, column=self.offset(c, i))
+                updated[c] = _xla.put(
+                    updated[c], address, words, rows.mask, column=self.offset(c, i)
+                )
         return tuple(updated)
 
     @property

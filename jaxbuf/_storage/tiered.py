@@ -108,7 +108,11 @@ class Tiered(Resident):
         return callback.either(natively, portably, [HANDLE_SHAPE], *operands)[0]
 
     def gather(
-        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]], unbroken: bool = False
+        self,
+        state: Arrays,
+        ring: Ring,
+        requests: Sequence[tuple[tuple[int, ...], Rows]],
+        unbroken: bool = False,
     ) -> list[Leaves]:
         """Reads both tiers in one call of the host."""
         found = [dict(leaves) for leaves in super().gather(state, ring, requests)]
@@ -123,7 +127,7 @@ class Tiered(Resident):
             reads = [(i, self._read(i, begin, math.prod(shape))) for i, begin, shape, _ in results]
             fetched = self._fetch(state, self._wanted(state, ring, asked), reads)
             for (i, _, shape, into), words in zip(results, fetched, strict=True):
-                into[i] = words.reshape(*shape, -1)
+                into[i] = words.reshape(*shape, words.shape[1])
         return list(found)
 
     def _wanted(self, state: Arrays, ring: Ring, asked: Sequence[Rows]) -> Wanted:
@@ -142,7 +146,7 @@ class Tiered(Resident):
     def _fetch(self, state: Arrays, wanted: Wanted, reads: list[tuple[int, Read]]) -> list[Array]:
         """The `[count, words]` of each leaf and its read. They come in the order of the groups."""
         leaves, short = [self.spec.leaves[i] for i, _ in reads], self.recent.geometry
-        results = [((x.count, y.words), y.word) for (_, x), y in zip(reads, leaves, strict=True)]
+        results = [((x.rows, y.words), y.word) for (_, x), y in zip(reads, leaves, strict=True)]
         groups: dict[int, list[Read]] = {}
         for i, read in reads:
             groups.setdefault(self._group[i], []).append(read)
@@ -176,7 +180,7 @@ class Tiered(Resident):
             row = short.address(stream, short.back(_xla.take(head, stream), age))
             row = jnp.where((stream >= 0) & (age <= short.rows), row, short.capacity)
             for number, (i, read) in enumerate(reads):
-                near = _xla.take(columns[read.column], row[read.begin : read.begin + read.count])
+                near = _xla.take(columns[read.column], row[read.begin : read.begin + read.rows])
                 found[number] |= self.recent.unpack({read.column: near}, [i])[i]
             return found
 

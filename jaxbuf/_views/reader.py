@@ -69,7 +69,9 @@ class Reader:
     @property
     def age(self) -> Array:
         """`[N]`: how many rows exist from each start on."""
-        return self._geometry.age(_xla.take(self._ring.cursor, self._starts.stream), self._starts.slot)
+        return self._geometry.age(
+            _xla.take(self._ring.cursor, self._starts.stream), self._starts.slot
+        )
 
     @property
     def finished(self) -> Array:
