@@ -168,6 +168,8 @@ def test_readers_of_old_states_race_the_writer_compaction_and_close(buffer):
         for _ in range(60):
             run.advance([32, 1, 8, 2])
             latest = snapshot()
+        while not failures and "rows" not in outcomes:
+            threads[0].join(0.01)
     finally:
         run.close()
         for thread in threads:
@@ -250,3 +252,22 @@ jax.jit(lambda x, y: (jax.lax.fori_loop(0, 20_000, body, x), y @ y))(first, big)
     with start("-c", program, stderr=subprocess.STDOUT) as process:
         output, _ = process.communicate(timeout=300)
     assert process.returncode == 0, output
+
+
+def test_a_forked_child_gets_an_error_and_an_exit_handler_its_rows():
+    program = """
+import atexit, os
+atexit.register(lambda: print(run.advance(ROWS).check() and "handled"))
+import jax, numpy as np
+from disk_rig import *
+from jaxbuf._chunks import Read, Wanted
+run = Run(HOST).advance(ROWS)
+parts, out = jax.device_get(run.state._parts.storage), np.empty((1, 1), np.uint8)
+wanted = Wanted(np.array([[0], [ROWS]]), parts["head"], parts["fresh"], parts["handed"])
+(table,) = run.store.index.tables
+if not (child := os.fork()):
+    os._exit(table.gather([Read(0, 1, 0, 1)], wanted, (), [out]))
+print(os.waitpid(child, 0)[1], table.gather([Read(0, 1, 0, 1)], wanted, (), [out]))
+"""
+    with start("-c", program) as process:
+        assert process.communicate(timeout=300)[0].split() == ["0", "True", "handled"]

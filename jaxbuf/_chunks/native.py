@@ -26,12 +26,11 @@ _POINTER, _NAME, _NUMBER = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int64
 _SIGNATURES: dict[str, list[Any]] = {
     "open": [_NAME, *[_NUMBER] * 7],
     "close": [_NAME],
+    "point": [_NAME, _NUMBER, _POINTER, _NUMBER, _POINTER],
     "join": [_POINTER, _POINTER, _NUMBER, _NUMBER, _POINTER, _NUMBER],
     "gather": [_POINTER, _POINTER],
     "prefetch": [_POINTER, _POINTER, ctypes.c_int],
 }
-# This call is short and frequent, so it keeps the GIL, which can take milliseconds to get back.
-_POINT = ctypes.PYFUNCTYPE(None, _NAME, _NUMBER, _POINTER, _NUMBER, _POINTER)
 _loading = threading.Lock()
 
 
@@ -59,10 +58,20 @@ def _load() -> ctypes.CDLL | None:
         return None
     for name, arguments in _SIGNATURES.items():
         getattr(loaded, f"jaxbuf_{name}").argtypes = arguments
-    loaded.jaxbuf_start(_call_python)
-    process = os.getpid()  # A forked child may have inherited a lock that is held.
-    atexit.register(lambda: os.getpid() == process and loaded.jaxbuf_stop())
+    loaded.jaxbuf_start(_call_python, _POINTER(threading.main_thread().ident))
+    atexit.register(id, _Stop(loaded))
     return loaded
+
+
+class _Stop:
+    """Stops the library when `atexit` lets go of it, after every handler that may use a buffer."""
+
+    def __init__(self, loaded: ctypes.CDLL) -> None:
+        self._library, self._process = loaded, os.getpid()
+
+    def __del__(self) -> None:
+        if os.getpid() == self._process:  # `multiprocessing` clears the handlers of a child.
+            self._library.jaxbuf_stop()
 
 
 class _Exposed(NamedTuple):
@@ -130,7 +139,6 @@ class Table:
 
     def __init__(self, loaded: ctypes.CDLL, name: int, group: int, *sizes: int) -> None:
         self._library, self._name, self._group = loaded, name, group
-        self._point = _POINT(("jaxbuf_point", loaded))
         if not loaded.jaxbuf_open(name, group, *sizes):
             raise MemoryError("There is no memory for the index of the chunks.")
 
@@ -141,7 +149,7 @@ class Table:
         their blocks have been pointed elsewhere, or the table is closed.
         """
         base = None if contents is None else contents.ctypes.data
-        self._point(self._name, self._group, blocks.tobytes(), blocks.shape[1], base)
+        self._library.jaxbuf_point(self._name, self._group, blocks.tobytes(), blocks.shape[1], base)
 
     def gather(self, reads: Any, wanted: Any, columns: Any, outs: Any) -> bool:
         """Fills `outs`, unless a block is missing."""

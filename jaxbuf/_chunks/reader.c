@@ -326,9 +326,20 @@ int jaxbuf_prefetch(const Call *call, void *const *buffers, int fetch) {
 // Runs a Python function on a call's buffers. If that fails, it writes why into `message`.
 typedef void Python(int64_t function, void *const *buffers, char *message, int64_t size);
 static Python *python;
+static uintptr_t main_thread;
 static pthread_rwlock_t python_lock = PTHREAD_RWLOCK_INITIALIZER;
 
-void jaxbuf_start(Python *function) { python = function, page = sysconf(_SC_PAGESIZE); }
+// A forked child has none of the stores, and none of the threads that may have held a lock.
+static void after_fork(void) {
+  memset(buckets, 0, sizeof buckets);
+  pthread_mutex_init(&buckets_lock, NULL);
+  pthread_rwlock_init(&python_lock, NULL);
+}
+
+void jaxbuf_start(Python *function, uintptr_t main) {
+  python = function, main_thread = main, page = sysconf(_SC_PAGESIZE);
+  pthread_atfork(NULL, NULL, after_fork);
+}
 
 // Python is about to end, and to free the chunks. A program that is still running must use neither.
 void jaxbuf_stop(void) {
@@ -339,6 +350,29 @@ void jaxbuf_stop(void) {
   for (int i = 0; i < BUCKETS; i++)
     for (Table *table = buckets[i]; table; table = table->next) close_table(table);
   pthread_mutex_unlock(&buckets_lock);
+}
+
+typedef struct {
+  int64_t function;
+  void *const *buffers;
+  char message[4096];
+} Job;
+
+static void *run(void *argument) {
+  Job *job = argument;
+  pthread_rwlock_rdlock(&python_lock);
+  if (python) python(job->function, job->buffers, job->message, sizeof job->message);
+  pthread_rwlock_unlock(&python_lock);
+  return NULL;
+}
+
+// Python raises KeyboardInterrupt on its main thread, at any line, and XLA runs some programs there.
+static void run_off_main_thread(Job *job) {
+  pthread_t thread;
+  if ((uintptr_t)pthread_self() == main_thread && !pthread_create(&thread, NULL, run, job))
+    pthread_join(thread, NULL);
+  else
+    run(job);
 }
 
 XLA_FFI_Error *jaxbuf_handler(XLA_FFI_CallFrame *frame) {
@@ -362,12 +396,10 @@ XLA_FFI_Error *jaxbuf_handler(XLA_FFI_CallFrame *frame) {
     return NULL;
   }
 
-  char message[4096] = "The call did not reach Python, which is shutting down.";
-  pthread_rwlock_rdlock(&python_lock);
-  if (python) python(call->function, buffers, message, sizeof message);
-  pthread_rwlock_unlock(&python_lock);
-  if (!message[0]) return NULL;
-  XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, message,
+  Job job = {call->function, buffers, "The call did not reach Python, which is shutting down."};
+  run_off_main_thread(&job);
+  if (!job.message[0]) return NULL;
+  XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, job.message,
                                      XLA_FFI_Error_Code_FAILED_PRECONDITION};
   return frame->api->XLA_FFI_Error_Create(&error);
 }

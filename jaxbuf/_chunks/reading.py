@@ -6,6 +6,7 @@ A compiled program for the CPU comes here only if the native reader could not se
 import collections
 import concurrent.futures
 import contextlib
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -51,6 +52,7 @@ class Reader:
     def __init__(self, store: Store) -> None:
         self.store, self._wary = store, 1
         self._hints: collections.deque[Wanted] = collections.deque(maxlen=_MOST_HINTS)
+        self._hints_lock = threading.Lock()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxbuf-prefetch")
 
     def gather(
@@ -66,6 +68,7 @@ class Reader:
         if tables and tables[group].gather(reads, wanted, columns, outs):
             return
         with store.lock:
+            store.check_open()
             owner, row, missing = self._locate(wanted)
             if missing:
                 raise RuntimeError(GONE)
@@ -78,8 +81,9 @@ class Reader:
 
     def prefetch(self, wanted: Wanted) -> None:
         """Starts to bring whole rows into memory. Of the hints that wait, the oldest give way."""
-        idle = len(self._hints) < _MOST_HINTS
-        self._hints.append(Wanted(*map(np.array, wanted)))
+        with self._hints_lock:  # Each hint that waits has one task.
+            idle = len(self._hints) < _MOST_HINTS
+            self._hints.append(Wanted(*map(np.array, wanted)))
         if idle:
             with contextlib.suppress(RuntimeError):  # The store is closed, or Python is ending.
                 self._thread.submit(self._fetch)
@@ -139,7 +143,8 @@ class Reader:
 
     def _fetch(self) -> None:
         """Errors stay in this thread's future: the read that follows meets them itself."""
-        store, wanted = self.store, self._hints.popleft()
+        with self._hints_lock:
+            store, wanted = self.store, self._hints.popleft()
         for group, record in enumerate(store.plan.records):
             reads = [Read(0, wanted.rows.shape[1], 0, record.nbytes)]
             with store.lock:

@@ -16,7 +16,7 @@ from jaxbuf._chunks import native, saving
 from jaxbuf._chunks.namespace import Namespace
 from jaxbuf._chunks.plan import Plan
 from jaxbuf._chunks.reading import Read, Reader, Wanted
-from jaxbuf._chunks.store import Store
+from jaxbuf._chunks.store import ABSENT, Store
 from jaxbuf._records import Piece, Source
 
 HANDLE_SHAPE = ((1, 3), np.uint32)
@@ -42,11 +42,7 @@ def _name(handle: np.ndarray) -> int:
 
 def find(handle: np.ndarray) -> Reader:
     if (reader := _readers.get(_name(handle))) is None:
-        raise RuntimeError(
-            "This state's chunks are not in this process: it was closed, or it was saved as a "
-            "plain pytree, which leaves the chunks out. Save a Host or Disk buffer with "
-            "jaxbuf.save or jaxbuf.SaveArgs."
-        )
+        raise RuntimeError(ABSENT)
     return reader
 
 

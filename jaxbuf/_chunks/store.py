@@ -24,6 +24,11 @@ GONE = _SUPERSEDED.format("has overwritten steps that it needs") + (
     " This also happens if the state that sample or read returned is dropped before clear, or "
     "before a write of more rows than device_steps."
 )
+ABSENT = (
+    "This state's chunks are not in this process: it was closed, or it was saved as a plain "
+    "pytree, which leaves the chunks out. Save a Host or Disk buffer with jaxbuf.save or "
+    "jaxbuf.SaveArgs."
+)
 
 
 class Store:
@@ -63,7 +68,8 @@ class Store:
             self.unpin_released()
             if self.writer and columns:
                 self.writer.make_room()
-            if version != self.version or self._closed:
+            self.check_open()
+            if version != self.version:
                 raise RuntimeError(_SUPERSEDED.format("has already moved its steps off the device"))
             self.version = (version + 1) % 2**32
             index = self.index
@@ -106,6 +112,10 @@ class Store:
         if closed:
             self.index.refresh(chunk)
         return contents
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(ABSENT)
 
     def unpin(self, chunk: Chunk) -> None:
         with self.lock:

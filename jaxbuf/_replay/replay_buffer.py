@@ -369,7 +369,6 @@ class ReplayBuffer:
         self._key = self._key if key is None else key
         if state is not None:
             self.state = state
-        if ahead is not None and ahead.probability.shape == self._batch_size:
             self._ahead = ahead
         if close_old is not None:
             close_old()
