@@ -1,9 +1,8 @@
 """A jitted replay buffer for JAX that outgrows the device."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxbuf import datasets
+from jaxbuf import _checkpoint, datasets
 from jaxbuf._batch import Batch, Draw, Index, Transition
 from jaxbuf._buffer import Buffer
 from jaxbuf._mix import mix
@@ -58,9 +57,12 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Orbax takes seconds to import, so these load on first use.
     if name in ("RestoreArgs", "SaveArgs", "restore", "save"):
-        return getattr(importlib.import_module("jaxbuf._checkpoint.orbax"), name)
+        return getattr(_checkpoint.orbax_module(), name)
     raise AttributeError(f"module 'jaxbuf' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return __all__
+
+
+_checkpoint.register_with_orbax()

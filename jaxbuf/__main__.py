@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxbuf import _chunks, _display
-from jaxbuf._checkpoint import format
+from jaxbuf._checkpoint import finding, format
 from jaxbuf._checkpoint.folder import Directory
-from jaxbuf._checkpoint.reading import Checkpoint, checkpoints_in
+from jaxbuf._checkpoint.reading import Checkpoint
 from jaxbuf._progress import Progress
 from jaxbuf._records import show_bytes
 from jaxbuf._spec import show
@@ -21,7 +21,7 @@ def _checkpoints(path: str) -> list[Directory]:
     """The checkpoint at `path`, or those among the items or steps of a `CheckpointManager`."""
     folder = Directory(path)
     if folder.path.is_dir() and not (folder.path / format.MANIFEST).exists():
-        return checkpoints_in(folder) or [folder]
+        return finding.checkpoints_in(folder) or [folder]
     return [folder]
 
 
@@ -33,7 +33,8 @@ def _setting(value: Any) -> str:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    for checkpoint in map(Checkpoint, _checkpoints(arguments.path)):
+    for folder in _checkpoints(arguments.path):
+        checkpoint = Checkpoint(finding.locate(folder))
         manifest, files = checkpoint.manifest, list(checkpoint.files())
         print(f"{checkpoint.folder.describe('')}: format {manifest['format']}")
         for name, value in manifest["buffer"].items():
@@ -48,20 +49,25 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 def _faults(folder: Directory) -> list[str]:
     try:
-        checkpoint, faults = Checkpoint(folder), []
+        checkpoint, faults = Checkpoint(finding.locate(folder)), []
         files = list(checkpoint.files())
         for name in checkpoint.documents:
-            format.read_json(folder, name)
+            checkpoint.document(name)
     except (OSError, ValueError) as error:
         return [str(error)]
     with Progress("Verifying", len(files), "files") as progress:
         for file in files:
             try:
-                checkpoint.body(file)
+                checkpoint.contents(file)
             except (OSError, ValueError) as error:
                 faults.append(str(error))
             progress.advance()
-    return faults
+    for shard in range(checkpoint.shards):
+        try:
+            checkpoint.arrays(shard)
+        except (OSError, ValueError) as error:
+            faults.append(str(error))
+    return list(dict.fromkeys(faults))
 
 
 def _verify(arguments: argparse.Namespace) -> int:
@@ -104,7 +110,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, run, path, summary in (
         ("inspect", _inspect, "checkpoint", "print a checkpoint's configuration, size and leaves"),
-        ("verify", _verify, "checkpoint", "check every file of a checkpoint against its checksum"),
+        (
+            "verify",
+            _verify,
+            "checkpoint",
+            "check a checkpoint against its checksums, and for sense",
+        ),
         ("clean", _clean, "directory", "remove the chunks that dead runs left in a Disk directory"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from jaxbuf import _arguments, _inputs, _ring, _xla
+from jaxbuf import _arguments, _inputs, _interrupts, _ring, _xla
 from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._engine import Engine, Input
 from jaxbuf._mesh import Spread
@@ -21,7 +21,7 @@ from jaxbuf._programs import Programs
 from jaxbuf._samplers.base import Sampler
 from jaxbuf._samplers.uniform import Uniform
 from jaxbuf._spec import Spec
-from jaxbuf._state import Layout, Parts, State, differences
+from jaxbuf._state import Layout, Parts, State, Unrestored, differences
 from jaxbuf._storage.base import Memory, Storage
 from jaxbuf._storage.device import Device
 from jaxbuf._views.base import View
@@ -105,9 +105,10 @@ class Buffer:
                 `ShapeDtypeStruct`s. It fixes the structure, shapes and dtypes.
         """
         programs = _programs(self, Spec.of(example))
-        if not _xla.tracing():
-            self.storage._prepare()
-        return State._of(programs.layout, programs.init())
+        with _interrupts.Deferred():
+            if not _xla.tracing():
+                self.storage._prepare()
+            return State._of(programs.layout, programs.init())
 
     def add(
         self,
@@ -318,17 +319,20 @@ class Buffer:
     def close(self, state: State) -> None:
         """Frees the state's chunks on the host or disk. Checkpoints are untouched.
 
-        It also takes a state with leading device axes, as `pmap` returns it.
+        It also takes a state with leading device axes, as `pmap` returns it. Inside jit it frees
+        them after all the calls that led to this state, so pass the last one.
         """
-        close = self._closer(state)
+        programs, parts = self._open(state, mapped=True)
+        if isinstance(parts.ring.cursor, jax.core.Tracer):
+            programs.close(parts)
+            return
+        close = self._closer(state._trusted())
         jax.block_until_ready(state)
         close()
 
     def _closer(self, state: State) -> Callable[[], None]:
         """What closes the state and all later ones, even after a call that failed consumed them."""
         programs, parts = self._open(state, mapped=True)
-        if isinstance(parts.ring.cursor, jax.core.Tracer):
-            raise TypeError("close frees host resources, so call it outside jit.")
         return programs.engine.storage.closer(parts.storage)
 
     @property
@@ -357,7 +361,8 @@ class Buffer:
         """The programs and arrays of a state that must be this buffer's, and usable."""
         if not isinstance(state, State):
             fix = " sample returns (state, batch): unpack it." if isinstance(state, tuple) else ""
-            raise TypeError(f"`state` must come from Buffer.init; got {type(state).__name__}.{fix}")
+            came = repr(state) if isinstance(state, Unrestored) else type(state).__name__
+            raise TypeError(f"`state` must come from Buffer.init; got {came}.{fix}")
         programs = _programs(self, state._layout.spec)
         if programs.layout.name != state._layout.name:
             found = differences(json.loads(state._layout.config), self._describe(), "the state")
@@ -375,7 +380,22 @@ class Buffer:
                 "This state was donated to an earlier call, which deleted it. Always rebind the "
                 "state, as in `state = buffer.add(state, step)`, or use Buffer(..., donate=False)."
             )
+        if not state._checked and not mapped and programs.engine.storage.check(parts.storage):
+            state._trusted()
         return programs, parts
+
+    def _open_whole(self, state: State) -> tuple[Programs, Parts]:
+        """`_open` for a state that is to be saved, and so must be one buffer's alone."""
+        _, parts = self._open(state, mapped=True)
+        if parts.ring.cursor.shape != (self.streams or 1,):
+            raise ValueError(
+                "This state holds one buffer per device or lane, as one from shard_map, pmap or "
+                "vmap does, and a checkpoint holds one. Save each by itself: after pmap or vmap "
+                "take jax.tree.map(lambda x: x[i], state), and after shard_map over n devices "
+                "jax.tree.map(lambda x: np.split(np.asarray(x), n)[i], state). Or give the Buffer "
+                "sharding=, which saves all shards together."
+            )
+        return self._open(state)
 
     def _input(
         self, spec: Spec, step: Any, flags: tuple[Any, ...], final: Any, timed: bool

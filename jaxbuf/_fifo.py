@@ -23,12 +23,20 @@ class Fifo:
         return cls(zero, zero, jnp.zeros(geometry.capacity, np.int32))
 
     @classmethod
-    def holding(cls, geometry: Geometry, where: np.ndarray, values: np.ndarray) -> "Fifo":
-        """On the host: queues of the `[streams, N]` values that `where` selects."""
-        count = where.sum(1, dtype=np.int32)
-        entries = np.zeros((geometry.rows, geometry.streams), np.int32)
-        entries.T[np.arange(geometry.rows) < count[:, None]] = values[where]
-        return cls(np.zeros_like(count), count, entries.reshape(-1))  # type: ignore[arg-type]
+    def on_host(cls, geometry: Geometry, room: bool) -> "Fifo":
+        """Empty queues of NumPy arrays. Without `room` they only count what is pushed."""
+        head, count = (np.zeros(geometry.streams, np.int32) for _ in range(2))
+        return cls(head, count, np.zeros(geometry.capacity * room, np.int32))  # type: ignore[arg-type]
+
+    def push_on_host(self, streams: slice, where: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Appends in place the `[streams, N]` values that `where` selects. Gives their ranks."""
+        count, entries = np.asarray(self.count), np.asarray(self.entries)
+        rank = count[streams, None] + where.cumsum(1) - 1
+        if len(entries):
+            stream = np.arange(streams.start, streams.stop)[:, None]
+            entries[(rank * len(count) + stream)[where]] = values[where]
+        count[streams] += where.sum(1, dtype=np.int32)
+        return rank
 
     def contents(self, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
         """On the host: the stream and the value of every entry."""

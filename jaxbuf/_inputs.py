@@ -4,7 +4,7 @@ Host values are copied: on the CPU, JAX may alias a NumPy array and read it afte
 """
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
@@ -13,16 +13,22 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf._batch import Draw, Index
-from jaxbuf._spec import Leaf, Spec, is_key, is_numeric, path_of, show
+from jaxbuf._spec import Leaf, Spec, is_key, is_numeric, path_of, show, with_known_mappings, x64
 
 Shape = tuple[int, ...]
 
 
 def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
-    """The leaves of a pytree that must have the example's structure."""
+    """The leaves of a pytree that must have the example's structure. Mappings match by key."""
     leaves, tree = jax.tree.flatten(step)
     if tree == spec.tree:
         return leaves
+    step = _by_key(step)
+    positions = _by_key(spec.positions())
+    plain: Any = jax.tree.structure(step)
+    if plain == jax.tree.structure(positions):
+        leaves = jax.tree.leaves(step)
+        return [leaves[i] for i in np.argsort(jax.tree.leaves(positions))]
     given = [path_of(keys) for keys, _ in jax.tree.leaves_with_path(step)]
     expected = [leaf.path for leaf in spec.leaves]
     problems = [
@@ -40,10 +46,21 @@ def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
     )
 
 
+def _by_key(tree: Any) -> Any:
+    """`tree` with a plain dict for each mapping, so that its class and its order do not count."""
+
+    def plain(node: Any) -> Any:
+        if not isinstance(node, Mapping):
+            return node
+        return {str(key): _by_key(value) for key, value in node.items()}
+
+    return jax.tree.map(plain, tree, is_leaf=lambda node: isinstance(node, Mapping))
+
+
 def subtree(spec: Spec, tree: Any, leading: Shape, argument: str, hint: str) -> dict[int, Any]:
     """Some leaves of a step, checked, by their position."""
     positions, found = {leaf.path: i for i, leaf in enumerate(spec.leaves)}, {}
-    for keys, value in jax.tree.leaves_with_path(tree):
+    for keys, value in jax.tree.leaves_with_path(with_known_mappings(tree)):
         if (i := positions.get(path_of(keys))) is None:
             what = f"the leaf '{show(path_of(keys))}'" if keys else "a bare array"
             raise ValueError(
@@ -66,7 +83,9 @@ def conform(leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str) ->
     if array.dtype == leaf.dtype and not weak:
         return array.copy() if on_host else array
     dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
-    if not _fits(dtype, leaf.dtype, weak):
+    if not fits(dtype, leaf.dtype, weak):
+        if on_host and (cast := exactly(array, leaf.dtype)) is not None:
+            return cast
         raise TypeError(
             f"`{argument}` leaf '{show(leaf.path)}' is {array.dtype}, but the buffer stores "
             f"{leaf.dtype}, and that cast could change a value. Cast it yourself with .astype, or "
@@ -77,11 +96,31 @@ def conform(leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str) ->
     if array.dtype.kind in "iu" and _kind(leaf.dtype) == 1:
         limits = jnp.iinfo(leaf.dtype)
         if (outside := (array < int(limits.min)) | (array > int(limits.max))).any():
+            fix = "Give the example passed to init a wider dtype."
+            if leaf.dtype.itemsize == 4 and not x64():
+                fix = (
+                    "JAX stores 64-bit integers in 32 bits unless its x64 mode is on: set "
+                    "jax_enable_x64, and give the example passed to init a 64-bit dtype."
+                )
             raise ValueError(
                 f"`{argument}` leaf '{show(leaf.path)}' holds {array[outside].flat[0]}, which does "
-                f"not fit the buffer's {leaf.dtype}. Give the example passed to init a wider dtype."
+                f"not fit the buffer's {leaf.dtype}. {fix}"
             )
     return array.astype(leaf.dtype)
+
+
+def exactly(array: np.ndarray, dtype: Any) -> np.ndarray | None:
+    """A host array of real numbers in another dtype, if that changes none of its values."""
+    if is_key(dtype) or not _is_real(array.dtype):
+        return None
+    with np.errstate(all="ignore"):
+        # Some of JAX's dtypes have no cast to each other, but all have one to and from this.
+        wide = array if array.dtype.kind in "iu" and array.itemsize == 8 else array.astype(float)
+        cast = wide.astype(dtype)
+        back = cast.real if cast.dtype.kind == "c" else cast
+        # Large integers can wrap there and back, or meet as floats, but not both.
+        same = (back.astype(wide.dtype) == wide) & (back.astype(float) == wide)
+        return cast if (same | (np.isnan(wide) & np.isnan(back.astype(float)))).all() else None
 
 
 def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any, bool]:
@@ -112,7 +151,7 @@ def _is_real(dtype: np.dtype) -> bool:
 
 
 @functools.cache
-def _fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
+def fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
     """Whether every `source` value is a `target` value; for a weak type, of no higher kind."""
     if source == target or is_key(source) or is_key(target):
         return source == target
@@ -248,7 +287,7 @@ def writable(
     fixed: Container[int],
 ) -> dict[int, Any]:
     """The `fields` of an update, which may be neither `stacked` nor `fixed`."""
-    paths = {path_of(keys) for keys, _ in jax.tree.leaves_with_path(fields)}
+    paths = {path_of(keys) for keys, _ in jax.tree.leaves_with_path(with_known_mappings(fields))}
     for i, leaf in enumerate(spec.leaves):
         if leaf.path in paths and i in stacked:
             raise ValueError(

@@ -81,7 +81,11 @@ class Spread:
 
     def local_shards(self, parts: Parts) -> dict[int, Parts]:
         """The shards that are this process's to save, as NumPy arrays, by their number."""
-        if self.mesh is None:
+        if self.mesh is None:  # In a program that spans processes, the first one has the chunks.
+            cursor: Any = parts.ring.cursor
+            spans = not getattr(cursor, "is_fully_addressable", True)
+            if spans and min(x.process_index for x in cursor.devices()) != jax.process_index():
+                return {}
             return {0: jax.tree.map(np.asarray, parts)}
         parts, numbers = jax.device_put(parts, self._shardings(parts)), self._numbers()
 

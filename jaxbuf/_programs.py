@@ -16,6 +16,7 @@ from jaxbuf._engine import Engine, Input
 from jaxbuf._mesh import Spread
 from jaxbuf._spec import Leaves
 from jaxbuf._state import Layout, Parts
+from jaxbuf._storage.base import HANDLE
 
 
 class Programs:
@@ -129,6 +130,16 @@ class Programs:
             *((parts, spread.of_parts(parts)), (key, P()), (gamma, P()), (index, rows)),
             out=(spread.split(), rows),
         )
+
+    def close(self, parts: Parts) -> None:
+        """Only inside a program."""
+
+        def close(parts: Parts) -> tuple[()]:
+            self.engine.storage.close(parts.storage, parts.ring)
+            return ()
+
+        if HANDLE in parts.storage:
+            self.spread.run(close, (parts, self.spread.of_parts(parts)), out=())
 
     def _stats(self, parts: Parts) -> dict[str, Array]:
         return self.spread.run(self.engine.stats, (parts, self.spread.of_parts(parts)), out=P())

@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 import pathlib
-import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import xxhash
 
-from jaxbuf._spec import Leaf, Spec, is_key, show
+from jaxbuf._spec import Leaf, Path, Spec, is_key, show
 
 FILE_BYTES = 1 << 25
 """The size that chunks and a checkpoint's other files aim for."""
 _NUMPY_HEADER_LIMIT = 9000
-_PAGE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +40,13 @@ class Record:
         return np.dtype((np.void, self.nbytes))
 
 
+def field_name(path: Path) -> str:
+    """A leaf's name in a `.npy` file."""
+    return show(path).encode("ascii", "backslashreplace").decode()
+
+
 def _field(leaf: Leaf) -> tuple[str, str, tuple[int, ...]]:
-    name = show(leaf.path).encode("ascii", "backslashreplace").decode()
+    name = field_name(leaf.path)
     if is_key(leaf.dtype):
         return name, leaf.word.str, (*leaf.shape, leaf.dtype.itemsize // 4)
     known_to_numpy = leaf.dtype.type.__module__ == "numpy"
@@ -74,14 +78,10 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def checksum(head: bytes, body: np.ndarray) -> int:
-    """The checksum of a `.npy` file with this header and these flat bytes.
-
-    It is the CRC-32 of the header, the 64-bit sum of each whole 4 KiB page, and the remaining
-    bytes. Summing first makes it as fast as memory, where a plain CRC would slow sealing down.
-    """
-    whole = len(body) - len(body) % _PAGE
-    sums = body[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1, dtype="<u8")
-    return zlib.crc32(body[whole:].data, zlib.crc32(sums.data, zlib.crc32(head)))
+    """The checksum of a `.npy` file with this header and these flat bytes."""
+    digest = xxhash.xxh3_64(head)
+    digest.update(body.data)
+    return digest.intdigest()
 
 
 SEGMENT = np.dtype([("stream", "<i4"), ("first", "<i4"), ("count", "<i4"), ("row", "<i4")])

@@ -26,6 +26,20 @@ def show(path: Path) -> str:
     return "/".join(path) or "step"
 
 
+def with_known_mappings(tree: Any) -> Any:
+    """`tree`, with a dict for each mapping that JAX would take for a leaf."""
+    if not any(isinstance(leaf, Mapping) for leaf in jax.tree.leaves(tree)):
+        return tree
+    return jax.tree.map(
+        lambda x: with_known_mappings(dict(x)) if isinstance(x, Mapping) else x, tree
+    )
+
+
+def x64() -> bool:
+    """Whether JAX's x64 mode is on."""
+    return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+
+
 def is_key(dtype: Any) -> bool:
     """Whether `dtype` is that of a typed PRNG key."""
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
@@ -115,7 +129,7 @@ class Spec:
     @classmethod
     def of(cls, example: Any) -> "Spec":
         """From one step of arrays, Python scalars or `ShapeDtypeStruct`s."""
-        flat, tree = jax.tree.flatten_with_path(example)
+        flat, tree = jax.tree.flatten_with_path(with_known_mappings(example))
         if not flat:
             raise ValueError(
                 f"The example has no leaves: {example!r}. Give one step, such as "
@@ -136,6 +150,10 @@ class Spec:
     def names(self) -> str:
         """All leaves' paths, for an error."""
         return ", ".join(show(leaf.path) for leaf in self.leaves)
+
+    def positions(self) -> Any:
+        """One step whose leaves are their positions."""
+        return self.tree.unflatten(range(len(self.leaves)))
 
     def example(self) -> Any:
         """One step of `ShapeDtypeStruct`s."""

@@ -5,12 +5,14 @@ import hashlib
 import json
 from typing import Any, NamedTuple
 
-from flax import struct
+import numpy as np
+from flax import serialization, struct
 from jax import Array
 
 from jaxbuf import _display
 from jaxbuf._ring import Geometry, Ring
 from jaxbuf._spec import Spec, show
+from jaxbuf._storage.base import HANDLE
 
 LAYOUT_VERSION = 1
 """Raise it whenever an array of the state changes its meaning."""
@@ -59,10 +61,31 @@ class State:
     # layout fails to restore even where all shapes agree.
     _arrays: dict[str, Parts]
     _layout: Layout = struct.field(pytree_node=False)
+    _checked = False
+    """Whether its chunks were found in this process. It is false once JAX has rebuilt it."""
 
     @classmethod
     def _of(cls, layout: Layout, parts: Parts) -> "State":
-        return cls({layout.name: parts}, layout)
+        return cls({layout.name: parts}, layout)._trusted()
+
+    def _trusted(self) -> "State":
+        object.__setattr__(self, "_checked", True)
+        return self
+
+    def _refuse_offloaded(self, how: str) -> None:
+        if isinstance(self._parts.storage.get(HANDLE), Array | np.ndarray):
+            raise TypeError(
+                f"{how} would leave out the steps of a Host or Disk state that are off the device. "
+                "Use jaxbuf.save or jaxbuf.SaveArgs, and restore that for an independent copy. A "
+                "ReplayBuffer can be pickled and copied whole."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._refuse_offloaded("pickle and deepcopy")
+        return State, (self._arrays, self._layout)
+
+    def __copy__(self) -> "State":
+        return State(dict(self._arrays), self._layout)
 
     @property
     def _parts(self) -> Parts:
@@ -89,6 +112,28 @@ class State:
         return self._table().html()
 
 
+def _state_dict(state: State) -> dict[str, Any]:
+    state._refuse_offloaded("flax.serialization")
+    return {"_arrays": serialization.to_state_dict(state._arrays)}
+
+
+def _from_state_dict(state: State, saved: dict[str, Any]) -> State:
+    return State(serialization.from_state_dict(state._arrays, saved["_arrays"]), state._layout)
+
+
+serialization.register_serialization_state(State, _state_dict, _from_state_dict, override=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unrestored:
+    """What Orbax gives for a buffer if it gets no `jaxbuf.RestoreArgs`."""
+
+    path: str
+
+    def __repr__(self) -> str:
+        return f"<a jaxbuf checkpoint, not restored: use jaxbuf.restore({self.path!r}, buffer)>"
+
+
 def differences(theirs: Any, ours: Any, owner: str, name: str = "") -> list[str]:
     """Where a description that `owner` holds differs from this buffer's, in words."""
     both = isinstance(theirs, dict) and isinstance(ours, dict)
@@ -101,4 +146,6 @@ def differences(theirs: Any, ours: Any, owner: str, name: str = "") -> list[str]
     if theirs == ours:
         return []
     theirs, ours = (x.get("type", x) if isinstance(x, dict) else x for x in (theirs, ours))
+    if name == "view reward":
+        theirs, ours = ("a function" if x is None else f"the leaf '{x}'" for x in (theirs, ours))
     return [f"{name} is {theirs} in {owner}, but {ours} here"]

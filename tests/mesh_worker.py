@@ -7,6 +7,7 @@ import devices
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from devices import EXAMPLE, FULL, STREAMS, assert_same, make, mesh_of, trained
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding
@@ -87,6 +88,41 @@ def one_of_two_processes(folder, port, rank):
     for each in state, restored, resumed:
         buffer.close(each)
     assert not list(chunks.rglob("*.npy"))
+    with_a_buffer_each(folder, int(rank))
+
+
+def with_a_buffer_each(folder, rank):
+    buffer = jaxbuf.Buffer(32, storage=jaxbuf.Disk(folder / "own", device_steps=8))
+    numbers = np.arange(32, dtype=np.int32) + 100 * rank
+    state = buffer.extend(buffer.init(0), numbers)
+
+    def check(state):
+        assert set(buffer.sample(state, jax.random.key(0), 999)[1].data.tolist()) == set(numbers)
+        buffer.close(state)
+
+    for _ in range(rank):  # One process may save more often than another.
+        jaxbuf.save(folder / "extra", buffer, state)
+    for name in ("one-path", f"path-{rank}"):
+        jaxbuf.save(folder / name, buffer, state)
+        check(jaxbuf.restore(folder / name, buffer))
+        with pytest.raises(FileExistsError):
+            jaxbuf.save(folder / name, buffer, state)
+    with ocp.CheckpointManager(folder / "each") as manager:
+        manager.save(1, args=ocp.args.Composite(replay=jaxbuf.SaveArgs(buffer, state)))
+        manager.wait_until_finished()
+        check(manager.restore(1, args=ocp.args.Composite(replay=jaxbuf.RestoreArgs(buffer))).replay)
+    ocp.v1.save_checkpointables(folder / "v1", {"replay": jaxbuf.SaveArgs(buffer, state)})
+    check(
+        ocp.v1.load_checkpointables(folder / "v1", {"replay": jaxbuf.RestoreArgs(buffer)})["replay"]
+    )
+    with pytest.raises(ValueError, match="this is process"):
+        jaxbuf.restore(folder / f"path-{1 - rank}", buffer)
+
+    replay = jaxbuf.ReplayBuffer(buffer)
+    replay.state = state
+    replay.save(folder / "replay")
+    replay.restore(folder / "replay")
+    check(replay.state)
 
 
 def two_axes(folder):

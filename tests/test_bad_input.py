@@ -1,5 +1,8 @@
 """A bad call is refused with its cause, and leaves the state as it was."""
 
+import collections
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,12 +51,12 @@ CALLS = {
     "wrong shape": (add(pixels(np.zeros((2, 4), np.uint8))), r"'obs/pixels'.*\(2, 4\).*\(2, 3\)"),
     "no stream axis": (add({"reward": 0.0}), "'reward'.*one step per stream"),
     "would broadcast": (add({"reward": np.zeros(1)}), r"'reward'.*\(1,\)"),
-    "float into int": (add({"action": np.zeros(2)}), "'action' is float64.*int32.*astype"),
+    "float into int": (add({"action": np.full(2, 0.5)}), "'action' is float64.*int32.*astype"),
     "weak float into int": (add({"action": jnp.full(2, 0.5)}), "'action' is float32"),
     "int32 into uint8": (add(pixels(jnp.zeros((2, 3), np.int32))), "'obs/pixels' is int32.*uint8"),
-    "int32 into float32": (add({"reward": np.zeros(2, np.int32)}), "'reward' is int32"),
+    "int32 into float32": (add({"reward": np.full(2, 2**24 + 1, np.int32)}), "'reward' is int32"),
     "complex into float": (add({"reward": np.zeros(2, np.complex64)}), "'reward' is complex64"),
-    "int64 too large": (add({"action": np.array([0, 2**31])}), "'action' holds 2147483648"),
+    "int64 too large": (add({"action": np.array([0, 2**31])}), "'action' holds 2147483648.*x64"),
     "key into int": (add({"action": jax.random.split(jax.random.key(0))}), "'action' is key"),
     "strings": (add({"action": np.array(["a", "b"])}), "'action' must be an array of numbers"),
     "raw bytes": (add({"action": np.zeros(2, "V4")}), "'action' must be an array of numbers"),
@@ -63,7 +66,10 @@ CALLS = {
     "mask shape": (add(mask=np.ones((2, 1), bool)), "`mask` has shape"),
     "final unknown": (add(final={"next_obs": np.zeros(2)}), "`final` has the leaf 'next_obs'"),
     "final bare": (add(final=np.zeros((2, 3), np.uint8)), "`final` has a bare array"),
-    "final dtype": (add(final=pixels(np.zeros((2, 3)))), "`final` leaf 'obs/pixels' is float64"),
+    "final dtype": (
+        add(final=pixels(np.full((2, 3), 0.5))),
+        "`final` leaf 'obs/pixels' is float64",
+    ),
     "many to add": (add(STEPS), "extend takes many"),
     "one to extend": (extend(STEP), "time first"),
     "streams first": (extend(jax.tree.map(lambda x: x.swapaxes(0, 1), STEPS)), "time first"),
@@ -120,6 +126,12 @@ def stored(dtype, value):
         (np.int32, np.array(7, ">i4")),
         (np.uint32, 2**32 - 1),
         (jnp.int4, -8),
+        (np.float32, np.int64(1)),
+        (np.float32, np.int64(2**40)),
+        (np.int32, np.uint32(1)),
+        (np.int32, 1.0),
+        (bool, 1),
+        (jnp.bfloat16, np.float16(1)),
     ],
 )
 def test_a_cast_that_keeps_the_value_is_made(dtype, value):
@@ -136,20 +148,73 @@ def test_a_cast_that_keeps_the_value_is_made(dtype, value):
         (np.int32, 2**31),
         (np.int32, 2**63),
         (np.int32, 2**70),
-        (np.int32, np.uint32(1)),
-        (np.int32, 1.0),
+        (np.int32, np.uint32(2**31)),
+        (np.int32, 1.5),
+        (np.int32, np.nan),
+        (np.int32, 2.0**31),
+        (np.uint8, np.float32(-1)),
+        (np.float32, np.int64(2**24 + 1)),
+        (np.float32, np.int64(2**60 + 1)),
+        (np.float32, np.int64(2**63 - 1)),
+        (np.float32, jnp.int32(1)),
         (jnp.int4, 8),
         (jnp.uint2, -1),
         (bool, 2),
-        (np.float16, np.array(1, jnp.bfloat16)),
-        (jnp.bfloat16, np.float16(1)),
-        (jnp.bfloat16, np.float32(1)),
+        (np.float16, np.array(1e10, jnp.bfloat16)),
+        (jnp.bfloat16, np.float16(1.001)),
+        (jnp.bfloat16, np.float32(1.001)),
         (jnp.float8_e8m0fnu, np.False_),
     ],
 )
 def test_a_cast_that_could_change_the_value_is_refused(dtype, value):
     with pytest.raises((ValueError, TypeError), match="leaf 'x'"):
         stored(dtype, value)
+
+
+def test_a_waiting_step_is_held_to_the_same_rule():
+    replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(8, sampler=jaxbuf.Online(None)), {"reward": 0.0})
+    for reward in (0.5, np.int64(1), np.int64(2), np.int64(3)):
+        replay.add({"reward": reward})
+    with pytest.raises(TypeError, match="'reward' is int64"):
+        replay.add({"reward": np.int64(2**24 + 1)})
+    assert replay.sample(5).data["reward"].tolist() == [0.5, 1, 2, 3, 0]
+
+
+def backwards(**fields):
+    return collections.OrderedDict(reversed(fields.items()))
+
+
+MAPPINGS = [
+    dict,
+    backwards,
+    collections.UserDict,
+    lambda **x: collections.defaultdict(list, x),
+    lambda **x: types.MappingProxyType(x),
+]
+
+
+@pytest.mark.parametrize("first", MAPPINGS[:3])
+def test_mappings_match_by_key_whatever_their_class_and_order(first):
+    def step(kind, n):
+        n = np.asarray(n, np.int32)
+        return kind(a=n, b=kind(c=n + 100, d=np.stack([n, n], -1) + 200))
+
+    replay = jaxbuf.ReplayBuffer(
+        jaxbuf.Buffer(64, view=jaxbuf.Slices(1), sampler=jaxbuf.Online(None))
+    )
+    count = 0
+    for length, kind in enumerate([first, *MAPPINGS], 1):
+        for _ in range(3):
+            replay.add(step(kind, count), terminated=False, final=kind(b=kind(c=0)))
+            count += 1
+        replay.add(step(kind, count + np.arange(length)), terminated=False)
+        count += length
+    batch = replay.sample(count)
+    replay.update(batch.index, collections.UserDict(a=np.asarray(batch.data["a"]) + 300))
+    data = replay.read(batch.index).data
+    assert type(data) is (collections.OrderedDict if first is backwards else dict)
+    for values, offset in ((data["a"], 300), (data["b"]["c"], 100), (data["b"]["d"][..., 1], 200)):
+        assert values[:, 0].tolist() == list(range(offset, offset + count))
 
 
 def test_a_donated_state_says_so():

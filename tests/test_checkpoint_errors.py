@@ -70,8 +70,8 @@ def test_another_step(original, changes, message):
 
 
 def test_a_newer_format(path):
-    (path / "jaxbuf.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade jaxbuf"):
+    (path / "jaxbuf.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade jaxbuf"):
         jaxbuf.restore(path, DISK, EXAMPLE)
 
 
@@ -119,21 +119,20 @@ def test_damage_to_any_file_is_named(path, damage, capsys):
     assert set(os.listdir(WORK)) == runs  # A restore that fails leaves nothing behind.
 
 
-def test_the_checksum_notices_any_changed_byte_and_moved_pages():
+def test_the_checksum_notices_changes_that_cancel_in_a_sum():
     body = np.random.default_rng(0).integers(0, 256, 2 * 4096 + 9, np.uint8)
     right = _records.checksum(b"head", body)
-    for at in range(len(body)):
-        wrong = body.copy()
-        wrong[at] ^= 1 << at % 7 | 128 * (at % 2)
-        assert _records.checksum(b"head", wrong) != right
-    assert _records.checksum(b"head", np.r_[body[4096:8192], body[:4096], body[8192:]]) != right
+    assert _records.checksum(b"Head", body) != right
+    assert _records.checksum(b"head", np.r_[body[8:16], body[:8], body[16:]]) != right
+    body[[7, 15]] ^= 128
+    assert _records.checksum(b"head", body) != right
 
 
 def test_inspect_needs_no_steps(path):
     for file in path.glob("*/*.npy"):
         file.unlink()
     output = output_of("-m", "jaxbuf", "inspect", path)
-    for fact in ("format 1", "capacity: 512", "Disk(device_steps=128", "size: 512 rows"):
+    for fact in ("format 2", "capacity: 512", "Disk(device_steps=128", "size: 512 rows"):
         assert fact in output
     assert re.search(r"obs +\[300\] +uint8", output) and "bfloat16" in output
 

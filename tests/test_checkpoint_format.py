@@ -11,6 +11,7 @@ from checkpoints.write import KINDS, buffer_of, step, storage_of
 from disk_rig import ROOT, ROWS, WORK, Run, assert_same, files_in, flip
 
 import jaxbuf
+from jaxbuf.__main__ import main
 
 FOLDER = ROOT / "tests/checkpoints/format-1"
 DRAWN = json.loads((FOLDER / "drawn.json").read_text())
@@ -79,19 +80,37 @@ def read_steps():
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_documented_reader_reads_format_1(kind, read_steps):
     streams = read_steps(FOLDER / kind)
-    for base, stream in zip((100, 200), streams, strict=True):
+    for base, (stream, flags) in zip((100, 200), streams, strict=True):
         names = base + np.array(WITH_CLOSING_ROWS if kind == "device" else range(3, 15))
         np.testing.assert_array_equal(stream["name"], names)
         np.testing.assert_array_equal(stream["obs"], step(names)["obs"].view(np.uint16))
+        np.testing.assert_array_equal(flags["final"], names > 1000)
 
 
 def test_the_documented_reader_reads_and_checks_a_new_checkpoint(read_steps, tmp_path):
     saved = Run().advance([2 * ROWS + 3, ROWS, 7, 0]).save(tmp_path / "saved")
-    names = np.concatenate([stream["name"] for stream in read_steps(saved.path)])
+    names = np.concatenate([stream["name"] for stream, _ in read_steps(saved.path)])
     np.testing.assert_array_equal(np.sort(names), saved.expected())
     flip(saved.path / "shard-00000/steps-00001.npy", 1000)
     with pytest.raises(ValueError, match="steps-00001"):
         read_steps(saved.path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_format_1_passes_verify_and_saves_again_as_format_2(kind, tmp_path):
+    path, buffer = (
+        shutil.copytree(FOLDER / kind, tmp_path / kind),
+        buffer_of(kind, storage_of("disk", WORK)),
+    )
+    with pytest.raises(ValueError, match=r"format 1\. Pass an example"):
+        jaxbuf.restore(path, buffer)
+    states = [jaxbuf.restore(path, buffer, step(0))]
+    jaxbuf.save(tmp_path / "again", buffer, states[0])
+    assert main(["verify", str(tmp_path)]) == 0
+    states.append(jaxbuf.restore(tmp_path / "again", buffer))
+    assert_same(*(buffer.sample(x, jax.random.key(0), 24)[1] for x in states))
+    for state in states:
+        buffer.close(state)
 
 
 def test_a_checkpoint_names_no_path_and_no_host(tmp_path):

@@ -1,6 +1,7 @@
 """The Python blocks of the README and of each page in docs/ run as they stand."""
 
 import doctest
+import importlib
 import pathlib
 import re
 import runpy
@@ -18,11 +19,21 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def has_nnx():
+    """Some pairs of Flax and JAX, such as Colab's, cannot import it."""
+    try:
+        return bool(importlib.import_module("flax.nnx"))
+    except (ImportError, AttributeError):
+        return False
+
+
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x)], ids=lambda page: page.stem)
 def test_the_examples_run(page, tmp_path, monkeypatch, lenient):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(blocks(page), 1):
+        if "import nnx" in block and not has_nnx():
+            continue
         exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
     assert namespace.keys() > {"__name__", "__builtins__"}
 

@@ -151,7 +151,7 @@ def test_readers_of_old_states_race_the_writer_compaction_and_close(buffer):
                 old.state, _ = buffer.draw(old.state, np.array([0, seed], np.uint32), 2048)
                 old.draw(seed)
                 outcomes.add("rows")
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
+            except (RuntimeError, ValueError) as error:
                 if "it was closed" in str(error):
                     return outcomes.add("closed")
                 if "superseded" not in str(error):

@@ -2,12 +2,14 @@
 
 import socket
 
+import jax
 import mesh_worker
 import pytest
 from devices import EXAMPLE, HOST, make, run_processes
 from mesh_worker import STEPS
 
 import jaxbuf
+from jaxbuf.__main__ import main
 
 
 def test_two_processes_feed_offload_and_save_their_own_streams(tmp_path):
@@ -24,6 +26,14 @@ def test_two_processes_feed_offload_and_save_their_own_streams(tmp_path):
         mesh_worker.check_holds(buffer, state, STEPS)
         odd = mesh_worker.draw(buffer, state)["id"] % 2
         assert abs(odd.mean() - 2 / 3) < 0.03  # The processes gave odd steps twice the priority.
+
+    own = jaxbuf.Buffer(32)
+    with pytest.raises(ValueError, match=r"process 0 of 1.*one-path/process-00000"):
+        jaxbuf.restore(tmp_path / "one-path", own)
+    for path in "path-1", "each/1/replay/process-00001":
+        batch = own.sample(jaxbuf.restore(tmp_path / path, own), jax.random.key(0), 8)[1]
+        assert batch.data.min() >= 100
+    assert main(["verify", str(tmp_path / "each")]) == 0
 
 
 @pytest.mark.full

@@ -411,7 +411,8 @@ def test_reads_a_stored_snapshot_of_format_1():
     snapshot["files"] = {name: text.encode("latin-1") for name, text in snapshot["files"].items()}
     replay = ReplayBuffer(Buffer(8, sampler=jaxbuf.Online(None)))
     replay.set_state(snapshot)  # Steps 0 to 10 were added, and two were sampled.
-    assert replay.get_state()["files"]["replay.json"] == snapshot["files"]["replay.json"]
+    keys = (json.loads(x["files"]["replay.json"])["key"] for x in (replay.get_state(), snapshot))
+    assert next(keys) == next(keys)
     batch = replay.sample(8)
     assert numbers(batch) == batch.data["obs"][:6, 1].tolist() == [5, 6, 7, 8, 9, 10]
 

@@ -6,6 +6,7 @@ import errno
 import os
 import pathlib
 import shutil
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,8 +53,8 @@ class Directory(Folder):
     """Any path that `etils.epath` supports."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._remote = "://" in str(path)
-        self.path = epath.Path(path if self._remote else os.path.abspath(os.path.expanduser(path)))
+        self.remote = "://" in str(path)
+        self.path = epath.Path(path if self.remote else os.path.abspath(os.path.expanduser(path)))
 
     @contextlib.contextmanager
     def _saving(self, name: str) -> Iterator[epath.Path]:
@@ -68,17 +69,17 @@ class Directory(Folder):
     def _new(self, name: str) -> Iterator[epath.Path]:
         with self._saving(name) as target:
             target.parent.mkdir(parents=True, exist_ok=True)
-            if not self._remote:  # Writing into a link would change the chunk behind it.
+            if not self.remote:  # Writing into a link would change the chunk behind it.
                 target.unlink(missing_ok=True)
             yield target
 
     def write(self, name: str, *parts: Any) -> None:
         with self._new(name) as target, target.open("wb") as file:
             for part in parts:
-                file.write(bytes(part) if self._remote else part)
+                file.write(bytes(part) if self.remote else part)
 
     def sync(self, name: str) -> None:
-        if self._remote or os.name != "posix":
+        if self.remote or os.name != "posix":
             return
         with self._saving(name) as path:
             descriptor = os.open(path, os.O_RDONLY)
@@ -101,7 +102,7 @@ class Directory(Folder):
 
     def add(self, name: str, source: pathlib.Path) -> None:
         with self._new(name) as target:
-            if not self._remote:
+            if not self.remote:
                 with contextlib.suppress(OSError):  # Another filesystem, or one without links.
                     os.link(source, target)
                     return
@@ -110,7 +111,36 @@ class Directory(Folder):
                     copy.write(part)  # type: ignore[arg-type]
 
     def local(self, name: str) -> pathlib.Path | None:
-        return None if self._remote else pathlib.Path(self.path, name)
+        return None if self.remote else pathlib.Path(self.path, name)
+
+
+class Spooled(Folder):
+    """A remote directory, each of whose files is fetched once into the local folder `spool`."""
+
+    def __init__(self, directory: Directory, spool: str) -> None:
+        self._directory, self._spool = directory, Directory(spool)
+        self._fetched: set[str] = set()
+        self._lock = threading.Lock()
+
+    def write(self, name: str, *parts: Any) -> None:
+        self._directory.write(name, *parts)
+
+    def read(self, name: str) -> np.ndarray:
+        self.local(name)
+        return self._spool.read(name)
+
+    def describe(self, name: str) -> str:
+        return self._directory.describe(name)
+
+    def local(self, name: str) -> pathlib.Path:
+        path = pathlib.Path(self._spool.path, name)
+        with self._lock:
+            if name not in self._fetched:
+                path.parent.mkdir(exist_ok=True)
+                with (self._directory.path / name).open("rb") as file, path.open("wb") as copy:
+                    shutil.copyfileobj(file, copy, _COPY_BYTES)  # type: ignore[misc]
+                self._fetched.add(name)
+        return path
 
 
 class InMemory(Folder):
@@ -128,4 +158,4 @@ class InMemory(Folder):
         return np.frombuffer(self.files[name], np.uint8)
 
     def describe(self, name: str) -> str:
-        return f"{name} in the snapshot"
+        return f"{name} in the snapshot" if name else "The snapshot"

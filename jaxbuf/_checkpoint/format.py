@@ -1,21 +1,25 @@
 """The files of a checkpoint, and how each is checked when it is read."""
 
+import contextlib
 import io
 import json
+import math
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxbuf import _records
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._spec import Spec
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "jaxbuf.json"
 SEGMENT = np.dtype([("file", "<i4"), *_records.SEGMENT.descr])
 START = 16
 """In `flags.npy`, above the four flags of a mark: the row starts an item."""
+_TILE_ROWS = 1 << 18
+_PAGE = 4096
 _EARLIER = "Restore an earlier checkpoint."
 
 
@@ -23,11 +27,13 @@ def shard_folder(index: int) -> str:
     return f"shard-{index:05d}"
 
 
-def describe_leaves(spec: Spec) -> list[dict[str, Any]]:
-    return [
-        {"path": list(x.path), "shape": list(x.shape), "dtype": str(x.dtype), "bytes": x.nbytes}
-        for x in spec.leaves
-    ]
+def tiles(streams: int, width: int) -> Iterator[tuple[slice, slice]]:
+    """Cuts a `[streams, width]` array into parts of bounded size, each stream's in order."""
+    together = max(_TILE_ROWS // max(width, 1), 1)
+    for stream in range(0, streams, together):
+        for row in range(0, width, _TILE_ROWS):
+            some = slice(stream, min(stream + together, streams))
+            yield some, slice(row, min(row + _TILE_ROWS, width))
 
 
 def _crc(document: dict[str, Any]) -> int:
@@ -41,7 +47,7 @@ def write_json(folder: Folder, name: str, document: dict[str, Any]) -> None:
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
     try:
         document = dict(json.loads(_contents(folder, name).tobytes()))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise damaged(folder, name, f"it is no valid JSON ({error})") from None
     if isinstance(version := document.get("format"), int) and version > VERSION:
         raise ValueError(
@@ -62,24 +68,67 @@ def write_array(
     return {"bytes": len(head) + len(body), "checksum": _records.checksum(head, body)}
 
 
-def read_body(folder: Folder, name: str, entry: dict[str, int], verify: bool) -> np.ndarray:
-    """The bytes after the header of a `.npy` file."""
+def read_npy(
+    folder: Folder, name: str, entry: dict[str, int], version: int | None
+) -> tuple[bytes, np.ndarray]:
+    """The header and the other bytes of a `.npy` file. With a format `version` it is verified."""
     contents = _contents(folder, name)
     if len(contents) != entry["bytes"]:
         how = "cut short" if len(contents) < entry["bytes"] else "too long"
         raise damaged(folder, name, f"it is {how}: {len(contents)} bytes of {entry['bytes']}")
-    head = 10 + int.from_bytes(contents[8:10].tobytes(), "little")
-    if (
-        verify
-        and _records.checksum(contents[:head].tobytes(), contents[head:]) != entry["checksum"]
-    ):
+    length = 10 + int.from_bytes(contents[8:10].tobytes(), "little")
+    head, body = contents[:length].tobytes(), contents[length:]
+    checksum = _page_sums if version == 1 else _records.checksum
+    if version is not None and checksum(head, body) != entry["checksum"]:
         raise damaged(folder, name, "its checksum does not match")
-    return contents[head:]
+    return head, body
 
 
-def read_array(folder: Folder, name: str, entry: dict[str, int]) -> np.ndarray:
-    read_body(folder, name, entry, verify=True)
-    return np.load(io.BytesIO(folder.read(name).data), allow_pickle=False)
+def _page_sums(head: bytes, body: np.ndarray) -> int:
+    """Format 1's checksum: the CRC-32 of the header, the sum of each page, and the other bytes."""
+    end = len(body) - len(body) % _PAGE
+    sums = body[:end].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1, dtype="<u8")
+    return zlib.crc32(body[end:].data, zlib.crc32(sums.data, zlib.crc32(head)))
+
+
+def as_array(head: bytes, body: np.ndarray) -> np.ndarray:
+    """What `numpy.load` would give, with no copy."""
+    file = io.BytesIO(head)
+    need(np.lib.format.read_magic(file) == (1, 0), "its header has another version")
+    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    fits = math.prod(shape) * dtype.itemsize == len(body)
+    need(fits and not fortran and not dtype.hasobject, "its header does not describe its bytes")
+    return np.frombuffer(body.data, dtype).reshape(shape)
+
+
+class Nonsense(Exception):
+    """Why a file cannot be right, although its checksum is. `blaming` adds the file's name."""
+
+
+def need(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Nonsense(otherwise)
+
+
+def whole(name: str, value: Any, low: int, high: int) -> int:
+    """`value`, which must be an integer from `low` to `high`."""
+    need(type(value) is int and low <= value <= high, f"{name} is {value!r:.40}, out of range")
+    return value
+
+
+@contextlib.contextmanager
+def blaming(folder: Folder, name: str) -> Iterator[None]:
+    """Around code that only looks at a file's contents: any failure is that file's fault."""
+    try:
+        yield
+    except Nonsense as error:
+        raise damaged(folder, name, str(error)) from None
+    except KeyError as error:
+        raise damaged(folder, name, f"the name {error} is missing or unknown") from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise damaged(folder, name, f"{error!s:.300}".rstrip(".")) from None
 
 
 def _contents(folder: Folder, name: str) -> np.ndarray:

@@ -1,28 +1,50 @@
 """Builds a state from a checkpoint, for a buffer whose storage and sharding may differ."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxbuf import _interrupts
 from jaxbuf._buffer import Buffer, _programs
-from jaxbuf._checkpoint import bookkeeping
+from jaxbuf._checkpoint import bookkeeping, finding, format, structure
 from jaxbuf._checkpoint.bookkeeping import Bookkeeping
-from jaxbuf._checkpoint.folder import Folder
+from jaxbuf._checkpoint.folder import Directory, Folder, Spooled
 from jaxbuf._checkpoint.reading import Checkpoint, StepReader
 from jaxbuf._engine import Engine
-from jaxbuf._spec import Spec, show
+from jaxbuf._spec import Spec, show, x64
 from jaxbuf._state import Parts, State, differences
 
 
-def load(folder: Folder, buffer: Buffer, example: Any) -> State:
-    """The state in `folder`. Every file that it takes rows from is checked against its checksum."""
+@contextlib.contextmanager
+def opened(folder: Folder, buffer: Buffer) -> Iterator[Checkpoint]:
+    """The checkpoint to `load` from. A remote one passes through a temporary local folder."""
     if not isinstance(buffer, Buffer):
         raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(buffer).__name__}.")
+    with _interrupts.Deferred(), contextlib.ExitStack() as stack:
+        if isinstance(folder, Directory) and (folder := finding.locate(folder)).remote:
+            buffer.storage._prepare()
+            spool = tempfile.TemporaryDirectory(".restoring", dir=buffer.storage._directory)
+            folder = Spooled(folder, stack.enter_context(spool))
+        yield Checkpoint(folder)
+
+
+def load(checkpoint: Checkpoint, buffer: Buffer, example: Any, nesting: Any = None) -> State:
+    """The state in a checkpoint. Each file that it takes anything from is checked.
+
+    Without an `example`, steps are nested as `nesting` is, or else as the manifest says.
+    """
     if isinstance(example, State):
         raise TypeError("`example` is one step, as given to init, not a state.")
-    checkpoint, programs = Checkpoint(folder), _programs(buffer, Spec.of(example))
+    spec = Spec.of(_example(checkpoint, nesting) if example is None else example)
+    saved_as = _match(
+        checkpoint, buffer, spec, "this process" if example is None else "the example"
+    )
+    programs = _programs(buffer, spec)
     engine, closers = programs.engine, []
-    saved_as = _match(checkpoint, buffer, engine.spec)
 
     def load_shard(index: int) -> Parts:
         streams = range(index * engine.geometry.streams, (index + 1) * engine.geometry.streams)
@@ -32,14 +54,27 @@ def load(folder: Folder, buffer: Buffer, example: Any) -> State:
         return parts._replace(storage=storage, shard=programs.spread.number(index))
 
     try:
-        return State._of(programs.layout, programs.spread.assemble(load_shard))
+        state = State._of(programs.layout, programs.spread.assemble(load_shard))
+        _interrupts.check()
+        return state
     except BaseException:
         for close in closers:
             close()
         raise
 
 
-def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec) -> list[int]:
+def _example(checkpoint: Checkpoint, nesting: Any) -> Any:
+    manifest = checkpoint.manifest
+    if nesting is None and (nesting := structure.nesting(manifest.get("structure"))) is None:
+        why = "it has format 1" if manifest["format"] == 1 else "it holds your own classes"
+        raise ValueError(
+            f"{checkpoint.folder.describe('')} does not say how a step is nested, since {why}. "
+            "Pass an example: one step, as for init."
+        )
+    return jax.tree.map(lambda i: structure.like(manifest["leaves"][i]), nesting)
+
+
+def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec, where: str) -> list[int]:
     """Each leaf's position in the checkpoint, which must be of the same buffer and steps."""
 
     def fixed(config: dict[str, Any]) -> dict[str, Any]:
@@ -52,17 +87,27 @@ def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec) -> list[int]:
     )
     found += [
         f"leaf '{show(path)}' is {theirs.get(path, 'absent')} in the checkpoint, but "
-        f"{ours.get(path, 'absent')} in the example"
+        f"{ours.get(path, 'absent')} in {where}"
         for path in ours | theirs
         if ours.get(path) != theirs.get(path)
     ]
+    if found and not x64() and any("64[" in x for x in theirs.values()):
+        found.append("its 64-bit leaves need JAX's x64 mode")
     if found:
+        manifest = checkpoint.folder.describe(format.MANIFEST)
         raise ValueError(
-            f"{checkpoint.folder.describe('')} does not fit this buffer: {'; '.join(found)}. Only "
-            "the storage and the sharding may differ. `python -m jaxbuf inspect` shows what was "
-            "saved."
+            f"The checkpoint does not fit this buffer, according to {manifest}: "
+            f"{'; '.join(found)}. Only the storage and the sharding may differ. "
+            "`python -m jaxbuf inspect` shows what was saved."
         )
-    return [list(theirs).index(path) for path in ours]
+    saved = [tuple(x["path"]) for x in checkpoint.manifest["leaves"]]
+    order = [leaf.path for leaf in spec.leaves]
+    saved_as = list(range(len(order))) if saved == order else [saved.index(x) for x in order]
+    with format.blaming(checkpoint.folder, format.MANIFEST):
+        sizes = [checkpoint.manifest["leaves"][i]["bytes"] for i in saved_as]
+        fits = len(saved) == len(order) and sizes == [leaf.nbytes for leaf in spec.leaves]
+        format.need(fits, "its leaves do not have the sizes of their shapes")
+    return saved_as
 
 
 def _gather(checkpoint: Checkpoint, engine: Engine, streams: range, index: int) -> Bookkeeping:
@@ -70,19 +115,16 @@ def _gather(checkpoint: Checkpoint, engine: Engine, streams: range, index: int) 
     each = checkpoint.shard_streams
     shards = range(streams[0] // each, streams[-1] // each + 1)
 
-    def joined(name: str) -> np.ndarray:
-        arrays = [checkpoint.array(shard, name) for shard in shards]
-        if arrays[0].ndim == 2:
-            width = max(x.shape[1] for x in arrays)
-            arrays = [np.pad(x, ((0, 0), (0, width - x.shape[1]))) for x in arrays]
-        return np.concatenate(arrays)[streams[0] % each :][: len(streams)]
-
-    table = joined("streams")
-    names = checkpoint.arrays(shards[0]).keys() - {"streams", "segments"}
+    rows, tables = [], []
+    for shard in shards:
+        arrays = checkpoint.arrays(shard)
+        own = slice(max(streams.start - shard * each, 0), streams.stop - shard * each)
+        tables.append(arrays["streams"][own])
+        rows.append({name: x[own] for name, x in arrays.items() if x.ndim == 2})
     if checkpoint.shards == engine.peers.count:
         values = checkpoint.index(index)["values"]
     else:
         everyone = [checkpoint.index(shard)["values"] for shard in range(checkpoint.shards)]
         values = engine.sampler._reshard(everyone, index)
-    by_stream = {name: table[name].copy() for name in table.dtype.names or ()}
-    return Bookkeeping({name: joined(name) for name in names}, by_stream, values)
+    names = tables[0].dtype.names or ()
+    return Bookkeeping(rows, {x: np.concatenate([y[x] for y in tables]) for x in names}, values)

@@ -1,20 +1,42 @@
-"""The Orbax handler. Orbax supplies atomic commits, background saves, retention and barriers."""
+"""The handlers for Orbax's two APIs. It supplies commits, background saves and retention."""
 
 import asyncio
 import contextlib
 import dataclasses
 import os
+from collections.abc import Awaitable
 from typing import Any
 
 import orbax.checkpoint as ocp
 from etils import epath
 
+from jaxbuf import _interrupts
 from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint import finding, format
 from jaxbuf._checkpoint.folder import Directory
-from jaxbuf._checkpoint.load import load
-from jaxbuf._checkpoint.reading import Checkpoint
+from jaxbuf._checkpoint.load import load, opened
 from jaxbuf._checkpoint.snapshot import Snapshot
-from jaxbuf._state import State
+from jaxbuf._state import State, Unrestored
+
+_TYPE = "jaxbuf.ReplayHandler"  # Stored in checkpoints, so it must not follow the module.
+
+
+def _write(snapshot: Snapshot, directory: epath.Path) -> None:
+    snapshot.write(Directory(directory / snapshot.process if snapshot.process else directory))
+
+
+def _restore(directory: epath.Path, args: Any) -> State | Unrestored:
+    if not isinstance(args, RestoreArgs):
+        return Unrestored(str(directory))
+    return restore(directory, args.buffer, args.example)
+
+
+def _manifest(directory: epath.Path) -> dict[str, Any]:
+    """Orbax also asks for it in the middle of a save, when it may not be there."""
+    for folder in (directory, directory / finding.process_folder()):
+        if (folder / format.MANIFEST).exists():
+            return format.read_json(Directory(folder), format.MANIFEST)
+    return {}
 
 
 class ReplayHandler(ocp.AsyncCheckpointHandler):
@@ -22,29 +44,56 @@ class ReplayHandler(ocp.AsyncCheckpointHandler):
 
     @classmethod
     def typestr(cls) -> str:
-        return "jaxbuf.ReplayHandler"  # Stored in checkpoints, so it must not follow the module.
+        return _TYPE
 
-    def save(self, directory: epath.Path, args: "SaveArgs") -> None:
-        Snapshot(args.buffer, args.state).write(Directory(directory))
+    def save(self, directory: epath.Path, args: "SaveArgs | _Taken") -> None:
+        _write(args.snapshot if isinstance(args, _Taken) else args._snapshot(), directory)
 
     async def async_save(self, directory: epath.Path, args: "SaveArgs") -> list[Any]:
-        # The snapshot is taken now; the directory exists only when the future runs.
-        snapshot = Snapshot(args.buffer, args.state)
+        snapshot = args._snapshot()  # It is taken now; the directory exists when the future runs.
 
         async def write() -> None:
-            await asyncio.to_thread(snapshot.write, Directory(directory))
+            await asyncio.to_thread(_write, snapshot, directory)
 
         return [ocp.future.CommitFutureAwaitingContractedSignals(write(), name="jaxbuf")]
 
-    def restore(self, directory: epath.Path, args: "RestoreArgs | None" = None) -> State:
-        if args is None:
-            raise ValueError(
-                "To restore a replay buffer, pass jaxbuf.RestoreArgs(buffer, example)."
-            )
-        return load(Directory(directory), args.buffer, args.example)
+    def restore(self, directory: epath.Path, args: Any = None) -> State | Unrestored:
+        return _restore(directory, args if args and args.buffer is not None else None)
 
     def metadata(self, directory: epath.Path) -> dict[str, Any]:
-        return Checkpoint(Directory(directory)).manifest
+        return _manifest(directory)
+
+
+class CheckpointableHandler:
+    """The same for `orbax.checkpoint.v1`."""
+
+    async def save(self, directory: Any, checkpointable: "SaveArgs") -> Awaitable[None]:
+        snapshot = checkpointable._snapshot()
+
+        async def write() -> None:
+            await asyncio.to_thread(_write, snapshot, await directory.await_creation())
+
+        return write()
+
+    async def load(self, directory: epath.Path, abstract_checkpointable: Any = None) -> Any:
+        async def read() -> State | Unrestored:
+            return _restore(directory, abstract_checkpointable)
+
+        return read()
+
+    async def metadata(self, directory: epath.Path) -> Unrestored:
+        return Unrestored(str(directory))
+
+    def is_handleable(self, checkpointable: Any) -> bool:
+        return isinstance(checkpointable, SaveArgs)
+
+    def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
+        return isinstance(abstract_checkpointable, RestoreArgs | Unrestored)
+
+
+# Orbax stores the class's module and name, which must stay as they are wherever the class goes.
+CheckpointableHandler.__module__, CheckpointableHandler.__qualname__ = _TYPE.split(".")
+ocp.v1.handlers.register_handler(CheckpointableHandler)
 
 
 @ocp.args.register_with_handler(ReplayHandler, for_save=True)
@@ -54,6 +103,7 @@ class SaveArgs(ocp.args.CheckpointArgs):
 
     An asynchronous save holds the state as it is at the call, so training can go on at once:
     `manager.save(step, args=ocp.args.Composite(params=..., replay=SaveArgs(buffer, state)))`.
+    It is also a checkpointable of `orbax.checkpoint.v1`.
     """
 
     buffer: Buffer
@@ -62,48 +112,88 @@ class SaveArgs(ocp.args.CheckpointArgs):
     def __post_init__(self) -> None:
         if not isinstance(self.buffer, Buffer):
             raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(self.buffer).__name__}.")
-        self.buffer._open(self.state)
+        self.buffer._open_whole(self.state)
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.buffer, self.state)
 
 
 @ocp.args.register_with_handler(ReplayHandler, for_restore=True)
 @dataclasses.dataclass
 class RestoreArgs(ocp.args.CheckpointArgs):
-    """Restores what `SaveArgs` saved. The arguments are those of `restore`."""
+    """Restores what `SaveArgs` saved, with either of Orbax's APIs. See `restore`.
 
-    buffer: Buffer
-    example: Any
+    Orbax makes one without a buffer for an item that it was not told how to restore. The result is
+    then a placeholder.
+    """
+
+    buffer: Buffer = None  # type: ignore[assignment]
+    example: Any = None
+
+
+@dataclasses.dataclass
+class _Taken(ocp.args.CheckpointArgs):
+    snapshot: Snapshot
 
 
 def save(path: str | os.PathLike[str], buffer: Buffer, state: State) -> None:
     """Writes a checkpoint that is complete in itself, and returns when it is on disk.
 
     `path` must not exist yet. Sealed chunks are hard-linked where the filesystem allows it, and
-    otherwise copied. With several processes, all of them call it.
+    otherwise copied. All processes that a buffer is sharded over call it, with one path. Processes
+    with a buffer each may use one path, or one each.
     """
-    commit(path, ReplayHandler(), SaveArgs(buffer, state))
+    commit(path, SaveArgs(buffer, state)._snapshot())
 
 
-def commit(path: str | os.PathLike[str], handler: ocp.CheckpointHandler, args: Any) -> None:
-    """Has `handler` write a folder, which gets the name `path` once it is whole and on disk."""
-    target = Directory(path).path
-    if target.exists():
-        raise FileExistsError(
-            f"{target} already exists, and save overwrites nothing. Choose a new path, or "
-            "let an Orbax CheckpointManager with jaxbuf.SaveArgs keep the latest few."
-        )
-    try:
-        with ocp.Checkpointer(handler) as checkpointer:
-            checkpointer.save(target, args=args)
-    except OSError as error:
-        if error.errno is not None and error.filename is None:  # From one of Orbax's own files.
-            error.filename = str(target)
-        raise
-    with contextlib.suppress(PermissionError):
-        Directory(target.parent).sync("")  # Orbax has renamed the folder.
+def commit(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
+    """Writes a folder, which counts as a checkpoint once it is whole and on disk."""
+    with _interrupts.Deferred(), contextlib.closing(snapshot):
+        target = Directory(path)
+        try:
+            (_commit_alone if snapshot.process else _commit_together)(target, snapshot)
+        except OSError as error:
+            if error.errno is not None and error.filename is None:  # From one of Orbax's files.
+                error.filename = str(target.path)
+            raise
+        with contextlib.suppress(PermissionError):
+            Directory(target.path.parent).sync("")  # The folder has got its name.
 
 
-def restore(path: str | os.PathLike[str], buffer: Buffer, example: Any) -> State:
-    """The state in a checkpoint, checked against its checksums.
+def _commit_together(target: Directory, snapshot: Snapshot) -> None:
+    path = target.path
+    exists = path.exists()
+    if exists and not finding.uncommitted(path) and (not target.remote or any(path.iterdir())):
+        raise _exists(path)
+    with ocp.Checkpointer(ReplayHandler()) as checkpointer:
+        checkpointer.save(path, args=_Taken(snapshot), force=exists)
+
+
+def _commit_alone(target: Directory, snapshot: Snapshot) -> None:
+    """Without Orbax, which would wait for the other processes, and count their saves as one."""
+    own = target.path / snapshot.process
+    names = [x.name for x in target.path.iterdir()] if target.path.exists() else []
+    if any(not name.startswith("process-") for name in names) or (own / format.MANIFEST).exists():
+        raise _exists(target.path)
+    # An object store cannot rename a folder. There the manifest, which comes last, commits it.
+    draft = own if target.remote else target.path / (own.name + finding.TEMPORARY)
+    if draft.exists():
+        draft.rmtree()
+    snapshot.write(Directory(draft))
+    if draft != own:
+        draft.rename(own)
+        target.sync("")
+
+
+def _exists(path: epath.Path) -> FileExistsError:
+    return FileExistsError(
+        f"{path} already exists, and save overwrites nothing. Choose a new path, or let an Orbax "
+        "CheckpointManager with jaxbuf.SaveArgs keep the latest few."
+    )
+
+
+def restore(path: str | os.PathLike[str], buffer: Buffer, example: Any = None) -> State:
+    """The state in a checkpoint, checked against its checksums and for sense.
 
     The storage and the sharding may differ from those it was saved with; any other difference is
     an error. With the same buffer, the run continues bit for bit.
@@ -111,6 +201,8 @@ def restore(path: str | os.PathLike[str], buffer: Buffer, example: Any) -> State
     Args:
         path: What `save` was given, or an item's folder in a `CheckpointManager`'s step.
         buffer: The buffer that will use the state.
-        example: One step, as for `Buffer.init`.
+        example: One step, as for `Buffer.init`. It is needed only if a step holds your own
+            classes, or if the checkpoint has format 1.
     """
-    return load(Directory(path), buffer, example)
+    with opened(Directory(path), buffer) as checkpoint:
+        return load(checkpoint, buffer, example)

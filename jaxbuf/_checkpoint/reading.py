@@ -1,17 +1,15 @@
 """Reads a checkpoint's files. It needs no buffer, and no JAX backend."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbuf._checkpoint import format
-from jaxbuf._checkpoint.folder import Directory, Folder
+from jaxbuf import _interrupts, _records
+from jaxbuf._checkpoint import consistency, format, schema
+from jaxbuf._checkpoint.folder import Folder
 from jaxbuf._records import Record, Sealed
-
-_UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 class File(NamedTuple):
@@ -22,31 +20,65 @@ class File(NamedTuple):
 
 
 class Checkpoint:
-    """The manifest, and each shard's index and arrays on demand."""
+    """The manifest, and each shard's index and arrays on demand. Each is checked as it is read."""
 
     def __init__(self, folder: Folder) -> None:
-        if isinstance(folder, Directory) and not (folder.path / format.MANIFEST).exists():
-            raise FileNotFoundError(_no_checkpoint(folder))
         self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
+        with format.blaming(folder, format.MANIFEST):
+            self._buffer = schema.check_manifest(self.manifest)
         self.shards: int = self.manifest["buffer"]["shards"]
         self.shard_streams: int = (self.manifest["buffer"]["streams"] or 1) // self.shards
         self.documents: list[str] = self.manifest.get("documents", [])
         self._indices: dict[int, dict[str, Any]] = {}
         self._verified: set[str] = set()
+        self._consistent: set[int] = set()
 
     def index(self, shard: int) -> dict[str, Any]:
         if shard not in self._indices:
             name = f"{format.shard_folder(shard)}/index.json"
-            self._indices[shard] = format.read_json(self.folder, name)
+            index = format.read_json(self.folder, name)
+            with format.blaming(self.folder, name):
+                schema.check_index(index, self.manifest, self._buffer)
+            self._indices[shard] = index
         return self._indices[shard]
 
-    def arrays(self, shard: int) -> dict[str, File]:
-        """The files that hold the bookkeeping."""
+    def document(self, name: str) -> dict[str, Any]:
+        """One of `documents`."""
+        document = format.read_json(self.folder, name)
+        with format.blaming(self.folder, name):
+            schema.check_replay(document, self.manifest)
+        return document
+
+    def _array_files(self, shard: int) -> dict[str, File]:
         prefix, entries = format.shard_folder(shard), self.index(shard)["arrays"]
         return {name: File(f"{prefix}/{name}.npy", entry) for name, entry in entries.items()}
 
-    def array(self, shard: int, name: str) -> np.ndarray:
-        return format.read_array(self.folder, *self.arrays(shard)[name])
+    def arrays(self, shard: int) -> dict[str, np.ndarray]:
+        """The bookkeeping, read-only. The first call checks that the whole shard makes sense."""
+        files, arrays = self._array_files(shard), {}
+        for name, file in files.items():
+            contents = self.contents(file)
+            with format.blaming(self.folder, file.name):
+                arrays[name] = format.as_array(*contents)
+        if shard not in self._consistent:
+            self._check(self.index(shard), files, arrays)
+            self._consistent.add(shard)
+        return arrays
+
+    def _check(
+        self, index: dict[str, Any], files: dict[str, File], arrays: dict[str, np.ndarray]
+    ) -> None:
+        def check(name: str, function: Any, *more: Any) -> Any:
+            with format.blaming(self.folder, files[name].name):
+                return function(arrays[name], *more)
+
+        buffer, streams, leaves = self._buffer, arrays["streams"], self.manifest["leaves"]
+        check("streams", consistency.check_streams, buffer, self.shard_streams, index["size"])
+        starts = check("flags", consistency.check_flags, streams, buffer)
+        check("streams", consistency.check_sampler, starts, buffer)
+        if "mass" in arrays:
+            check("mass", consistency.check_mass, arrays["flags"])
+        check("segments", consistency.check_segments, streams["size"], index["steps"], leaves)
 
     def steps(self, shard: int) -> list[File]:
         """The files that hold the steps."""
@@ -55,40 +87,23 @@ class Checkpoint:
 
     def files(self) -> Iterator[File]:
         for shard in range(self.shards):
-            yield from self.arrays(shard).values()
+            yield from self._array_files(shard).values()
             yield from self.steps(shard)
 
-    def body(self, file: File) -> np.ndarray:
-        """A file's bytes after the header. The first call for each file checks its checksum."""
-        body = format.read_body(self.folder, *file, verify=file.name not in self._verified)
+    def contents(self, file: File) -> tuple[bytes, np.ndarray]:
+        """A file's header and other bytes. The first call for each file checks its checksum."""
+        _interrupts.check()
+        version = None if file.name in self._verified else self.manifest["format"]
+        head, body = format.read_npy(self.folder, *file, version)
+        if file.name not in self._verified and file.name.rpartition("/")[2].startswith("steps"):
+            with format.blaming(self.folder, file.name):
+                records = format.as_array(head, body)
+                width = sum(self.manifest["leaves"][i]["bytes"] for i in file.entry["leaves"])
+                fits = (records.shape, records.itemsize) == ((file.entry["rows"],), width)
+                format.need(fits, "it does not have the rows that index.json gives it")
+                schema.check_fields(records.dtype, file.entry["leaves"], self.manifest["leaves"])
         self._verified.add(file.name)
-        return body
-
-
-def checkpoints_in(folder: Directory, depth: int = 2) -> list[Directory]:
-    """The finished checkpoints among the steps or items of a `CheckpointManager`, oldest first.
-
-    Those that have lost their manifest count too, so that nothing passes over them in silence.
-    """
-    found = []
-    for path in sorted(folder.path.iterdir(), key=lambda x: (len(x.name), x.name)):
-        if _UNFINISHED in path.name:
-            continue
-        with contextlib.suppress(OSError):  # A file, or a folder that is not ours to read.
-            if any((path / name).exists() for name in (format.MANIFEST, format.shard_folder(0))):
-                found.append(Directory(path))
-            elif depth > 1:
-                found += checkpoints_in(Directory(path), depth - 1)
-    return found
-
-
-def _no_checkpoint(folder: Directory) -> str:
-    if not folder.path.is_dir():
-        return f"There is no checkpoint at {folder.path}: no such folder."
-    hint = "Save with jaxbuf.save or jaxbuf.SaveArgs."
-    if inside := checkpoints_in(folder):
-        hint = f"Did you mean {inside[-1].path}?"
-    return f"{folder.path} is no jaxbuf checkpoint: {format.MANIFEST} is missing. {hint}"
+        return head, body
 
 
 class StepReader:
@@ -103,7 +118,7 @@ class StepReader:
         self.files: list[File] = []
         each, tables = checkpoint.shard_streams, []
         for shard in range(streams[0] // each, streams[-1] // each + 1):
-            table = checkpoint.array(shard, "segments")
+            table = checkpoint.arrays(shard)["segments"].copy()
             table["file"] += len(self.files)
             table["stream"] += shard * each - streams[0]
             tables.append(table[(table["stream"] >= 0) & (table["stream"] < len(streams))])
@@ -140,18 +155,23 @@ class StepReader:
         for number, file in enumerate(self.files):
             if not (entry := file.entry)["block_rows"]:
                 continue
-            path = self._checkpoint.folder.local(file.name)
             same = entry["block_rows"] == block_rows and entry["leaves"] == wanted
-            if path is None or not same or not self._whole_shard:
+            if not same or not self._whole_shard:
                 return []
-            self._checkpoint.body(file)
+            head, body = self._checkpoint.contents(file)
+            path = self._checkpoint.folder.local(file.name)
+            if path is None or head != _records.header(record.dtype(), (entry["rows"],)):
+                return []
+            current = self._checkpoint.manifest["format"] > 1
+            checksum = entry["checksum"] if current else _records.checksum(head, body)
             segments = self._segments[order[bounds[number] : bounds[number + 1]]]
-            found.append((Sealed(path, entry["rows"], entry["checksum"]), segments))
+            # A link to a symbolic link would not keep the bytes behind it.
+            found.append((Sealed(path.resolve(), entry["rows"], checksum), segments))
         return found
 
     def _rows_of(self, number: int) -> np.ndarray:
         file = self.files[number]
-        return self._checkpoint.body(file).reshape(file.entry["rows"], -1)
+        return self._checkpoint.contents(file)[1].reshape(file.entry["rows"], -1)
 
     def _lookup_of(self, saved: int) -> tuple[np.ndarray, np.ndarray]:
         """The segments that hold a leaf, sorted by stream and first row, and their keys."""

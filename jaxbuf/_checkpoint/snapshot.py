@@ -1,14 +1,15 @@
 """Holds a state as it is at one moment, and writes it out while training goes on."""
 
 import concurrent.futures
+import contextlib
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbuf import _records
+from jaxbuf import _interrupts, _records
 from jaxbuf._buffer import Buffer
-from jaxbuf._checkpoint import bookkeeping, format
+from jaxbuf._checkpoint import bookkeeping, finding, format, structure
 from jaxbuf._checkpoint.folder import Folder
 from jaxbuf._records import Piece
 from jaxbuf._state import Parts, State
@@ -23,41 +24,50 @@ class Snapshot:
     On the CPU it only refers to the arrays, which makes the next donating call copy them.
     """
 
-    def __init__(self, buffer: Buffer, state: State) -> None:
-        programs, parts = buffer._open(state)
-        if isinstance(parts.ring.cursor, jax.core.Tracer):
+    def __init__(
+        self, buffer: Buffer, state: State, documents: dict[str, Any] | None = None
+    ) -> None:
+        programs, parts = buffer._open_whole(state)
+        cursor, self._engine = parts.ring.cursor, programs.engine
+        if isinstance(cursor, jax.core.Tracer):
             raise TypeError("A state cannot be saved inside jit. Return it, and save it outside.")
-        self._engine = engine = programs.engine
-        self._manifest = {
+        self._documents = dict(documents or {})
+        self._documents[format.MANIFEST] = {
             "format": format.VERSION,
             "buffer": buffer._describe(),
-            "leaves": format.describe_leaves(engine.spec),
+            "leaves": structure.describe_leaves(self._engine.spec),
+            "structure": structure.describe_nesting(self._engine.spec),
+            **({"documents": list(documents)} if documents else {}),
         }
+        alone = getattr(cursor, "is_fully_addressable", True) and jax.process_count() > 1
+        self.process = finding.process_folder() if alone else ""
+        """If each process has a state of its own: the subfolder for this one's."""
         self._shards = programs.spread.local_shards(parts)
-        self._pieces = {
-            i: engine.storage.export(x.storage, x.ring) for i, x in self._shards.items()
-        }
+        with _interrupts.Deferred():
+            export = self._engine.storage.export
+            self._pieces = {i: export(x.storage, x.ring) for i, x in self._shards.items()}
 
-    def write(self, folder: Folder, documents: dict[str, Any] | None = None) -> None:
-        """Writes the shards, once. The process with shard 0 adds `documents` and the manifest."""
-        try:
-            for index, parts in self._shards.items():
-                self._write_shard(folder, index, parts, self._pieces[index])
-            if 0 in self._shards:
-                manifest = self._manifest | ({"documents": list(documents)} if documents else {})
-                for name, document in {**(documents or {}), format.MANIFEST: manifest}.items():
+    def write(self, folder: Folder) -> None:
+        """Writes the shards, once. The process with shard 0 adds the documents and the manifest."""
+        with _interrupts.Deferred(), contextlib.closing(self):
+            try:
+                for index, parts in self._shards.items():
+                    self._write_shard(folder, index, parts, self._pieces[index])
+                for name, document in self._documents.items() if 0 in self._shards else ():
                     format.write_json(folder, name, document)
                     folder.sync(name)
-            folder.sync("")
-        except BaseException:
-            for index in self._shards:  # The disk may be full, and the run needs it.
-                folder.discard(format.shard_folder(index))
-            raise
-        finally:
-            for pieces in self._pieces.values():
-                for piece in pieces:
-                    piece.release()
-            self._shards, self._pieces = {}, {}
+                folder.sync("")
+            except BaseException:
+                for index in self._shards:  # The disk may be full, and the run needs it.
+                    folder.discard(format.shard_folder(index))
+                raise
+
+    def close(self) -> None:
+        """Lets go of the chunks and the arrays."""
+        for pieces in self._pieces.values():
+            for piece in pieces:
+                piece.release()
+        self._shards, self._pieces = {}, {}
 
     def _write_shard(self, folder: Folder, index: int, parts: Parts, pieces: list[Piece]) -> None:
         prefix = format.shard_folder(index)
@@ -68,11 +78,15 @@ class Snapshot:
             return entry
 
         with concurrent.futures.ThreadPoolExecutor(_WRITERS) as pool:
-            steps = list(pool.map(write_steps, range(len(pieces))))
+            steps = []
+            with contextlib.closing(pool.map(write_steps, range(len(pieces)))) as written:  # type: ignore[type-var]
+                for entry in written:
+                    _interrupts.check()
+                    steps.append(entry)
             kept = bookkeeping.export(self._engine, parts)
             fields = np.dtype([(name, x.dtype) for name, x in kept.streams.items()])
             streams = np.rec.fromarrays(list(kept.streams.values()), dtype=fields)
-            arrays = kept.rows | {"streams": np.asarray(streams), "segments": _segments(pieces)}
+            arrays = kept.rows[0] | {"streams": np.asarray(streams), "segments": _segments(pieces)}
             entries = {
                 name: format.write_array(folder, f"{prefix}/{name}.npy", x.dtype, x.shape, x)
                 for name, x in arrays.items()

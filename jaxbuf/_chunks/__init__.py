@@ -14,6 +14,7 @@ from jaxbuf._chunks.plan import Plan
 from jaxbuf._chunks.reading import Read, Wanted
 from jaxbuf._chunks.registry import (
     HANDLE_SHAPE,
+    check,
     close,
     create,
     drain,
@@ -29,6 +30,7 @@ __all__ = [
     "Plan",
     "Read",
     "Wanted",
+    "check",
     "close",
     "create",
     "drain",

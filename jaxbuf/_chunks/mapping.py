@@ -30,7 +30,12 @@ class _Mapping:
     """Unmaps when the last array over it is gone."""
 
     def __init__(self, address: int, size: int) -> None:
-        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+        weakref.finalize(self, _unmap, os.getpid(), address, size).atexit = False
+
+
+def _unmap(process: int, address: int, size: int) -> None:
+    if os.getpid() == process:  # A forked child may have something else there.
+        _libc().munmap(address, size)
 
 
 def map_file(path: pathlib.Path, size: int) -> np.ndarray:
@@ -48,6 +53,8 @@ def map_file(path: pathlib.Path, size: int) -> np.ndarray:
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     _libc().madvise(address, size, mmap.MADV_RANDOM)
+    if sys.platform == "linux":  # A forked worker would keep the file's room after it is deleted.
+        _libc().madvise(address, size, mmap.MADV_DONTFORK)
     interface = {"version": 3, "data": (address, True), "typestr": "|u1", "shape": (size,)}
     owner = _Mapping(address, size)
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))

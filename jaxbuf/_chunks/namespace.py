@@ -29,10 +29,11 @@ class Namespace:
         try:
             self.path.mkdir()
             # The file gets its name once it is locked, so that `leftovers` never sees it free.
-            self._owner = (self.path / _DRAFT).open("wb")
+            self._owner = (self.path / _DRAFT).open("wb", buffering=0)
             locked = _lock(self._owner.fileno(), exclusive=True)
             owner = {"host": socket.gethostname(), "pid": os.getpid(), "locked": locked}
-            (self.path / _DRAFT).write_text(json.dumps(owner))
+            # Where locks are mandatory, as on SMB, no other descriptor may write to it.
+            self._owner.write(json.dumps(owner).encode())
             (self.path / _DRAFT).rename(self.path / _OWNER)
         except OSError as error:
             with contextlib.suppress(OSError):
@@ -41,6 +42,10 @@ class Namespace:
 
     def chunk(self, number: int, group: int) -> pathlib.Path:
         return self.path / f"chunk-{number:08d}{f'-{group}' if group else ''}.npy"
+
+    def disown(self) -> None:
+        """In a forked child: closes its copy of the lock, which would outlive the run."""
+        self._owner.close()
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

@@ -8,6 +8,8 @@ from jaxbuf._records import Record
 
 MAX_CHUNKS = 4096
 """For a buffer whose streams advance together. It bounds the files and the memory maps."""
+MAX_MAPS = 32_768
+"""The same for all of a process's devices together. Linux allows it 65,530 maps of any kind."""
 IN_FLIGHT = 2
 """The chunks that may wait for a healthy disk before the program has to wait too."""
 BACKLOG = 8
@@ -45,6 +47,12 @@ class Plan:
         handovers = max(handovers, 1, -(-rows // (block * MAX_CHUNKS)))
         device_rows, grace = max(share // block, 4) * block, max(-(-share // block), 4)
         return cls(streams, rows, records, block, device_rows, grace, handovers * streams)
+
+    def among(self, stores: int) -> "Plan":
+        """With chunks so large that this many such stores stay within `MAX_MAPS`."""
+        chunks = max(MAX_MAPS // (stores * len(self.records)), 1)
+        blocks = -(-self.rows // (self.block_rows * chunks)) * self.streams
+        return dataclasses.replace(self, chunk_blocks=max(self.chunk_blocks, blocks))
 
     @functools.cached_property
     def row_bytes(self) -> int:

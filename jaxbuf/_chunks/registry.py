@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jaxbuf import _interrupts
 from jaxbuf._chunks import native, saving
 from jaxbuf._chunks.namespace import Namespace
 from jaxbuf._chunks.plan import Plan
@@ -21,9 +22,18 @@ from jaxbuf._records import Piece, Source
 
 HANDLE_SHAPE = ((1, 3), np.uint32)
 _readers: dict[int, Reader] = {}
+
+
+def _forget_in_child() -> None:
+    """A forked child, such as an environment's worker, has no writer thread, and no claim."""
+    for reader in _readers.values():
+        if reader.store.writer:
+            reader.store.writer.namespace.disown()
+    _readers.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    # A forked child, such as an environment's worker, has no writer thread to wait for at exit.
-    os.register_at_fork(after_in_child=_readers.clear)
+    os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def create(plan: Plan, directory: pathlib.Path | None) -> np.ndarray:
@@ -44,6 +54,12 @@ def find(handle: np.ndarray) -> Reader:
     if (reader := _readers.get(_name(handle))) is None:
         raise RuntimeError(ABSENT)
     return reader
+
+
+def check(handles: np.ndarray) -> None:
+    """Raises unless one handle, or each of an array of them, names a store of this process."""
+    for handle in handles.reshape(-1, *HANDLE_SHAPE[0]):
+        find(handle)
 
 
 def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
@@ -92,9 +108,10 @@ def load(handle: np.ndarray, source: Source, size: np.ndarray) -> np.ndarray:
 
 def close(handles: np.ndarray) -> None:
     """Takes one handle, or an array of them."""
-    for handle in handles.reshape(-1, *HANDLE_SHAPE[0]):
-        if (reader := _readers.pop(_name(handle), None)) is not None:
-            reader.close()
+    with _interrupts.Deferred():
+        for handle in handles.reshape(-1, *HANDLE_SHAPE[0]):
+            if (reader := _readers.pop(_name(handle), None)) is not None:
+                reader.close()
 
 
 @atexit.register

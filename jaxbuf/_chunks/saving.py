@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 
-from jaxbuf import _records
+from jaxbuf import _interrupts, _records
 from jaxbuf._chunks.chunk import Chunk
 from jaxbuf._chunks.store import GONE, Store
 from jaxbuf._records import Piece, Sealed, Source
@@ -67,13 +67,22 @@ def load(store: Store, source: Source, size: np.ndarray) -> np.ndarray:
     chunks = _linkable(store, source)
     for _, segments in chunks:
         np.add.at(rows, segments["stream"], segments["count"])
-    if chunks and (size - rows <= plan.device_rows).all():
+    in_blocks = all(_in_blocks(segments, rows, plan.block_rows) for _, segments in chunks)
+    if chunks and in_blocks and (size - rows <= plan.device_rows).all():
         _adopt(store, chunks, rows)
     else:
         rows = np.maximum(size - plan.device_rows, 0)
         _rewrite(store, source, rows)
     store.drain()
     return rows
+
+
+def _in_blocks(segments: np.ndarray, rows: np.ndarray, block: int) -> bool:
+    """Whether each segment is a block of its stream's oldest `rows`, or the end of the first."""
+    stream, first, count, row = (segments[x] for x in ("stream", "first", "count", "row"))
+    after = rows[stream] - first - count
+    aligned = (after >= 0) & (after % block == 0) & ((row + count) % block == 0)
+    return len(segments) > 0 and bool((aligned & (count == np.minimum(first + count, block))).all())
 
 
 def _linkable(store: Store, source: Source) -> list[tuple[list[Sealed], np.ndarray]]:
@@ -85,7 +94,8 @@ def _linkable(store: Store, source: Source) -> list[tuple[list[Sealed], np.ndarr
     if any(len(files) != len(groups[0]) for files in groups):
         return []
     chunks = [([file for file, _ in parts], parts[0][1]) for parts in zip(*groups, strict=True)]
-    fit = all(files[0].rows <= plan.chunk_blocks * plan.block_rows for files, _ in chunks)
+    blocks = (divmod(files[0].rows, plan.block_rows) for files, _ in chunks)
+    fit = all(count <= plan.chunk_blocks and not rest for count, rest in blocks)
     return chunks if fit else []
 
 
@@ -94,6 +104,7 @@ def _adopt(store: Store, chunks: list[tuple[list[Sealed], np.ndarray]], rows: np
     assert store.writer is not None
     block = store.plan.block_rows
     for index, (files, segments) in enumerate(chunks):
+        _interrupts.check()
         own = [
             file._replace(path=store.writer.namespace.chunk(index, group))
             for group, file in enumerate(files)
@@ -114,6 +125,7 @@ def _rewrite(store: Store, source: Source, rows: np.ndarray) -> None:
     block, rounds = plan.block_rows, plan.chunk_blocks // plan.streams
     leaves = [leaf for record in plan.records for leaf in record.leaves]
     for oldest in range(int(-rows.max() // block), 0, rounds):
+        _interrupts.check()
         numbers = np.arange(oldest, min(oldest + rounds, 0))
         which, stream = np.nonzero(rows[None] + (numbers[:, None] + 1) * block > 0)
         number = numbers[which]

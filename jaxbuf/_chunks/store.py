@@ -24,6 +24,11 @@ GONE = _SUPERSEDED.format("has overwritten steps that it needs") + (
     " This also happens if the state that sample or read returned is dropped before clear, or "
     "before a write of more rows than device_steps."
 )
+_MOVED = _SUPERSEDED.format("has already moved its steps off the device") + (
+    " The same happens when JAX runs a write a second time: keep add and extend out of "
+    "jax.checkpoint, and with jax_debug_nans or jax_debug_infs, which repeat a program that gave "
+    "such a value, look for that value with storage=Device()."
+)
 ABSENT = (
     "This state's chunks are not in this process: it was closed, or it was saved as a plain "
     "pytree, which leaves the chunks out. Save a Host or Disk buffer with jaxbuf.save or "
@@ -70,7 +75,7 @@ class Store:
                 self.writer.make_room()
             self.check_open()
             if version != self.version:
-                raise RuntimeError(_SUPERSEDED.format("has already moved its steps off the device"))
+                raise RuntimeError(_MOVED)
             self.version = (version + 1) % 2**32
             index = self.index
             kept = np.minimum(gives, keeps)

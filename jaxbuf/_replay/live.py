@@ -9,10 +9,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxbuf import _inputs
 from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._replay.drawing import Drawing, Drawn, Transform
 from jaxbuf._replay.staging import Call, Stage
+from jaxbuf._spec import with_known_mappings
 from jaxbuf._state import State
 
 _EXACT_LENGTHS = 2
@@ -26,6 +28,7 @@ class Live:
         self.buffer, self.spec = buffer, state._layout.spec
         self._tree: Any = jax.tree.structure(state)
         self._leaves: list[Array] = []
+        self._lent: tuple[State, Any] | None = None
         self._keep(state)
         self._close = buffer._closer(state)
         self.stage = Stage(self.spec, buffer._stream_shape)
@@ -37,12 +40,27 @@ class Live:
     @property
     def written(self) -> State:
         """The state without the steps that wait."""
-        return self._tree.unflatten(self._leaves)
+        return self._tree.unflatten(self._leaves)._trusted()
 
     def state(self) -> State:
         """The state with every step that was added."""
         self._flush()
         return self.written
+
+    def lend(self) -> State:
+        """`state()`, for the user."""
+        state = self.state()
+        self._lent = (state, state._parts)
+        return state
+
+    def take_back(self) -> None:
+        """Goes on with what a loader has put into the state that was lent.
+
+        Ctrl-C may have kept the user from assigning the loader's result.
+        """
+        if self._lent is not None and self._lent[0]._parts is not self._lent[1]:
+            self._keep(self._lent[0])
+            self._fewest_items, self._exact = 0, False
 
     def change(self, method: Callable[..., State], *args: Any, **kwargs: Any) -> None:
         """Applies a method of the buffer that neither makes nor ends an item."""
@@ -65,8 +83,11 @@ class Live:
         self._flush()
         if self.stage.collect(call):
             return
-        leaves, axes = jax.tree.leaves(call[0]), len(self.buffer._stream_shape) + 1
-        if len(leaves) == len(self.spec.leaves) and all(
+        leaves, axes = (
+            _inputs.flatten(self.spec, call[0], "step"),
+            len(self.buffer._stream_shape) + 1,
+        )
+        if all(
             np.ndim(x) == axes + len(leaf.shape)
             for x, leaf in zip(leaves, self.spec.leaves, strict=True)
         ):
@@ -78,8 +99,7 @@ class Live:
     def extend(self, call: Call) -> None:
         """Several steps."""
         self._flush()
-        leaves = jax.tree.leaves(call[0])
-        length = (np.shape(leaves[0]) or (0,))[0] if leaves else 0
+        length = (np.shape(_inputs.flatten(self.spec, call[0], "steps")[0]) or (0,))[0]
         if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
             self._write(self.buffer.extend, call, length)
             self._lengths.add(length)
@@ -88,6 +108,7 @@ class Live:
 
     def _padded(self, call: Call, length: int) -> Call:
         """Host steps with masked ones after them, so that episodes of any length share programs."""
+        call = with_known_mappings(call)
         if any(isinstance(x, Array) for x in jax.tree.leaves(call)):
             return call
         steps, terminated, truncated, final, mask = call
@@ -119,7 +140,7 @@ class Live:
     def _keep(self, state: State) -> None:
         leaves = jax.tree.leaves(state)
         self._refuse_tracer(leaves)
-        self._leaves = leaves
+        self._leaves, self._lent = leaves, None
 
     def num_items(self) -> int:
         self._flush()

@@ -1,22 +1,25 @@
 """`ReplayBuffer`: a `Buffer`, its state and a key behind one lock."""
 
+import functools
 import math
 import os
 import platform
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbuf import _arguments, _display, _inputs
+from jaxbuf import _arguments, _checkpoint, _display, _inputs
 from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.folder import Directory, Folder, InMemory
+from jaxbuf._checkpoint.snapshot import Snapshot
+from jaxbuf._interrupts import Deferred
 from jaxbuf._replay import saved
 from jaxbuf._replay.drawing import Transform, first_key
 from jaxbuf._replay.live import Live
@@ -32,7 +35,8 @@ class ReplayBuffer:
     """The stateful face of a `Buffer`, for Python loops, with RLlib's `ReplayBufferInterface`.
 
     Its methods mean what they mean on `Buffer`, without the state and the key. Any number of
-    threads may call them. It cannot be used inside jit.
+    threads may call them, and after Ctrl-C each call has happened wholly or not at all. It can be
+    pickled and deep-copied, with all its steps, and `with` closes it. It cannot be used inside jit.
 
     >>> replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(1000), batch_size=32)
     >>> replay.add({"obs": np.ones(3), "reward": 1.0})
@@ -77,7 +81,8 @@ class ReplayBuffer:
         self._spec: Spec | None = None
         self._live: Live | None = None  # None before the first step, and after `close`.
         if example is not None:
-            self.state = buffer.init(example)
+            with Deferred():
+                self.state = buffer.init(example)
 
     @property
     def buffer(self) -> Buffer:
@@ -91,13 +96,13 @@ class ReplayBuffer:
         Assign to it to take over a state, such as one from a compiled loop or a dataset. The
         state that it replaces is yours to close, unless the new one continues it.
         """
-        with self._lock:
-            return None if self._spec is None else self._open().state()
+        with self._lock, Deferred():
+            return None if self._spec is None else self._open().lend()
 
     @state.setter
     def state(self, state: State) -> None:
         self._buffer._open(state)
-        with self._lock:
+        with self._lock, Deferred():
             if self._live is not None and self._live.spec == state._layout.spec:
                 self._live.replace(state)
             else:
@@ -120,10 +125,14 @@ class ReplayBuffer:
         """
         call = (batch, terminated, truncated, final, mask)
         with self._lock:
-            if self._spec is None:
-                self._begin(call, timed=False)
-            elif not (live := self._live or self._open()).stage.collect(call):
-                live.add(call)
+            # Collecting takes effect in its last assignment, so it needs no shield from Ctrl-C.
+            if self._live is not None and self._live.stage.collect(call):
+                return
+            with Deferred():
+                if self._spec is None:
+                    self._begin(call, timed=False)
+                else:
+                    self._open().add(call)
 
     def extend(
         self,
@@ -136,7 +145,7 @@ class ReplayBuffer:
     ) -> None:
         """`add` for `[T, S, ...]`, time first."""
         call = (steps, terminated, truncated, final, mask)
-        with self._lock:
+        with self._lock, Deferred():
             if self._spec is None:
                 self._begin(call, timed=True)
             else:
@@ -147,27 +156,27 @@ class ReplayBuffer:
     ) -> Batch:
         """Draws `num_items` items, by default `batch_size`. With no items it is a `ValueError`."""
         size, gamma = self._size(num_items), _inputs.gamma(gamma)
-        with self._lock:
+        with self._lock, Deferred():
             self._key, batch = self._with_items().sample(self._key, gamma, size, online)
         return batch
 
     def draw(self, num_items: Size | None = None, *, online: bool = True) -> Draw:
         """The first half of `sample`: picks items, whose rows `Disk` starts to fetch."""
         size = self._size(num_items)
-        with self._lock:
+        with self._lock, Deferred():
             self._key, drawn = self._with_items().draw(self._key, size, online)
         return drawn
 
     def read(self, items: Draw | Index, *, gamma: ArrayLike | None = None) -> Batch:
         """The second half of `sample`: some items, with their steps as they are now."""
         gamma, items = _inputs.gamma(gamma), _inputs.items(items)
-        with self._lock:
+        with self._lock, Deferred():
             return self._open().read(self._key, gamma, items)
 
     def sample_future(self, index: Index, *, gamma: ArrayLike | None = None) -> Batch:
         """For each item, one later row of its episode. The `transform` is not applied."""
         gamma, index = _inputs.gamma(gamma), _inputs.index(index)
-        with self._lock:
+        with self._lock, Deferred():
             self._key, batch = self._open().sample_future(self._key, gamma, index)
         return batch
 
@@ -186,7 +195,7 @@ class ReplayBuffer:
                 return
 
     def _next(self) -> Batch:
-        with self._lock:
+        with self._lock, Deferred():
             if not self._prefetch and self._ahead is None:
                 return self.sample()
             if self._ahead is None:
@@ -201,35 +210,35 @@ class ReplayBuffer:
 
     def update_priorities(self, index: Index, priorities: ArrayLike) -> None:
         """Sets the priorities of sampled items."""
-        with self._lock:
+        with self._lock, Deferred():
             self._open().change(self._buffer.update_priorities, index, priorities)
 
     def update(self, index: Index, fields: Any, *, mask: ArrayLike | None = None) -> None:
         """Overwrites some leaves at the steps that were sampled."""
-        with self._lock:
+        with self._lock, Deferred():
             self._open().change(self._buffer.update, index, fields, mask=mask)
 
     def truncate(self, mask: ArrayLike | None = None) -> None:
         """Ends each stream's open episode as truncated."""
-        with self._lock:
+        with self._lock, Deferred():
             if self._spec is not None:
                 live = self._open()
                 live.replace(self._buffer.truncate(live.state(), mask))
 
     def clear(self) -> None:
         """Empties the buffer. The structure stays, and earlier indices go stale."""
-        with self._lock:
+        with self._lock, Deferred():
             if self._spec is not None:
                 self.state = self._buffer.clear(self._open().state())
 
     def size(self) -> int:
         """The stored rows, closing rows included."""
-        with self._lock:
+        with self._lock, Deferred():
             return 0 if self._spec is None else int(self._buffer.size(self._open().state()))
 
     def num_items(self) -> int:
         """The valid items, or with `Online(None)` those that are waiting."""
-        with self._lock:
+        with self._lock, Deferred():
             return 0 if self._spec is None else self._open().num_items()
 
     def __len__(self) -> int:
@@ -237,12 +246,12 @@ class ReplayBuffer:
 
     def can_sample(self, min_items: int = 1) -> bool:
         """Whether `len(self) >= min_items`. Unlike `len`, it seldom waits for the device."""
-        with self._lock:
+        with self._lock, Deferred():
             return min_items <= 0 if self._spec is None else self._open().has_items(min_items)
 
     def stats(self) -> dict[str, Array]:
         """Scalars for logging."""
-        with self._lock:
+        with self._lock, Deferred():
             return self._buffer.stats(self._open().state())
 
     def memory(self, example: Any = None) -> Memory:
@@ -251,33 +260,34 @@ class ReplayBuffer:
 
     def close(self) -> None:
         """Frees the steps, if any were added. Only `restore` and `set_state` then reopen it."""
-        with self._lock:
+        with self._lock, Deferred():
             live, self._live = self._live, None
             if live is not None:
                 live.closer()()
 
     def get_state(self) -> dict[str, Any]:
         """A picklable snapshot of all steps and the key, in memory whatever the storage."""
-        with self._lock:
+        with self._lock, Deferred():
             if self._spec is None:
                 return {
                     "format": format.VERSION,
                     "files": {},
                     "key": np.asarray(self._key).tolist(),
                 }
-            taken = self._take()
-        taken.write(folder := InMemory({}))
-        return {"format": format.VERSION, "files": folder.files, "structure": taken.structure}
+            snapshot, nesting = self._take(), self._spec.positions()
+        snapshot.write(folder := InMemory({}))
+        return {"format": format.VERSION, "files": folder.files, "structure": nesting}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Goes back to a `get_state()`. Only the storage and the sharding may differ."""
         if not isinstance(state, dict) or not {"format", "files"} <= state.keys():
             raise TypeError(f"`state` must come from get_state(); got {type(state).__name__}.")
-        if (version := state["format"]) != format.VERSION:
+        if (version := state["format"]) not in range(1, format.VERSION + 1):
             raise ValueError(
-                f"The snapshot has format {version}, not {format.VERSION}. Upgrade jaxbuf."
+                f"The snapshot has format {version}, and this jaxbuf reads up to {format.VERSION}. "
+                "Upgrade jaxbuf."
             )
-        with self._lock:
+        with self._lock, Deferred():
             if "key" in state:  # From before the first step.
                 empty = None if self._spec is None else self._buffer.init(self._spec.example())
                 self._replace(empty, np.array(state["key"], np.uint32))
@@ -290,16 +300,29 @@ class ReplayBuffer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, with the key, to a new `path`. Other threads go on meanwhile."""
-        from jaxbuf._replay import orbax  # Orbax takes seconds to import.
-
-        with self._lock:
-            self._open()
-        orbax.save(path, self._take)
+        _checkpoint.orbax_module().commit(path, self._take())
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replaces the contents with a checkpoint's, from `save` or from `jaxbuf.save`."""
-        with self._lock:
+        with self._lock, Deferred():
             self._load(Directory(path))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The constructor's arguments, a snapshot, and what a subclass or a caller has added."""
+        options = {x: getattr(self, f"_{x}") for x in ("batch_size", "transform", "prefetch")}
+        added = {name: x for name, x in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        empty = functools.partial(_empty, type(self), self._buffer, options)
+        return empty, (), (self.get_state(), added)
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        ReplayBuffer.set_state(self, state[0])
+        vars(self).update(state[1])
 
     def _table(self) -> _display.Table:
         if (live := self._live) is None:
@@ -341,6 +364,7 @@ class ReplayBuffer:
         if self._live is None:
             self._known()
             raise ValueError("This ReplayBuffer is closed. Make a new one, or restore it.")
+        self._live.take_back()
         return self._live
 
     def _begin(self, call: Call, timed: bool) -> None:
@@ -354,9 +378,9 @@ class ReplayBuffer:
             raise
         self._live, self._spec = live, live.spec
 
-    def _take(self) -> saved.Saved:
-        with self._lock:
-            return saved.Saved(self._buffer, self._open().state(), self._key, self._ahead)
+    def _take(self) -> Snapshot:
+        with self._lock, Deferred():
+            return saved.take(self._buffer, self._open().state(), self._key, self._ahead)
 
     def _load(self, folder: Folder, structure: Any = None) -> None:
         example = None if self._spec is None else self._spec.example()
@@ -374,6 +398,11 @@ class ReplayBuffer:
             close_old()
 
 
+def _empty(kind: type[ReplayBuffer], buffer: Buffer, options: dict[str, Any]) -> ReplayBuffer:
+    ReplayBuffer.__init__(replay := kind.__new__(kind), buffer, **options)
+    return replay
+
+
 def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
     """One step of one stream."""
     spec, axes = Spec.of(steps), timed + len(buffer._stream_shape)
@@ -388,3 +417,6 @@ def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
 
 def _shape(name: str, size: Size | None) -> tuple[int, ...] | None:
     return None if size is None else _arguments.batch_shape(name, size)
+
+
+_OWN_ATTRIBUTES = vars(ReplayBuffer(Buffer(1))).keys()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbuf import _inputs
 from jaxbuf._spec import Spec, path_of
 
 _MOST_STEPS = 256
@@ -35,6 +36,8 @@ class _Form(NamedTuple):
     columns: _Columns
     narrowed: list[int]
     """The leaves whose cast can change a value."""
+    doubtful: list[int]
+    """The leaves whose dtype is accepted only for values that convert exactly."""
 
 
 class Stage:
@@ -56,6 +59,9 @@ class Stage:
         if form is None or (row and (row == self._length or form.columns is not self._current)):
             return False
         arrays = form.columns.arrays
+        for i in form.doubtful:
+            if _inputs.exactly(np.asarray(leaves[i]), arrays[i].dtype) is None:
+                return False
         try:
             for array, leaf in zip(arrays, leaves):  # noqa: B905 (`strict` costs as much as a leaf)
                 array[row] = leaf
@@ -101,7 +107,8 @@ class Stage:
             if not jax.dtypes.issubdtype(array.dtype, np.inexact)
             and not np.can_cast(np.asarray(leaf).dtype, array.dtype)
         ]
-        self._forms[_signature(leaves, tree)] = _Form(columns, narrowed)
+        doubtful = [i for i, leaf in enumerate(leaves) if _doubtful(leaf, columns.arrays[i].dtype)]
+        self._forms[_signature(leaves, tree)] = _Form(columns, narrowed, doubtful)
 
     def waiting(self) -> Call:
         """The waiting steps as a call of `add` if there is one, else as a masked `extend`."""
@@ -113,6 +120,12 @@ class Stage:
         filled = np.zeros((self._length, *self._streams), bool)
         filled[: self.count] = True if mask is None else mask[: self.count]
         return step, terminated, truncated, final, filled
+
+
+def _doubtful(leaf: Any, dtype: np.dtype) -> bool:
+    source = jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype.newbyteorder("="))
+    weak = not isinstance(leaf, np.ndarray | np.generic)
+    return dtype != np.bool_ and not _inputs.fits(source, dtype, weak)  # Flags are `narrowed`.
 
 
 def _signature(leaves: list[Any], tree: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _xla
+from jaxbuf._fifo import Fifo
 from jaxbuf._items import Change, Items
 from jaxbuf._peers import Peers
 from jaxbuf._random import Seed
@@ -118,8 +119,8 @@ class Sampler(abc.ABC):
     def _export(self, context: Context, state: Arrays) -> Saved:
         return Saved({}, {}, {})
 
-    def _load(self, context: Context, saved: Saved, opens: np.ndarray) -> Arrays:
-        """On the host. `opens` is `[streams, rows]` by rank: the starts of a new episode."""
+    def _load(self, context: Context, saved: Saved, cuts: Fifo) -> Arrays:
+        """On the host. If `_by_episode`, `cuts` has the ranks above 0 that open an episode."""
         return {}
 
     def _reshard(self, shards: list[dict[str, Any]], index: int) -> dict[str, Any]:

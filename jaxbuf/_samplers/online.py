@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _xla
+from jaxbuf._fifo import Fifo
 from jaxbuf._items import Change, Items
 from jaxbuf._random import Seed
 from jaxbuf._ring import Rows
@@ -127,8 +128,8 @@ class Online(Sampler):
         streams |= {"queue_front": state["front"], "queue_dropped": state["dropped"]}
         return Saved(rows, streams, shard | {"queue_turn": state["turn"].item()})
 
-    def _load(self, context: Context, saved: Saved, opens: np.ndarray) -> Arrays:
-        return self._rest._load(context, saved, opens) | {
+    def _load(self, context: Context, saved: Saved, cuts: Fifo) -> Arrays:
+        return self._rest._load(context, saved, cuts) | {
             "front": saved.streams["queue_front"],
             "dropped": saved.streams["queue_dropped"],
             "turn": np.array([saved.shard["queue_turn"]], np.int32),

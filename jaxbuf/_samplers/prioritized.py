@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _arguments, _xla
+from jaxbuf._fifo import Fifo
 from jaxbuf._items import Change, Items, Slots
 from jaxbuf._ring import Rows
 from jaxbuf._samplers import tree
@@ -127,7 +128,7 @@ class Prioritized(Sampler):
         scalars = {name: state[name].item() for name in ("max_priority", "max_mass", "ignored")}
         return Saved({"mass": mass}, {}, scalars)
 
-    def _load(self, context: Context, saved: Saved, opens: np.ndarray) -> Arrays:
+    def _load(self, context: Context, saved: Saved, cuts: Fifo) -> Arrays:
         return {
             "tree": tree.build(saved.rows["mass"].T.reshape(-1)),
             "max_priority": np.array([saved.shard["max_priority"]], np.float32),

@@ -40,9 +40,12 @@ def _sums(children: Any) -> Any:
 
 def build(leaves: np.ndarray) -> tuple[np.ndarray, ...]:
     """On the host: the levels over flat `leaves`."""
-    levels = [np.pad(leaves, (0, -len(leaves) % FAN))]
+    levels = [np.pad(leaves, (0, -len(leaves) % FAN)) if len(leaves) % FAN else leaves]
     while len(levels[-1]) > _SMALL:
-        sums = _sums(levels[-1].reshape(-1, FAN))
+        families = levels[-1].reshape(-1, FAN)
+        sums = np.concatenate(
+            [_sums(x) for x in np.array_split(families, len(families) // 2**16 + 1)]
+        )
         levels.append(np.pad(sums, (0, -len(sums) % FAN)))
     return tuple(levels)
 

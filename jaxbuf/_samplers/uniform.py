@@ -91,11 +91,9 @@ class Uniform(Sampler):
         rank = begin + request.seed.fold(1).below(starts, request.shape)
         return stream, rank, choices, one_in(choices) * one_in(starts)
 
-    def _load(self, context: Context, saved: Saved, opens: np.ndarray) -> Arrays:
+    def _load(self, context: Context, saved: Saved, cuts: Fifo) -> Arrays:
         if not self._by_episode:
             return {}
-        rank = np.broadcast_to(np.arange(opens.shape[1], dtype=np.int32), opens.shape)
-        cuts = Fifo.holding(context.geometry, opens & (rank > 0), rank)
         return {"cuts": cuts, "origin": np.zeros_like(cuts.head)}
 
     def _describe(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _xla
+from jaxbuf._fifo import Fifo
 from jaxbuf._items import Change, Items
 from jaxbuf._random import Seed, mix
 from jaxbuf._samplers.base import (
@@ -87,7 +88,7 @@ class WithoutReplacement(Sampler):
         position, order = state["position"].item(), state["order"][0].tolist()
         return Saved({}, streams, {"epoch_position": position, "epoch_order": order})
 
-    def _load(self, context: Context, saved: Saved, opens: np.ndarray) -> Arrays:
+    def _load(self, context: Context, saved: Saved, cuts: Fifo) -> Arrays:
         return {
             "members": saved.streams["epoch_members"],
             "lost": saved.streams["epoch_lost"],

@@ -1,6 +1,7 @@
 """The protocol of a storage."""
 
 import abc
+import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,11 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> "Bound":
         """The storage for one of `shards` shards, for steps of one structure."""
+
+    @property
+    def _directory(self) -> pathlib.Path | None:
+        """Where it keeps files, if it does."""
+        return None
 
     def _fixed(self, spec: Spec) -> frozenset[int]:
         """The leaves that cannot be overwritten."""
@@ -104,7 +110,15 @@ class Bound(abc.ABC):
         """The bytes on the host and on disk."""
         return 0, 0
 
+    def close(self, state: Arrays, ring: Ring) -> None:
+        """Inside a program: frees what the state's `HANDLE` names, after all reads and writes."""
+        return
+
     # The rest run on the host.
+
+    def check(self, state: Arrays) -> bool:
+        """Raises if what the state's `HANDLE` names is absent. False if that is not known yet."""
+        return True
 
     def closer(self, state: Arrays) -> Callable[[], None]:
         """What frees all that the state's `HANDLE` names, on every device of this process."""

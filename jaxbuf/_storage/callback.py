@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
 
-from jaxbuf import _xla
+from jaxbuf import _interrupts, _xla
 from jaxbuf._chunks import native
 from jaxbuf._chunks.native import HostFunction, Shapes
 
@@ -82,12 +82,14 @@ def call_natively(
 
 def call_portably(function: HostFunction, results: Shapes, *operands: Array) -> Sequence[Array]:
     shapes = [jax.ShapeDtypeStruct(*result) for result in results]
+    _interrupts.guard_callbacks()
 
     def call(cut: bool) -> list[Array]:
         pieces = [_pieces(x) if cut else [x] for x in operands]
         layout = [(len(parts), x.shape) for parts, x in zip(pieces, operands, strict=True)]
 
         def on_host(*flat: Any) -> list[np.ndarray]:
+            _interrupts.guard_callbacks()
             arrays, inputs = map(np.asarray, flat), []
             for count, shape in layout:
                 parts = list(itertools.islice(arrays, count))
@@ -99,6 +101,17 @@ def call_portably(function: HostFunction, results: Shapes, *operands: Array) -> 
         return jax.pure_callback(on_host, shapes, *itertools.chain(*pieces))
 
     return lax.platform_dependent(cpu=lambda: call(True), default=lambda: call(False))
+
+
+def call_for_effect(function: Callable[..., Any], results: Any, *operands: Array) -> Any:
+    """A call that the compiler may neither drop nor merge with another, for `init` and `close`."""
+    from jax.experimental import io_callback  # Only here, in case a later JAX moves it.
+
+    def on_host(*arguments: Any) -> Any:
+        _interrupts.guard_callbacks()
+        return function(*arguments)
+
+    return io_callback(on_host, results, *operands)
 
 
 def _pieces(operand: Array) -> list[Array]:

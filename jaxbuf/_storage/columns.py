@@ -1,13 +1,14 @@
 """Moves a table's rows into and out of a checkpoint, on the host."""
 
 import concurrent.futures
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jax import Array
 
-from jaxbuf import _records
+from jaxbuf import _interrupts, _records
 from jaxbuf._records import Piece, Record, Source
 from jaxbuf._storage.table import Table
 
@@ -66,7 +67,9 @@ def load_rows(table: Table, source: Source, span: Span) -> tuple[np.ndarray, ...
     with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
         for column, record in zip(columns, table.records, strict=True):
             fill_column = functools.partial(fill, column, record)
-            list(pool.map(fill_column, span.stretches(record.nbytes)))
+            with contextlib.closing(pool.map(fill_column, span.stretches(record.nbytes))) as filled:  # type: ignore[type-var]
+                for _ in filled:
+                    _interrupts.check()
     return columns
 
 

@@ -29,10 +29,6 @@ class _Offloading(Storage):
             resident=tuple(sorted({_arguments.leaf_path("resident", name) for name in names})),
         )
 
-    @property
-    def _directory(self) -> pathlib.Path | None:
-        return None
-
     def _fixed(self, spec: Spec) -> frozenset[int]:
         resident = {i for path in self.resident for i in spec.find(path, "resident")}
         return frozenset(range(len(spec.leaves))) - resident

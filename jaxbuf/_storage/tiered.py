@@ -45,13 +45,14 @@ class Tiered(Resident):
         self.recent = Table(short, spec, moved, spare=1)
         self.prefers_runs = False
 
-    def empty(self) -> Arrays:
-        from jax.experimental import io_callback  # Only here, in case a later JAX moves it.
+    def _local_plan(self) -> Plan:
+        return self.plan.among(jax.local_device_count())
 
-        create = functools.partial(_chunks.create, self.plan, self.directory)
+    def empty(self) -> Arrays:
+        create = functools.partial(_chunks.create, self._local_plan(), self.directory)
         zero = jnp.zeros(self.geometry.streams, np.int32)
-        # The one callback with an effect: two calls of `init` must not be merged into one.
-        handle = io_callback(create, jax.ShapeDtypeStruct(*HANDLE_SHAPE))
+        # Two calls of `init` must not be merged into one.
+        handle = callback.call_for_effect(create, jax.ShapeDtypeStruct(*HANDLE_SHAPE))
         counts = {"head": zero, "fresh": zero, "handed": zero}
         return super().empty() | counts | {"recent": self.recent.empty(), HANDLE: handle}
 
@@ -216,6 +217,22 @@ class Tiered(Resident):
             return plan.stored_bytes + plan.index_bytes + plan.write_chunks * plan.chunk_bytes, 0
         return plan.index_bytes + plan.pending_bytes, plan.stored_bytes
 
+    def close(self, state: Arrays, ring: Ring) -> None:
+        callback.call_for_effect(
+            lambda x, _: _chunks.close(np.asarray(x)), None, state[HANDLE], ring.cursor
+        )
+
+    def check(self, state: Arrays) -> bool:
+        handle = state[HANDLE]
+        if isinstance(handle, np.ndarray):
+            _chunks.check(handle)
+        elif isinstance(handle, jax.core.Tracer) or not handle.is_ready():
+            return False  # A program is making it, and waiting for that would stall the caller.
+        elif handle.is_fully_addressable or not handle.is_fully_replicated:
+            for shard in handle.addressable_shards:
+                _chunks.check(np.asarray(shard.data))
+        return True
+
     def closer(self, state: Arrays) -> Callable[[], None]:
         shards = jnp.asarray(state[HANDLE]).addressable_shards
         return functools.partial(_chunks.close, np.stack([np.asarray(x.data) for x in shards]))
@@ -228,7 +245,7 @@ class Tiered(Resident):
         return chunks + recent + super().export(state, ring)
 
     def load(self, source: Source, ring: Ring) -> Arrays:
-        handle, size = _chunks.create(self.plan, self.directory), np.asarray(ring.size)
+        handle, size = _chunks.create(self._local_plan(), self.directory), np.asarray(ring.size)
         try:
             fresh = size - _chunks.load(handle, source, size)
             head = fresh % self.plan.device_rows

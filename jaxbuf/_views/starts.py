@@ -113,9 +113,9 @@ class Grid(_Starts):
         starts = (back % stride == 0) & (back // stride < np.asarray(state.count)[:, None])
         return starts, {"since_start": state.since}
 
-    def load(self, starts: np.ndarray, slots: np.ndarray, saved: dict[str, Any]) -> GridState:
-        """On the host: the state with `starts` at `slots`, both `[streams, N]`, oldest first."""
-        return GridState(starts.sum(1, dtype=np.int32), saved["since_start"])
+    def load(self, starts: Fifo, saved: dict[str, Any]) -> GridState:
+        """On the host: the state with as many starts as were counted."""
+        return GridState(starts.count, saved["since_start"])
 
 
 class Listed(_Starts):
@@ -191,6 +191,6 @@ class Listed(_Starts):
         starts[state.contents(self.geometry)] = True
         return starts, {}
 
-    def load(self, starts: np.ndarray, slots: np.ndarray, saved: dict[str, Any]) -> Fifo:
-        """On the host: the state with `starts` at `slots`, both `[streams, N]`, oldest first."""
-        return Fifo.holding(self.geometry, starts, slots)
+    def load(self, starts: Fifo, saved: dict[str, Any]) -> Fifo:
+        """On the host: the state with these slots of starts."""
+        return starts

@@ -3,16 +3,18 @@
 import collections
 import dataclasses
 import heapq
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbuf import _inputs
+from jaxbuf import _inputs, _interrupts
 from jaxbuf._buffer import Buffer
 from jaxbuf._progress import Progress
 from jaxbuf._state import State
+from jaxbuf._storage.base import HANDLE
 from jaxbuf.datasets._episodes import Episode
 
 PIECE_BYTES = 1 << 23
@@ -45,6 +47,7 @@ class Loader:
         self._buffer, self._given, self._state = buffer, state, state
         self._transform = transform or (lambda rows: rows)
         self._overwrite, self._progress, self._begun = overwrite, progress, False
+        self._warned = False
         self._sizes = [0] * self.streams
         if state is not None:
             self._sizes = np.asarray(buffer._open(state)[1].ring.size).tolist()
@@ -72,27 +75,64 @@ class Loader:
 
     def load(self, groups: Iterable[Group], steps: int | None) -> State:
         """Writes all `groups`, of which it holds about one per stream at a time."""
+        with _interrupts.Deferred():
+            try:
+                self._load(groups, steps)
+            except BaseException as error:
+                self._abandon(error)
+                raise
+            if self._state is None:
+                raise ValueError(
+                    "The dataset has no steps, so there is nothing to make a state from."
+                )
+            # Ctrl-C can keep the result from the caller, who then has only the given state.
+            if self._buffer.donate or (_interrupts.pending() and self._uses_up_given):
+                self._revive_given(self._state)
+            return self._state
+
+    def _load(self, groups: Iterable[Group], steps: int | None) -> None:
         heap, queues = self._heap(), [_Queue() for _ in range(self.streams)]
-        try:
-            with Progress("Loading", steps, "steps", self._progress) as progress:
-                for group in groups:
-                    queue = queues[self._deal(heap, group)]
-                    if group and not self._begun:
-                        self._begin(group[0])
-                    while queue.steps and queue.steps >= self._piece:
-                        progress.advance(self._write(queues))
-                    queue.extend(group)
-                while any(queue.steps for queue in queues):
+        with Progress("Loading", steps, "steps", self._progress) as progress:
+            for group in groups:
+                self._stop_if_asked()
+                queue = queues[self._deal(heap, group)]
+                if group and not self._begun:
+                    self._begin(group[0])
+                while queue.steps and queue.steps >= self._piece:
                     progress.advance(self._write(queues))
-        except BaseException as error:
-            if self._given is None and self._state is not None:
-                self._buffer.close(self._state)
-            elif self._state is not self._given and self._buffer.donate:
-                error.add_note("Loading had begun, so the state that was passed in is consumed.")
-            raise
-        if self._state is None:
-            raise ValueError("The dataset has no steps, so there is nothing to make a state from.")
-        return self._state
+                queue.extend(group)
+            while any(queue.steps for queue in queues):
+                progress.advance(self._write(queues))
+
+    @property
+    def _uses_up_given(self) -> bool:
+        given = self._given
+        return given is not None and (self._buffer.donate or HANDLE in given._parts.storage)
+
+    def _stop_if_asked(self) -> None:
+        """Ctrl-C stops the work, unless steps that the given state held could not be put back."""
+        if not (self._uses_up_given and any(self._sizes) and self._state is not self._given):
+            _interrupts.check()
+        elif _interrupts.pending() and not self._warned:
+            self._warned = True
+            logging.getLogger("jaxbuf").warning(
+                "Finishing the load, since the state that was passed in cannot be put back."
+            )
+
+    def _abandon(self, error: BaseException) -> None:
+        if self._state is None or self._state is self._given:
+            return
+        if self._given is None:
+            self._buffer.close(self._state)
+        elif self._uses_up_given and not any(self._sizes) and not isinstance(error, Exception):
+            self._revive_given(self._buffer.clear(self._state))
+        elif self._buffer.donate:
+            error.add_note("Loading had begun, so the state that was passed in is consumed.")
+
+    def _revive_given(self, state: State) -> None:
+        """Puts new arrays into the given state, whose own have been used up."""
+        if self._given is not None:
+            self._given._arrays.update(state._arrays)
 
     def _heap(self) -> list[tuple[int, int]]:
         return sorted((size, stream) for stream, size in enumerate(self._sizes))
@@ -132,6 +172,7 @@ class Loader:
 
     def _write(self, queues: list["_Queue"]) -> int:
         """Writes the next piece of every stream, and returns the number of steps in it."""
+        self._stop_if_asked()
         shape, buffer = (self._piece, self.streams), self._buffer
         steps, final = (
             [np.zeros(shape + leaf.shape, leaf.dtype) for leaf in self._spec.leaves if wanted]

@@ -1,0 +1,180 @@
+"""Checks that a shard's arrays make sense. Each function raises `Nonsense` if not.
+
+They state the format's rules in NumPy, apart from the code that keeps them in a running buffer.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint.format import SEGMENT, START, need, tiles
+from jaxbuf._ring import EPISODE_NUMBERS, FIRST, LAST, LONG_EPISODE, TERMINATED, TRUNCATED
+from jaxbuf._views.episodes import Episodes
+from jaxbuf._views.slices import Slices
+
+_ENDED = TERMINATED | TRUNCATED
+
+
+def _within(name: str, values: np.ndarray, low: Any, high: Any) -> None:
+    wrong = np.flatnonzero((values < low) | (values > high))
+    if len(wrong):
+        need(False, f"{name} is {values[wrong[0]]} in record {wrong[0]}, which is out of range")
+
+
+def check_streams(table: np.ndarray, buffer: Buffer, streams: int, size: int) -> None:
+    """`size` is the shard's, from its index."""
+    view, rows, kind = buffer.view, buffer._rows, buffer.sampler._describe()["type"]
+    ranges = {
+        "written": (0, rows * 2**32 - 1),
+        "size": (0, rows),
+        "open_rows": (0, 2 * LONG_EPISODE),
+        "episode": (0, EPISODE_NUMBERS - 1),
+    }
+    if not view._episodic:
+        ranges["since_start"] = (min(view._stride - view._span, 0), view._stride - 1)
+    if kind == "WithoutReplacement":
+        ranges |= {"epoch_members": (0, rows), "epoch_lost": (0, rows)}
+    if kind == "Online":
+        ranges |= {"queue_front": (0, 2**31 - 1), "queue_dropped": (0, 2**32 - 1)}
+    dtypes = {"written": "<i8", "queue_dropped": "<u4"}
+    fields = {name: np.dtype(dtypes.get(name, "<i4")) for name in ranges}
+    found = {name: table.dtype[name] for name in table.dtype.names or ()}
+    need(table.shape == (streams,) and found == fields, "its records are not this buffer's")
+    for name, (low, high) in ranges.items():
+        _within(name, table[name], low, high)
+    need(table["size"].sum() == size, f"its sizes do not add up to the {size} of index.json")
+    if not view._episodic:  # It is negative only before the first start.
+        since = table["since_start"]
+        _within(
+            "since_start",
+            since,
+            np.minimum(table["size"] + (view._stride - view._span), 0),
+            rows + view._stride,
+        )
+
+
+def check_flags(flags: np.ndarray, table: np.ndarray, buffer: Buffer) -> np.ndarray:
+    """Returns how many starts each stream has."""
+    size, open_rows = (table[name].astype(np.int64) for name in ("size", "open_rows"))
+    shape = (len(size), size.max())
+    need(flags.dtype == np.uint8 and flags.shape == shape, "it does not fit streams.npy")
+    view, starts = buffer.view, np.zeros(len(size), np.int64)
+    begun = np.full(len(size), -1)  # The latest row that begins an episode.
+    ahead = 1 if isinstance(view, Episodes) or not view._episodic else view._span
+    for streams, rows in tiles(*flags.shape):
+        window = flags[streams, rows.start : rows.stop + ahead]
+        row = np.arange(rows.start, rows.start + window.shape[1], dtype=np.int32)
+        remaining = size[streams, None] - row
+        _check_episodes(window, remaining)
+        ends = np.where(window & LAST, row, np.iinfo(np.int32).max)[:, ::-1]
+        to_last = np.minimum.accumulate(ends, axis=1)[:, ::-1] - row
+        width = rows.stop - rows.start
+        own, row, remaining = window[:, :width], row[:width], remaining[:, :width]
+        begin = np.maximum.accumulate(np.where(own & FIRST, row, begun[streams, None]), axis=1)
+        left = np.minimum(to_last[:, :width], remaining - 1) + 1
+        possible, certain = _starts(buffer, table[streams, None], own, row, begin, left)
+        found = own & START != 0
+        right = (found <= possible).all() and (found >= possible & certain).all()
+        need(right, "its starts are not those of the view, for the streams in streams.npy")
+        begun[streams] = begin[:, -1]
+        starts[streams] += found.sum(1)
+    newest = flags[np.arange(len(size)), size - 1] if flags.size else size
+    running = (size > 0) & (newest & LAST == 0)
+    counted = np.where(begun < 0, open_rows > size, open_rows == size - begun)
+    counted |= (size > LONG_EPISODE) & (open_rows >= LONG_EPISODE // 2)
+    right = np.where(running, counted, open_rows == 0).all()
+    need(right, "its last episodes do not have the open_rows of streams.npy")
+    return starts
+
+
+def _check_episodes(flags: np.ndarray, remaining: np.ndarray) -> None:
+    need(not flags[remaining <= 0].any(), "it has flags beyond a size in streams.npy")
+    need((flags < 2 * START).all() and (flags & _ENDED != _ENDED).all(), "it has unknown flags")
+    last, ended = flags & LAST != 0, flags & _ENDED != 0
+    closing, followed = last & ~ended, remaining[:, :-1] > 1
+    chained = (last[:, :-1] == (flags[:, 1:] & FIRST != 0)) & (
+        (ended & ~last)[:, :-1] == closing[:, 1:]
+    )
+    dangling = (ended & ~last)[remaining == 1].any() or (closing & (flags & FIRST != 0)).any()
+    need(chained[followed].all() and not dangling, "its episodes do not follow each other")
+
+
+def _starts(
+    buffer: Buffer,
+    stream: np.ndarray,
+    flags: np.ndarray,
+    row: np.ndarray,
+    begin: np.ndarray,
+    left: np.ndarray,
+) -> tuple[np.ndarray, Any]:
+    """The rows that can be starts, and where that is certain.
+
+    `begin` is the first row of each row's episode, or -1 if that is gone. `left` counts the
+    episode's rows from each row on, at least up to the view's span.
+    """
+    view, size = buffer.view, stream["size"].astype(np.int64)
+    stored = (row < size) & ((begin >= 0) | (row >= view._lookback))
+    if not view._episodic:
+        back = size - view._span - stream["since_start"] - row
+        return stored & (back >= 0) & (back % view._stride == 0), True
+    finished = row < size - stream["open_rows"]
+    if isinstance(view, Episodes):
+        return stored & finished & (flags & FIRST != 0), size <= LONG_EPISODE
+    if isinstance(view, Slices):
+        whole = (left >= view.length) | (finished & bool(view.pad))
+        known = (begin >= 0) | ~finished
+        position = row - np.where(begin >= 0, begin, size - stream["open_rows"])
+        on_grid = ~known | (position % view.stride == 0)
+        step = flags & (_ENDED | LAST) != LAST
+        return stored & whole & on_grid & step, known | (view.stride == 1)
+    has_next = flags & (TERMINATED | LAST) != LAST
+    return stored & has_next & (finished | (left >= view._span)), True
+
+
+def check_sampler(table: np.ndarray, starts: np.ndarray, buffer: Buffer) -> None:
+    names = table.dtype.names or ()
+    if "epoch_lost" in names:
+        members = table["epoch_members"]
+        _within("epoch_lost", table["epoch_lost"], members - starts, members)
+    if "queue_front" in names:
+        _within("queue_front", table["queue_front"], 0, starts + buffer.view._spacing)
+
+
+def check_mass(mass: np.ndarray, flags: np.ndarray) -> None:
+    need(mass.dtype == "<f4" and mass.shape == flags.shape, "it does not fit flags.npy")
+    for tile in tiles(*flags.shape):
+        some = mass[tile]
+        usable = (some >= np.float32(1e-25)) & (some <= np.float32(1e28))
+        right = np.where(flags[tile] & START, usable, some == 0).all()
+        need(right, "it does not have a mass at exactly the starts in flags.npy")
+
+
+def check_segments(
+    table: np.ndarray, size: np.ndarray, files: list[dict[str, Any]], leaves: list[dict[str, Any]]
+) -> None:
+    """Each leaf of each stored row is in exactly one record, and no record serves two rows."""
+    need(table.dtype == SEGMENT and table.ndim == 1, "its records are no segments")
+    file, stream, first, count, row = (table[name].astype(np.int64) for name in SEGMENT.names or ())
+    _within("file", file, 0, len(files) - 1)
+    _within("stream", stream, 0, len(size) - 1)
+    _within("count", count, 1, size[stream])
+    _within("first", first, 0, size[stream] - count)
+    _within("row", row, 0, np.array([x["rows"] for x in files], np.int64)[file] - count)
+    block = np.array([x["block_rows"] for x in files], np.int64)[file]
+    in_block = (count <= block) & ((row + count) % np.maximum(block, 1) == 0)
+    need((in_block | (block == 0)).all(), "a segment of a chunk is not the end of a block")
+    need(_apart(file << 32 | row, count), "two segments share records of a file")
+    holders: dict[int, list[int]] = {i: [] for i, leaf in enumerate(leaves) if leaf["bytes"]}
+    for number, entry in enumerate(files):
+        for i in entry["leaves"]:
+            holders.get(i, []).append(number)
+    for numbers in set(map(tuple, holders.values())):
+        own = np.isin(file, numbers)
+        once = count[own].sum() == size.sum() and _apart((stream << 32 | first)[own], count[own])
+        need(once, "with the files of index.json, it does not cover each stored row exactly once")
+
+
+def _apart(begin: np.ndarray, count: np.ndarray) -> bool:
+    order = np.argsort(begin)
+    return bool((np.diff(begin[order]) >= count[order][:-1]).all())

@@ -1,0 +1,87 @@
+"""Finds the checkpoint in a folder, and tells a finished one from what a killed save left."""
+
+import contextlib
+import json
+import re
+
+import jax
+from etils import epath
+
+from jaxbuf._checkpoint import format
+from jaxbuf._checkpoint.folder import Directory
+
+TEMPORARY = ".orbax-checkpoint-tmp"
+_PROCESS = re.compile(r"process-\d{5,}")
+_BEGUN, _COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
+
+
+def process_folder() -> str:
+    """Where this process saves a state that is its own, if there are several processes."""
+    return f"process-{jax.process_index():05d}"
+
+
+def uncommitted(path: epath.Path) -> bool:
+    """Whether Orbax began a save in this very folder, and has not finished it.
+
+    On an object store it cannot rename a folder, so it writes in place and then leaves a mark.
+    """
+    if not (path / _BEGUN).exists() or (path / _COMMITTED).exists():
+        return False
+    try:
+        return not json.loads((path / _BEGUN).read_text()).get("commit_timestamp_nsecs")
+    except (ValueError, AttributeError):
+        return True
+
+
+def _unfinished(path: epath.Path) -> bool:
+    """Also for an item of a manager's step, and for a process's folder in one."""
+    above = path.parent.parent if _PROCESS.fullmatch(path.name) else path.parent
+    begun = (x for x in (path, path.parent, above) if (x / _BEGUN).exists())
+    return any(map(uncommitted, [*begun][:1]))
+
+
+def locate(folder: Directory) -> Directory:
+    """The folder with this process's manifest. Raises if there is none, or it is unfinished."""
+    path = folder.path
+    if not path.is_dir():
+        raise FileNotFoundError(f"There is no checkpoint at {path}: no such folder.")
+    if _unfinished(path):
+        raise FileNotFoundError(
+            f"The checkpoint at {path} is unfinished: its save was killed, or is still running. "
+            "Restore an earlier checkpoint."
+        )
+    if (path / format.MANIFEST).exists():
+        return folder
+    if names := sorted(x.name for x in path.iterdir() if _PROCESS.fullmatch(x.name)):
+        if len(names) == jax.process_count() == 1:
+            return locate(Directory(path / names[0]))
+        if process_folder() in names and len(names) in (1, jax.process_count()):
+            return locate(Directory(path / process_folder()))
+        raise ValueError(
+            f"{path} holds a buffer from each of {', '.join(names)}, but this is process "
+            f"{jax.process_index()} of {jax.process_count()}. Restore it with the processes that "
+            f"saved it, or name the one you want, such as {path / names[0]}."
+        )
+    hint = "Save with jaxbuf.save or jaxbuf.SaveArgs."
+    if inside := checkpoints_in(folder):
+        hint = f"Did you mean {inside[-1].path}?"
+    raise FileNotFoundError(f"{path} is no jaxbuf checkpoint: {format.MANIFEST} is missing. {hint}")
+
+
+def checkpoints_in(folder: Directory, depth: int = 2) -> list[Directory]:
+    """The finished checkpoints among the steps or items of a `CheckpointManager`, oldest first.
+
+    Those that have lost their manifest count too, so that nothing passes over them in silence.
+    """
+    found = []
+    for path in sorted(folder.path.iterdir(), key=lambda x: (len(x.name), x.name)):
+        if TEMPORARY in path.name or not (depth > 0 or _PROCESS.fullmatch(path.name)):
+            continue
+        with contextlib.suppress(OSError):  # A file, or a folder that is not ours to read.
+            if _unfinished(path):
+                continue
+            if any((path / name).exists() for name in (format.MANIFEST, format.shard_folder(0))):
+                found.append(Directory(path))
+            elif depth > 0:
+                found += checkpoints_in(Directory(path), depth - 1)
+    return found
