@@ -97,6 +97,9 @@ class Buffer:
                 f"cross them; got {self.view._stride}."
             )
 
+    def __deepcopy__(self, memo: Any) -> "Buffer":
+        return self  # It is immutable, and the devices of a mesh cannot be copied.
+
     def init(self, example: Any) -> State:
         """An empty state. Works inside jit.
 

@@ -71,8 +71,13 @@ def subtree(spec: Spec, tree: Any, leading: Shape, argument: str, hint: str) -> 
     return found
 
 
-def conform(leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str) -> Any:
-    """`value` as an array of the leaf's dtype. It must have the shape `leading + leaf.shape`."""
+def conform(
+    leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str, by_dtype: bool = False
+) -> Any:
+    """`value` as an array of the leaf's dtype. It must have the shape `leading + leaf.shape`.
+
+    With `by_dtype`, a host value of an unsafe dtype is refused even if it converts exactly.
+    """
     array, weak = _as_array(value, argument, leaf)
     if array.shape != leading + leaf.shape:
         raise ValueError(
@@ -84,7 +89,7 @@ def conform(leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str) ->
         return array.copy() if on_host else array
     dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
     if not fits(dtype, leaf.dtype, weak):
-        if on_host and (cast := exactly(array, leaf.dtype)) is not None:
+        if on_host and not by_dtype and (cast := exactly(array, leaf.dtype)) is not None:
             return cast
         raise TypeError(
             f"`{argument}` leaf '{show(leaf.path)}' is {array.dtype}, but the buffer stores "

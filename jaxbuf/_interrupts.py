@@ -7,11 +7,14 @@ donated and before the new one is kept, or after a lock was taken and before its
 import _signal  # The wrappers in `signal` take ten times as long, and these calls are frequent.
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 _SIGINT = _signal.SIGINT
+PATIENCE_SECONDS = 30.0
+"""A second Ctrl-C, this long after the first, gets through: something must be stuck."""
 Handler = Callable[[int, FrameType | None], Any]
 
 
@@ -41,7 +44,10 @@ class Deferred:
             self._deliver()
 
     def __call__(self, *_: object) -> None:
-        self._arrived = True
+        if not self._arrived:
+            self._arrived, self._since = True, time.monotonic()
+        elif time.monotonic() - self._since > PATIENCE_SECONDS:
+            self._deliver()
 
     def _deliver(self) -> None:
         if self._arrived and self._outer is not None:

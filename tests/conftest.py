@@ -1,7 +1,10 @@
 """Two CPU devices, strict JAX rules, seeded Hypothesis, and the `--full` option."""
 
 import functools
+import gc
+import itertools
 import os
+import pathlib
 
 import jax
 import pytest
@@ -24,6 +27,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+_TESTS = itertools.count()
 
 
 def pytest_addoption(parser):
@@ -34,6 +38,16 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
         items[:] = [x for x in items if not x.get_closest_marker("full")]
+
+
+@pytest.fixture(autouse=True)
+def few_maps():
+    """Every compiled kernel keeps memory maps, and XLA crashes at Linux's limit of 65,530."""
+    yield
+    maps = pathlib.Path("/proc/self/maps")
+    if next(_TESTS) % 4 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

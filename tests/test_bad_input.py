@@ -184,6 +184,13 @@ def backwards(**fields):
     return collections.OrderedDict(reversed(fields.items()))
 
 
+class Unkeyed(dict):
+    pass
+
+
+jax.tree_util.register_pytree_node(
+    Unkeyed, lambda x: (list(x.values()), tuple(x)), lambda x, y: Unkeyed(zip(x, y, strict=True))
+)
 MAPPINGS = [
     dict,
     backwards,
@@ -215,6 +222,13 @@ def test_mappings_match_by_key_whatever_their_class_and_order(first):
     assert type(data) is (collections.OrderedDict if first is backwards else dict)
     for values, offset in ((data["a"], 300), (data["b"]["c"], 100), (data["b"]["d"][..., 1], 200)):
         assert values[:, 0].tolist() == list(range(offset, offset + count))
+
+
+def test_a_mapping_that_jax_knows_without_its_keys_is_added_once():
+    replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(8, sampler=jaxbuf.Online(None)), {"a": 0, "b": 0})
+    for n in (1, 2):
+        replay.add(Unkeyed(b=n, a=-n))
+    assert replay.sample(3).data["b"].tolist() == [1, 2, 0]
 
 
 def test_a_donated_state_says_so():

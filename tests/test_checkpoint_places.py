@@ -246,3 +246,24 @@ def test_a_restore_of_tiny_rows_takes_one_extra_copy(streams, tmp_path, monkeypa
     assert peak < 1.25 * buffer.memory(np.uint8(0)).device
     batches = (buffer.sample(x, jax.random.key(0), 4096)[1] for x in (state, restored))
     jax.tree.map(np.testing.assert_array_equal, *batches)
+
+
+def test_save_replaces_no_unfinished_folder_that_holds_anything_else(tmp_path):
+    run = Run(DEVICE)
+    kill_before_commit(run.save(tmp_path / "saved").path)
+    (tmp_path / "saved/params").write_text("mine")
+    with pytest.raises(FileExistsError):
+        run.save(tmp_path / "saved")
+    (tmp_path / "saved/_CHECKPOINT_METADATA").write_text("")  # As after a power cut.
+    assert DEVICE.size(jaxbuf.restore(tmp_path / "saved", DEVICE)) == 0
+
+
+def test_a_subclass_of_a_view_restores(tmp_path):
+    class Pairs(jaxbuf.Slices):
+        pass
+
+    buffer = jaxbuf.Buffer(8, view=Pairs(2))
+    jaxbuf.save(
+        tmp_path / "saved", buffer, buffer.extend(buffer.init(0), np.arange(5), terminated=False)
+    )
+    assert buffer.num_items(jaxbuf.restore(tmp_path / "saved", buffer)) == 4

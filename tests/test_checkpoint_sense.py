@@ -156,16 +156,17 @@ def random_edit(rng, name):
     return document if name.endswith(".json") else array
 
 
-def assert_consistent(buffer, state):
-    """It gives whole, consecutive steps, also after more have been added."""
+def assert_consistent(buffer, state, consecutive):
+    """It gives whole steps, also after more have been added."""
     for turn in range(2):
         state, batch = buffer.sample(state, jax.random.key(0), 128)
         batch = jax.device_get(batch)
         if isinstance(data := batch.data, jaxbuf.Transition):
-            assert (data.next["name"] == data.first["name"] + data.steps - batch.terminated).all()
+            right = data.next["name"] == data.first["name"] + data.steps - batch.terminated
             data = data.first
         else:
-            assert (data["name"] == (data["name"][:, :1] + np.arange(3)) * batch.mask).all()
+            right = data["name"] == (data["name"][:, :1] + np.arange(3)) * batch.mask
+        assert right.all() or not consecutive
         assert (data["twice"] == data["name"][..., None]).all()
         assert ((data["name"] >= 1000) == batch.mask).all() and batch.probability.max() <= 1
         name = np.int32([1045, 2027]) + np.arange(4, dtype=np.int32)[:, None] + 4 * turn
@@ -190,7 +191,8 @@ def test_any_edit_is_refused_or_leaves_a_consistent_state(kind, edits, originals
             assert "does not fit this buffer" in str(error) or main(["verify", str(path)]) == 1
             refused += 1
         else:
-            assert_consistent(buffer, state)
+            # A segment that is pointed at a dead block of a chunk names other, whole steps.
+            assert_consistent(buffer, state, consecutive=name != SEGMENTS)
         for x, contents in before.items():
             (path / x).write_bytes(contents)
     assert edits / 2 < refused < edits

@@ -410,3 +410,10 @@ def test_a_transform_may_work_in_place():
     rows = stored(STEPS, load_minari(STEPS, [given], transform=double))
     assert [row[2] for row in rows[0]] == [1, 3, 5]
     assert given.rewards.tolist() == [0.5, 1.5, 2.5]
+
+
+def test_a_dtype_that_fits_only_at_first_is_refused_before_the_state_is_consumed():
+    state = STEPS.init({"obs": 0.0, "action": 0, "reward": 0})
+    with pytest.raises(TypeError, match="'reward' is float64"):
+        load_minari(STEPS, [episode(0, 11, rewards=np.r_[np.zeros(10), 0.5])], state)
+    assert STEPS.size(state) == 0

@@ -237,3 +237,16 @@ def test_a_deferred_interrupt_goes_to_the_users_own_handler():
         assert seen == ["finished", "handled"] and signal.getsignal(signal.SIGINT) is handler
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_a_second_interrupt_gets_through_once_the_first_has_waited_too_long(monkeypatch):
+    before, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    try:
+        with pytest.raises(KeyboardInterrupt), _interrupts.Deferred():
+            for patience in (30, 30, -1):
+                monkeypatch.setattr(_interrupts, "PATIENCE_SECONDS", patience)
+                signal.raise_signal(signal.SIGINT)
+                reached.append(patience)
+        assert reached == [30, 30]
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -428,11 +428,10 @@ def test_save_and_restore_continue_the_run(tmp_path):
         replay.save(tmp_path / "a")
 
     jaxbuf.save(tmp_path / "b", PLAIN, replay.state)
-    with pytest.raises(ValueError, match="with an example"):
-        ReplayBuffer(PLAIN).restore(tmp_path / "b")
     restored.clear()
-    restored.restore(tmp_path / "b")
-    assert len(restored) == 30
+    for each in restored, ReplayBuffer(PLAIN):
+        each.restore(tmp_path / "b")
+        assert len(each) == 30
 
 
 def test_structures_survive_without_an_example(tmp_path):
@@ -444,7 +443,7 @@ def test_structures_survive_without_an_example(tmp_path):
         by_snapshot.set_state(pickle.loads(pickle.dumps(replay.get_state())))
         assert jax.tree.structure(by_snapshot.state) == jax.tree.structure(replay.state)
         if name == "class":
-            with pytest.raises(ValueError, match="with an example"):
+            with pytest.raises(ValueError, match="Pass an example"):
                 by_path.restore(tmp_path / name)
         else:
             by_path.restore(tmp_path / name)

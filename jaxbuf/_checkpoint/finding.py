@@ -13,6 +13,7 @@ from jaxbuf._checkpoint.folder import Directory
 TEMPORARY = ".orbax-checkpoint-tmp"
 _PROCESS = re.compile(r"process-\d{5,}")
 _BEGUN, _COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
+_WRITTEN = re.compile(rf"shard-\d{{5,}}|jaxbuf\.json|replay\.json|{_BEGUN}")
 
 
 def process_folder() -> str:
@@ -29,8 +30,16 @@ def uncommitted(path: epath.Path) -> bool:
         return False
     try:
         return not json.loads((path / _BEGUN).read_text()).get("commit_timestamp_nsecs")
-    except (ValueError, AttributeError):
-        return True
+    except (ValueError, AttributeError):  # Locally, a power cut after the commit can leave it so.
+        return Directory(path).remote
+
+
+def replaceable(folder: Directory) -> bool:
+    """Whether an existing folder holds nothing but what a killed `save` left."""
+    names = [x.name for x in folder.path.iterdir()] if folder.path.is_dir() else ["a file"]
+    if not names:
+        return folder.remote
+    return all(map(_WRITTEN.fullmatch, names)) and uncommitted(folder.path)
 
 
 def _unfinished(path: epath.Path) -> bool:

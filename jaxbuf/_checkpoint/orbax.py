@@ -163,7 +163,7 @@ def commit(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
 def _commit_together(target: Directory, snapshot: Snapshot) -> None:
     path = target.path
     exists = path.exists()
-    if exists and not finding.uncommitted(path) and (not target.remote or any(path.iterdir())):
+    if exists and not finding.replaceable(target):
         raise _exists(path)
     with ocp.Checkpointer(ReplayHandler()) as checkpointer:
         checkpointer.save(path, args=_Taken(snapshot), force=exists)

@@ -24,7 +24,8 @@ def check_manifest(manifest: dict[str, Any]) -> Buffer:
     config, leaves = manifest["buffer"], manifest["leaves"]
     buffer = structure.buffer_of(config)
     for part in ("view", "sampler"):
-        need(buffer._describe()[part] == config[part], f"its {part} is incomplete")
+        described = buffer._describe()[part] | {"type": str(config[part]["type"])}
+        need(described == config[part], f"its {part} is incomplete")
     need(isinstance(config["storage"], dict), "it has no storage")
     streams = buffer.streams or 1
     need(not streams % whole("shards", config["shards"], 1, streams), "its shards are uneven")

@@ -26,7 +26,10 @@ _MAPPINGS: dict[str, Any] = {
     "frozen_dict": FrozenDict,
 }
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
-_PARTS = (Steps, Slices, Episodes, Transitions, Uniform, Prioritized, WithoutReplacement, Online)
+_VIEWS = {"length": Slices, "max_length": Episodes, "n": Transitions}
+_SAMPLERS: dict[str, Any] = {
+    x.__name__: x for x in (Uniform, Prioritized, WithoutReplacement, Online)
+}
 
 
 def describe_leaves(spec: Spec) -> list[dict[str, Any]]:
@@ -80,9 +83,12 @@ def buffer_of(config: dict[str, Any]) -> Buffer:
 
 def _part(config: dict[str, Any]) -> Any:
     arguments = dict(config)
-    kind = {part.__name__: part for part in _PARTS}[arguments.pop("type")]
-    if "stack" in arguments:
-        arguments["stack"] = {name: Stack(**x) for name, x in arguments["stack"].items()}
+    name = arguments.pop("type")
+    if "stack" not in arguments:
+        kind = _SAMPLERS[name]
+    else:  # A view. Its name can be that of a user's subclass, so its arguments tell its kind.
+        kind = next((view for key, view in _VIEWS.items() if key in arguments), Steps)
+        arguments["stack"] = {path: Stack(**x) for path, x in arguments["stack"].items()}
     if arguments.get("fallback") is not None:
         arguments["fallback"] = _part(arguments["fallback"])
     if arguments.get("reward", "") is None:

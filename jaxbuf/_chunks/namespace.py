@@ -29,13 +29,16 @@ class Namespace:
         try:
             self.path.mkdir()
             # The file gets its name once it is locked, so that `leftovers` never sees it free.
-            self._owner = (self.path / _DRAFT).open("wb", buffering=0)
+            self._owner = (self.path / _DRAFT).open("wb")
             locked = _lock(self._owner.fileno(), exclusive=True)
             owner = {"host": socket.gethostname(), "pid": os.getpid(), "locked": locked}
             # Where locks are mandatory, as on SMB, no other descriptor may write to it.
             self._owner.write(json.dumps(owner).encode())
+            self._owner.flush()
             (self.path / _DRAFT).rename(self.path / _OWNER)
         except OSError as error:
+            with contextlib.suppress(OSError, AttributeError):
+                self._owner.close()
             with contextlib.suppress(OSError):
                 remove(self.path)
             raise _unwritable(directory, error) from None

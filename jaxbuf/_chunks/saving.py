@@ -93,6 +93,10 @@ def _linkable(store: Store, source: Source) -> list[tuple[list[Sealed], np.ndarr
     groups = [source.chunks(record, plan.block_rows) for record in plan.records]
     if any(len(files) != len(groups[0]) for files in groups):
         return []
+    places = ["stream", "first", "count", "row"]
+    pairs = (pair for files in groups[1:] for pair in zip(files, groups[0], strict=True))
+    if any(own[places].tolist() != first[places].tolist() for (_, own), (_, first) in pairs):
+        return []
     chunks = [([file for file, _ in parts], parts[0][1]) for parts in zip(*groups, strict=True)]
     blocks = (divmod(files[0].rows, plan.block_rows) for files, _ in chunks)
     fit = all(count <= plan.chunk_blocks and not rest for count, rest in blocks)

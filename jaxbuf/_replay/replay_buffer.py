@@ -1,6 +1,5 @@
 """`ReplayBuffer`: a `Buffer`, its state and a key behind one lock."""
 
-import functools
 import math
 import os
 import platform
@@ -313,16 +312,14 @@ class ReplayBuffer:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The constructor's arguments, a snapshot, and what a subclass or a caller has added."""
-        options = {x: getattr(self, f"_{x}") for x in ("batch_size", "transform", "prefetch")}
-        added = {name: x for name, x in vars(self).items() if name not in _OWN_ATTRIBUTES}
-        empty = functools.partial(_empty, type(self), self._buffer, options)
-        return empty, (), (self.get_state(), added)
+    def __getstate__(self) -> dict[str, Any]:
+        """Its attributes, with a snapshot in place of the contents."""
+        contents = dict.fromkeys(("_lock", "_spec", "_live", "_ahead", "_key"))
+        return vars(self) | contents | {"_snapshot": ReplayBuffer.get_state(self)}
 
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        ReplayBuffer.set_state(self, state[0])
-        vars(self).update(state[1])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+        ReplayBuffer.set_state(self, vars(self).pop("_snapshot"))
 
     def _table(self) -> _display.Table:
         if (live := self._live) is None:
@@ -398,11 +395,6 @@ class ReplayBuffer:
             close_old()
 
 
-def _empty(kind: type[ReplayBuffer], buffer: Buffer, options: dict[str, Any]) -> ReplayBuffer:
-    ReplayBuffer.__init__(replay := kind.__new__(kind), buffer, **options)
-    return replay
-
-
 def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
     """One step of one stream."""
     spec, axes = Spec.of(steps), timed + len(buffer._stream_shape)
@@ -417,6 +409,3 @@ def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
 
 def _shape(name: str, size: Size | None) -> tuple[int, ...] | None:
     return None if size is None else _arguments.batch_shape(name, size)
-
-
-_OWN_ATTRIBUTES = vars(ReplayBuffer(Buffer(1))).keys()

@@ -88,6 +88,8 @@ class Stage:
             return
         if tree not in self._columns:
             by_path = {leaf.path: leaf for leaf in self._spec.leaves}
+            if any(path_of(keys) not in by_path for keys, _ in jax.tree.leaves_with_path(step)):
+                return  # A mapping that was registered with JAX without its keys.
             shape = (self._length, *self._streams)
 
             def column(keys: Any, _: Any) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The device's side of `Host` and `Disk`: a short ring, and the calls that reach older rows."""
 
 import functools
-import math
 import pathlib
 from collections.abc import Callable, Sequence
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _chunks, _xla
-from jaxbuf._chunks import HANDLE_SHAPE, Plan, Read, Wanted, native
+from jaxbuf._chunks import HANDLE_SHAPE, Plan
 from jaxbuf._records import Piece, Source
 from jaxbuf._ring import Geometry, Ring, Rows
 from jaxbuf._spec import Leaves
@@ -19,6 +18,7 @@ from jaxbuf._storage import callback
 from jaxbuf._storage.base import HANDLE, Arrays
 from jaxbuf._storage.columns import Span, export_rows, load_rows
 from jaxbuf._storage.device import Resident
+from jaxbuf._storage.fetching import Fetcher
 from jaxbuf._storage.table import Table
 
 
@@ -37,13 +37,12 @@ class Tiered(Resident):
 
     def __init__(self, geometry: Geometry, plan: Plan, directory: pathlib.Path | None) -> None:
         spec = plan.records[0].spec
-        self._group = {i: group for group, x in enumerate(plan.records) for i in x.leaves}
-        moved = list(self._group)
+        self._moved = moved = [i for record in plan.records for i in record.leaves]
         super().__init__(geometry, spec, (i for i in range(len(spec.leaves)) if i not in moved))
         self.plan, self.directory, self.max_rows = plan, directory, plan.write_rows
         short = Geometry(geometry.streams, plan.device_rows, time_major=False)
         self.recent = Table(short, spec, moved, spare=1)
-        self.prefers_runs = False
+        self._fetcher, self.prefers_runs = Fetcher(geometry, plan, self.recent), False
 
     def _local_plan(self) -> Plan:
         return self.plan.among(jax.local_device_count())
@@ -98,7 +97,7 @@ class Tiered(Resident):
             # The host gets these blocks, not the whole ring.
             slot = short.forward(counts[2][:, None], _xla.iota(most * block)[None])
             rows = Rows(lax.broadcasted_iota(np.int32, slot.shape, 0), slot, None)
-            blocks = self.recent.gather(columns, rows, self._group).values()
+            blocks = self.recent.gather(columns, rows, self._moved).values()
             operands = (handle, counts.at[2].set(0), *(x.reshape(slot.size, -1) for x in blocks))
             return callback.call_portably(_chunks.receive, [HANDLE_SHAPE], *operands)
 
@@ -115,91 +114,13 @@ class Tiered(Resident):
         requests: Sequence[tuple[tuple[int, ...], Rows]],
         unbroken: bool = False,
     ) -> list[Leaves]:
-        """Reads both tiers in one call of the host."""
-        found = [dict(leaves) for leaves in super().gather(state, ring, requests)]
-        asked, results, begin = [], [], 0
-        for into, (leaves, rows) in zip(found, requests, strict=True):
-            if moved := [i for i in self._group if i in leaves and i not in into]:
-                asked.append(rows)
-                results += [(i, begin, rows.slot.shape, into) for i in moved]
-                begin += rows.slot.size
-        if results:
-            results.sort(key=lambda x: self._group[x[0]])
-            reads = [(i, self._read(i, begin, math.prod(shape))) for i, begin, shape, _ in results]
-            fetched = self._fetch(state, self._wanted(state, ring, asked), reads)
-            for (i, _, shape, into), words in zip(results, fetched, strict=True):
-                into[i] = words.reshape(*shape, words.shape[1])
-        return list(found)
-
-    def _wanted(self, state: Arrays, ring: Ring, asked: Sequence[Rows]) -> Wanted:
-        def named(stream: Array, slot: Array, mask: Array | None) -> Array:
-            age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
-            return jnp.stack([stream if mask is None else jnp.where(mask, stream, -1), age])
-
-        rows = jnp.concatenate([named(*rows).reshape(2, -1) for rows in asked], axis=1)
-        return Wanted(rows, state["head"], state["fresh"], state["handed"])
-
-    def _read(self, i: int, begin: int, count: int) -> Read:
-        (column,), record = self.recent.holding([i]), self.plan.records[self._group[i]]
-        near, width = self.recent.records[column], self.spec.leaves[i].nbytes
-        return Read(begin, count, record.offset(i), width, column, near.nbytes, near.offset(i))
-
-    def _fetch(self, state: Arrays, wanted: Wanted, reads: list[tuple[int, Read]]) -> list[Array]:
-        """The `[count, words]` of each leaf and its read. They come in the order of the groups."""
-        leaves, short = [self.spec.leaves[i] for i, _ in reads], self.recent.geometry
-        results = [((x.rows, y.words), y.word) for (_, x), y in zip(reads, leaves, strict=True)]
-        groups: dict[int, list[Read]] = {}
-        for i, read in reads:
-            groups.setdefault(self._group[i], []).append(read)
-
-        def natively(*operands: Array) -> list[Array]:
-            # Where the words are just a leaf's bits, the results take its dtype at once. The cast
-            # back to words then cancels the reader's, which would copy them.
-            dtypes = (x.dtype if x.plain else x.word for x in leaves)
-            typed = [(shape, dtype) for (shape, _), dtype in zip(results, dtypes, strict=True)]
-            found: list[Array] = []
-            for group, some in groups.items():
-                found += callback.call_natively(
-                    functools.partial(_chunks.gather, {group: some}),
-                    f"gather {group} {some}",
-                    typed[len(found) :][: len(some)],
-                    *operands,
-                    kind=native.GATHER,
-                    group=group,
-                    rows=operands[1].shape[1],
-                    columns=len(self.recent.records),
-                    reads=some,
-                )
-            return [lax.bitcast_convert_type(x, y.word) for x, y in zip(found, leaves, strict=True)]
-
-        def portably(*operands: Array) -> list[Array]:
-            # Each side gives zeros in place of the other's rows.
-            alone = {group: [Read(*x[:4]) for x in some] for group, some in groups.items()}
-            gather = functools.partial(_chunks.gather, alone)
-            found = list(callback.call_portably(gather, results, *operands[:5]))
-            (stream, age), head, columns = operands[1], operands[2], operands[5:]
-            row = short.address(stream, short.back(_xla.take(head, stream), age))
-            row = jnp.where((stream >= 0) & (age <= short.rows), row, short.capacity)
-            for number, (i, read) in enumerate(reads):
-                near = _xla.take(columns[read.column], row[read.begin : read.begin + read.rows])
-                found[number] |= self.recent.unpack({read.column: near}, [i])[i]
-            return found
-
-        operands = (state[HANDLE], *wanted, *state["recent"])
-        return callback.either(natively, portably, results, *operands)
+        residents = super().gather(state, ring, requests)
+        moved = self._fetcher.gather(state, ring, requests)
+        return [{**x, **y} for x, y in zip(residents, moved, strict=True)]
 
     def prefetch(self, state: Arrays, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
-        if self.directory is None:  # The chunks are in memory already.
-            return None
-        wanted, results = self._wanted(state, ring, [rows()]), [((), np.int32)]
-        natively = functools.partial(
-            callback.call_natively,
-            *(_chunks.prefetch, "prefetch", results),
-            kind=native.PREFETCH,
-            rows=wanted.rows.shape[1],
-        )
-        portably = functools.partial(callback.call_portably, _chunks.prefetch, results)
-        return callback.either(natively, portably, results, state[HANDLE], *wanted)[0]
+        """`Host`'s chunks are in memory already."""
+        return None if self.directory is None else self._fetcher.prefetch(state, ring, rows())
 
     def cleared(self, state: Arrays, ring: Ring) -> Arrays:
         operands = (state[HANDLE], jnp.stack([_after_reads(ring)] * 3))

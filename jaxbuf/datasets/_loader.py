@@ -162,11 +162,11 @@ class Loader:
         self._begun = True
 
     def _leaves(self, episode: Episode, begin: int, end: int) -> list[np.ndarray]:
-        """Some rows, transformed and checked."""
+        """Some rows, transformed and checked. A dtype that may fail later fails at the first."""
         leaves = _inputs.flatten(self._spec, self._transform(episode.read(begin, end)), "dataset")
         hint = f"{end - begin} rows were read, and a transform keeps that leading axis"
         return [
-            _inputs.conform(leaf, value, (end - begin,), "dataset", hint)
+            _inputs.conform(leaf, value, (end - begin,), "dataset", hint, by_dtype=True)
             for leaf, value in zip(self._spec.leaves, leaves, strict=True)
         ]
 
