@@ -2,6 +2,7 @@
 
 import pathlib
 import sys
+import time
 
 import devices
 import jax
@@ -14,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxbuf
+from jaxbuf._checkpoint.snapshot import Snapshot
 
 STEPS = 40
 
@@ -26,8 +28,8 @@ def fill(buffer, state, times):
         local = x[jax.process_index() * share :][:share]
         return jax.make_array_from_process_local_data(buffer.sharding, local)
 
-    for time in times:
-        step, terminated = devices.step_at(time, np)
+    for tick in times:
+        step, terminated = devices.step_at(tick, np)
         if buffer.sharding is not None:
             step, terminated = jax.tree.map(own, (step, terminated))
         state = buffer.add(state, step, terminated=terminated)
@@ -111,7 +113,10 @@ def with_a_buffer_each(folder, rank):
         manager.save(1, args=ocp.args.Composite(replay=jaxbuf.SaveArgs(buffer, state)))
         manager.wait_until_finished()
         check(manager.restore(1, args=ocp.args.Composite(replay=jaxbuf.RestoreArgs(buffer))).replay)
-    ocp.v1.save_checkpointables(folder / "v1", {"replay": jaxbuf.SaveArgs(buffer, state)})
+    with pytest.MonkeyPatch.context() as patch:  # The commit must wait for the slower process.
+        write = Snapshot.write
+        patch.setattr(Snapshot, "write", lambda *x: time.sleep(rank) or write(*x))
+        ocp.v1.save_checkpointables(folder / "v1", {"replay": jaxbuf.SaveArgs(buffer, state)})
     check(
         ocp.v1.load_checkpointables(folder / "v1", {"replay": jaxbuf.RestoreArgs(buffer)})["replay"]
     )

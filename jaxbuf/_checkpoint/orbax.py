@@ -1,12 +1,16 @@
 """The handlers for Orbax's two APIs. It supplies commits, background saves and retention."""
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Awaitable
+import sys
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -19,6 +23,7 @@ from jaxbuf._checkpoint.snapshot import Snapshot
 from jaxbuf._state import State, Unrestored
 
 _TYPE = "jaxbuf.ReplayHandler"  # Stored in checkpoints, so it must not follow the module.
+_attempts: collections.Counter[str] = collections.Counter()
 
 
 def _write(snapshot: Snapshot, directory: epath.Path) -> None:
@@ -64,14 +69,30 @@ class ReplayHandler(ocp.AsyncCheckpointHandler):
         return _manifest(directory)
 
 
+def _barrier(name: str) -> Callable[[], Awaitable[None]]:
+    """What waits for the other processes that take part in a v1 save."""
+    if jax.process_count() == 1:
+        return functools.partial(asyncio.sleep, 0)
+    context = sys.modules[ocp.v1.Context.__module__].get_context()  # It has no public name.
+    _attempts[name] += 1
+    return functools.partial(
+        ocp.v1.multihost.sync_global_processes,
+        f"jaxbuf {name}",
+        operation_id=str(_attempts[name]),
+        timeout=context.async_options.timeout_secs,
+        processes=context.multiprocessing_options.active_processes,
+    )
+
+
 class CheckpointableHandler:
     """The same for `orbax.checkpoint.v1`."""
 
     async def save(self, directory: Any, checkpointable: "SaveArgs") -> Awaitable[None]:
-        snapshot = checkpointable._snapshot()
+        snapshot, wait_for_all = checkpointable._snapshot(), _barrier(str(directory.path))
 
         async def write() -> None:
             await asyncio.to_thread(_write, snapshot, await directory.await_creation())
+            await wait_for_all()  # Orbax commits as soon as its primary process has returned.
 
         return write()
 
