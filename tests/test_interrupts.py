@@ -37,22 +37,24 @@ def interrupt():
     command, pipe = [sys.executable, "-S", "-c", SENDER], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as sender:
 
+        def repeat(work, seconds, lost):
+            """A function of its own, since in Python 3.13 a loop's jump can escape its `try`."""
+            deadline = time.monotonic() + 120
+            sender.stdin.write(b"%f\n" % rng.uniform(2e-4, seconds))
+            while not lost:
+                work()
+                assert time.monotonic() < deadline, "The interrupt never arrived."
+
         def run(work, seconds):
-            lost = []
-            hook, sys.unraisablehook = sys.unraisablehook, lost.append
+            lost, hook = [], sys.unraisablehook  # Python drops what is raised in a finalizer.
+            sys.unraisablehook = lambda x: x.exc_type is KeyboardInterrupt and lost.append(x)
             try:
-                sender.stdin.write(b"%f\n" % rng.uniform(2e-4, seconds))
-                deadline = time.monotonic() + 120
-                while not lost:  # Python drops an exception that is raised in a finalizer.
-                    work()
-                    assert time.monotonic() < deadline, "The interrupt never arrived."
+                repeat(work, seconds, lost)
             except KeyboardInterrupt:
                 pass
             finally:
                 sys.unraisablehook = hook
-            assert all(
-                x.exc_type is KeyboardInterrupt and "ctypes" not in str(x.err_msg) for x in lost
-            )
+            assert not any("ctypes" in str(x.err_msg) for x in lost)
             sender.stdout.readline()
 
         yield run
