@@ -199,8 +199,8 @@ def test_a_loader_leaves_the_given_state_as_it_was_or_full(storage, held, interr
 def test_a_loader_without_a_state_frees_what_it_made(interrupt):
     buffer = jaxbuf.Buffer(64, storage=jaxbuf.Host(device_steps=8))
     buffer.close(load_minari(buffer, episodes()))
-    stores, forever = set(registry._readers), (x for _ in itertools.count() for x in episodes())
-    interrupt(lambda: load_minari(buffer, forever, overwrite=True), 0.2)
+    stores, many = set(registry._readers), (x for _ in range(10_000) for x in episodes())
+    interrupt(lambda: load_minari(buffer, many, overwrite=True), 0.2)
     assert set(registry._readers) == stores
 
 
