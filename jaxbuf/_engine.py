@@ -240,8 +240,7 @@ class Engine:
         stream -= self._first_stream(parts)
         own = (stream >= 0) & (stream < self.geometry.streams)
         own &= (slot >= 0) & (slot < self.geometry.rows)
-        # Samplers give them to fences, which take no negatives.
-        stream, slot = _xla.where_rows(own, stream), _xla.where_rows(own, slot)
+        slot = _xla.where_rows(own, slot)  # Samplers give it to fences, which take no negatives.
         age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
         stored = age <= _xla.take(ring.size, stream)
         return Rows(stream, slot, own & stored & (ring.lap_of(stream, slot) == lap))
