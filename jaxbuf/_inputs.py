@@ -228,7 +228,7 @@ def index(value: Any) -> Index:
             f"`index` must be a batch's index, `batch.index`; got {type(value).__name__}. Slice it "
             "with jax.tree.map."
         )
-    return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), value)
+    return _copied(value)
 
 
 def items(value: Any) -> Draw | Index:
@@ -244,7 +244,12 @@ def items(value: Any) -> Draw | Index:
             f"The arrays of `items` differ in shape: {sorted(shapes)}. Slice all of them alike, "
             "with jax.tree.map."
         )
-    return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), value)
+    return _copied(value)
+
+
+def _copied(tree: Any) -> Any:
+    """`tree`, with copies of its host values."""
+    return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), tree)
 
 
 def priorities(value: Any, shape: Shape) -> Any:

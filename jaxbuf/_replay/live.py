@@ -83,10 +83,8 @@ class Live:
         self._flush()
         if self.stage.collect(call):
             return
-        leaves, axes = (
-            _inputs.flatten(self.spec, call[0], "step"),
-            len(self.buffer._stream_shape) + 1,
-        )
+        leaves = _inputs.flatten(self.spec, call[0], "step")
+        axes = len(self.buffer._stream_shape) + 1
         if all(
             np.ndim(x) == axes + len(leaf.shape)
             for x, leaf in zip(leaves, self.spec.leaves, strict=True)
@@ -99,7 +97,7 @@ class Live:
     def extend(self, call: Call) -> None:
         """Several steps."""
         self._flush()
-        length = (np.shape(_inputs.flatten(self.spec, call[0], "steps")[0]) or (0,))[0]
+        length = _inputs.length(self.spec, _inputs.flatten(self.spec, call[0], "steps"))
         if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
             self._write(self.buffer.extend, call, length)
             self._lengths.add(length)
