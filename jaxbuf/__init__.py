@@ -3,16 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 from jaxbuf import _checkpoint, datasets
-from jaxbuf._batch import Batch, Draw, Index, Transition
+from jaxbuf._batch import Batch, Draw, Index, Memory, Transition
 from jaxbuf._buffer import Buffer
 from jaxbuf._mix import mix
-from jaxbuf._replay.replay_buffer import ReplayBuffer
 from jaxbuf._samplers.online import Online
 from jaxbuf._samplers.prioritized import Prioritized
 from jaxbuf._samplers.uniform import Uniform
 from jaxbuf._samplers.without_replacement import WithoutReplacement
 from jaxbuf._state import State
-from jaxbuf._storage.base import Memory
+from jaxbuf._stateful.replay_buffer import ReplayBuffer
 from jaxbuf._storage.device import Device
 from jaxbuf._storage.offload import Disk, Host
 from jaxbuf._views.episodes import Episodes
@@ -24,6 +23,7 @@ from jaxbuf._views.transitions import Transitions
 if TYPE_CHECKING:
     from jaxbuf._checkpoint.orbax import RestoreArgs, SaveArgs, restore, save
 
+__version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Buffer",

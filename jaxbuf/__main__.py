@@ -10,9 +10,8 @@ from jaxbuf import _chunks, _display
 from jaxbuf._checkpoint import finding, format
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint
-from jaxbuf._progress import Progress
-from jaxbuf._records import show_bytes
-from jaxbuf._spec import show
+from jaxbuf._display import show_bytes
+from jaxbuf._step.spec import show
 
 _SUMMARY = "Inspects and verifies checkpoints, and cleans Disk directories."
 
@@ -43,7 +42,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
         nbytes = sum(file.entry["bytes"] for file in files)
         print(f"  size: {rows} rows, {show_bytes(nbytes)} in {len(files)} files")
         leaves = [(show(x["path"]), str(x["shape"]), x["dtype"]) for x in manifest["leaves"]]
-        print(_display.Table("One step", leaves).text(most=len(leaves)))
+        print(_display.LeafTable("One step", leaves).text(most=len(leaves)))
     return 0
 
 
@@ -55,13 +54,11 @@ def _faults(folder: Directory) -> list[str]:
             checkpoint.document(name)
     except (OSError, ValueError) as error:
         return [str(error)]
-    with Progress("Verifying", len(files), "files") as progress:
-        for file in files:
-            try:
-                checkpoint.contents(file)
-            except (OSError, ValueError) as error:
-                faults.append(str(error))
-            progress.advance()
+    for file in _display.progress("Verifying", "files", files):
+        try:
+            checkpoint.contents(file)
+        except (OSError, ValueError) as error:
+            faults.append(str(error))
     for shard in range(checkpoint.shards):
         try:
             checkpoint.arrays(shard)
@@ -89,10 +86,8 @@ def _clean(arguments: argparse.Namespace) -> int:
         )
     found = _chunks.leftovers(directory)
     dead = [run for run in found if run.certain or arguments.force]
-    with Progress("Removing", len(dead), "runs") as progress:
-        for run in dead:
-            _chunks.remove(run.path)
-            progress.advance()
+    for run in _display.progress("Removing", "runs", dead):
+        _chunks.remove(run.path)
     nbytes = sum(run.nbytes for run in dead)
     print(f"Removed {show_bytes(nbytes)} that {len(dead)} dead run(s) left.")
     for run in found:
@@ -110,12 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, run, path, summary in (
         ("inspect", _inspect, "checkpoint", "print a checkpoint's configuration, size and leaves"),
-        (
-            "verify",
-            _verify,
-            "checkpoint",
-            "check a checkpoint against its checksums, and for sense",
-        ),
+        ("verify", _verify, "checkpoint", "check a checkpoint's checksums, and its sense"),
         ("clean", _clean, "directory", "remove the chunks that dead runs left in a Disk directory"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

@@ -1,13 +1,13 @@
-"""What `sample`, `draw` and `read` return."""
+"""What a buffer's methods return."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
+import chex
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxbuf import _display
 
@@ -20,7 +20,7 @@ class Index:
     """
 
     _stream: Array
-    """-1 where nothing was supplied."""
+    """It is -1 where nothing was supplied."""
     _slot: Array
     _lap: Array
 
@@ -38,6 +38,20 @@ class Draw:
     index: Index
     probability: Array
     epoch_end: Array
+
+
+class Memory(NamedTuple):
+    """The bytes that a full buffer takes, over all its devices and processes.
+
+    Attributes:
+        device: The state's arrays.
+        host: The chunks of `Host`; the index of the chunks, and those on their way to the disk.
+        disk: The chunks of `Disk`.
+    """
+
+    device: int
+    host: int
+    disk: int
 
 
 class Transition(NamedTuple):
@@ -87,7 +101,7 @@ class Batch:
     probability: Array
     epoch_end: Array
 
-    def weights(self, beta: ArrayLike) -> Array:
+    def weights(self, beta: chex.Numeric) -> Array:
         """Importance weights `probability ** -beta`, scaled so that each batch's largest is 1.
 
         They are 0 where nothing was supplied (Schaul et al. 2016, section 3.4).
@@ -97,17 +111,13 @@ class Batch:
         ratio = jnp.min(chance, axis=-1, keepdims=True) / chance
         return jnp.where(supplied, ratio ** jnp.asarray(beta, np.float32), 0.0)
 
-    def _table(self) -> _display.Table:
+    def _table(self) -> _display.LeafTable:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return _display.Table("Batch", _display.rows(fields | {"index": _index_stand_in(self)}))
+        fields["index"] = getattr(self.index, "_slot", self.index)  # One line for private fields.
+        return _display.LeafTable("Batch", _display.rows(fields))
 
     def __repr__(self) -> str:
         return self._table().text()
 
     def _repr_html_(self) -> str:
         return self._table().html()
-
-
-def _index_stand_in(batch: Batch) -> Any:
-    # One line for the index, whose fields are private.
-    return batch.index._slot if isinstance(batch.index, Index) else batch.index

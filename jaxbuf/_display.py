@@ -1,19 +1,21 @@
-"""Short tables of leaves, shapes and dtypes, as text and as HTML."""
+"""What users see: tables of leaves as text and as HTML, sizes, and progress bars."""
 
 import html
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import tqdm.auto
 
-from jaxbuf._spec import path_of, show
+from jaxbuf._step.spec import path_of, show
 
-Row = tuple[str, str, str]
+TableLine = tuple[str, str, str]
 _HEADER = ("leaf", "shape", "dtype")
 _MOST_ROWS = 40
+_QUIET_SECONDS = 1.0
 
 
-def rows(fields: Mapping[str, Any]) -> list[Row]:
+def rows(fields: Mapping[str, Any]) -> list[TableLine]:
     """One row for each leaf of each named pytree. A leaf need not be an array."""
     return [
         (
@@ -26,13 +28,13 @@ def rows(fields: Mapping[str, Any]) -> list[Row]:
     ]
 
 
-class Table(NamedTuple):
+class LeafTable(NamedTuple):
     """A title over rows of name, shape and dtype."""
 
     title: str
-    rows: list[Row]
+    rows: list[TableLine]
 
-    def _shown(self, most: int = _MOST_ROWS) -> list[Row]:
+    def _shown(self, most: int = _MOST_ROWS) -> list[TableLine]:
         hidden = len(self.rows) - most
         more = [(f"... and {hidden} more", "", "")] if hidden > 0 else []
         return [_HEADER, *self.rows[:most], *more]
@@ -44,10 +46,23 @@ class Table(NamedTuple):
         return "\n".join([self.title, *lines])
 
     def html(self) -> str:
-        def line(row: Row, tag: str) -> str:
+        def line(row: TableLine, tag: str) -> str:
             cells = (f'<{tag} style="text-align:left">{html.escape(x)}</{tag}>' for x in row)
             return f"<tr>{''.join(cells)}</tr>"
 
         header, *body = self._shown()
         lines = line(header, "th") + "".join(line(row, "td") for row in body)
         return f"<div><b>{html.escape(self.title)}</b><table>{lines}</table></div>"
+
+
+def show_bytes(nbytes: int) -> str:
+    """A size as messages spell it."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} bytes"
+
+
+def progress(label: str, unit: str, items: Any = None, **options: Any) -> Any:
+    """Returns a progress bar on standard error that stays silent for the first second."""
+    return tqdm.auto.tqdm(items, desc=label, unit=f" {unit}", delay=_QUIET_SECONDS, **options)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbuf._batch import Batch, Index
-from jaxbuf._spec import path_of, show
+from jaxbuf._step.spec import path_of, show
 
 
 def mix(trees: Sequence[Any]) -> Any:

@@ -10,41 +10,57 @@ from flax import serialization, struct
 from jax import Array
 
 from jaxbuf import _display
-from jaxbuf._ring import Geometry, Ring
-from jaxbuf._spec import Spec, show
+from jaxbuf._arrays.geometry import Geometry
+from jaxbuf._step.spec import Spec, show
 from jaxbuf._storage.base import HANDLE
+from jaxbuf._timeline.cuts import EpisodeCuts
+from jaxbuf._timeline.ring import Ring
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 """Raise it whenever an array of the state changes its meaning."""
 
 
-class Parts(NamedTuple):
-    """The arrays. Each has a leading axis that a sharded buffer splits."""
+class StateArrays(NamedTuple):
+    """The arrays of a state. Each has a leading axis, which a sharded buffer splits."""
 
     ring: Ring
     starts: Any
-    sampler: dict[str, Any]
+    """The state of `StridedStarts` or of `EpisodeStarts`."""
+    cuts: EpisodeCuts | None
+    entries: dict[str, Any]
+    """What the sampler has declared, and a sharded buffer's count of misplaced updates."""
     storage: dict[str, Any]
-    counters: dict[str, Array]
     shard: Array | None = None
     """On a mesh, each shard's number. A CPU loop that asks the mesh can take twice as long."""
 
+    def changed(self, cursor: Array, entries: dict[str, Any]) -> "StateArrays":
+        """Returns the arrays with new cursors and some new entries: all that a read changes."""
+        return self._replace(ring=self.ring.replace(cursor=cursor), entries=self.entries | entries)
+
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class StateLayout:
     """Everything that decides what the arrays mean."""
 
     name: str
     spec: Spec
     config: str
-    """JSON."""
+    """The buffer's description, as JSON."""
 
     @classmethod
-    def of(cls, config: dict[str, Any], spec: Spec, geometry: Geometry) -> "Layout":
+    def of(cls, config: dict[str, Any], spec: Spec, geometry: Geometry) -> "StateLayout":
         text = json.dumps(config)
         leaves = [(leaf.path, str(leaf)) for leaf in spec.leaves]
         digest = hashlib.sha256(f"{text}{leaves}{geometry}".encode()).hexdigest()[:16]
         return cls(f"jaxbuf_layout_{LAYOUT_VERSION}_{digest}", spec, text)
+
+    def table(self, holder: str) -> _display.LeafTable:
+        config = json.loads(self.config)
+        parts = (config[part]["type"] for part in ("view", "sampler", "storage"))
+        title = f"{holder}: {config['capacity']:,} rows, streams={config['streams']}, "
+        leaves = self.spec.leaves
+        rows = [(show(leaf.path), str(list(leaf.shape)), str(leaf.dtype)) for leaf in leaves]
+        return _display.LeafTable(title + ", ".join(parts), rows)
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -59,21 +75,17 @@ class State:
 
     # The only key is the layout's name. A plain Orbax checkpoint stores keys, so one from another
     # layout fails to restore even where all shapes agree.
-    _arrays: dict[str, Parts]
-    _layout: Layout = struct.field(pytree_node=False)
+    _arrays: dict[str, StateArrays]
+    _layout: StateLayout = struct.field(pytree_node=False)
     _checked = False
     """Whether its chunks were found in this process. It is false once JAX has rebuilt it."""
-
-    @classmethod
-    def _of(cls, layout: Layout, parts: Parts) -> "State":
-        return cls({layout.name: parts}, layout)._trusted()
 
     def _trusted(self) -> "State":
         object.__setattr__(self, "_checked", True)
         return self
 
     def _refuse_offloaded(self, how: str) -> None:
-        if isinstance(self._parts.storage.get(HANDLE), Array | np.ndarray):
+        if isinstance(self._contents.storage.get(HANDLE), Array | np.ndarray):
             raise TypeError(
                 f"{how} would leave out the steps of a Host or Disk state that are off the device. "
                 "Use jaxbuf.save or jaxbuf.SaveArgs, and restore that for an independent copy. A "
@@ -88,28 +100,14 @@ class State:
         return State(dict(self._arrays), self._layout)
 
     @property
-    def _parts(self) -> Parts:
+    def _contents(self) -> StateArrays:
         return self._arrays[self._layout.name]
 
-    def _after_read(self, cursor: Array, changed: dict[str, Any] | None = None) -> "State":
-        """With the cursors that a read returned, and the sampler's entries that it changed."""
-        parts = self._parts
-        ring, sampler = parts.ring.replace(cursor=cursor), parts.sampler | (changed or {})
-        return State._of(self._layout, parts._replace(ring=ring, sampler=sampler))
-
-    def _table(self) -> _display.Table:
-        config = json.loads(self._layout.config)
-        parts = (config[part]["type"] for part in ("view", "sampler", "storage"))
-        title = f"State: {config['capacity']:,} rows, streams={config['streams']}, "
-        leaves = self._layout.spec.leaves
-        rows = [(show(leaf.path), str(list(leaf.shape)), str(leaf.dtype)) for leaf in leaves]
-        return _display.Table(title + ", ".join(parts), rows)
-
     def __repr__(self) -> str:
-        return self._table().text()
+        return self._layout.table("State").text()
 
     def _repr_html_(self) -> str:
-        return self._table().html()
+        return self._layout.table("State").html()
 
 
 def _state_dict(state: State) -> dict[str, Any]:
@@ -135,7 +133,7 @@ class Unrestored:
 
 
 def differences(theirs: Any, ours: Any, owner: str, name: str = "") -> list[str]:
-    """Where a description that `owner` holds differs from this buffer's, in words."""
+    """Says where a description that `owner` holds differs from this buffer's."""
     both = isinstance(theirs, dict) and isinstance(ours, dict)
     if both and theirs.get("type") == ours.get("type"):
         return [

@@ -1,114 +1,162 @@
-"""Turns one shard's cursors, marks, starts and sampler into arrays free of any layout, and back."""
+"""Turns one shard's cursors, marks, starts and entries into arrays free of any layout, and back."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbuf import _interrupts, _ring
+from jaxbuf import _interrupts
+from jaxbuf._arrays.entries import Entries, PerRow, PerShard, PerStream
+from jaxbuf._arrays.fifo import Fifo
+from jaxbuf._arrays.geometry import Geometry
 from jaxbuf._checkpoint.format import START, tiles
-from jaxbuf._engine import Engine
-from jaxbuf._fifo import Fifo
-from jaxbuf._ring import Geometry, Ring
-from jaxbuf._samplers.base import Saved
-from jaxbuf._state import Parts
+from jaxbuf._runtime.engine import Engine
+from jaxbuf._state import StateArrays
+from jaxbuf._timeline.cuts import EpisodeCuts
+from jaxbuf._timeline.ring import EPISODE_SHIFT, LAST, Ring
+from jaxbuf._timeline.strided import StridedState
 
-_FLAGS = (1 << _ring.EPISODE_SHIFT) - 1
+_FLAGS = (1 << EPISODE_SHIFT) - 1
 
 
 class Bookkeeping(NamedTuple):
-    """Everything of a shard but its steps."""
+    """Everything of a shard but its steps, by name: per row, per stream and for the shard."""
 
     rows: list[dict[str, np.ndarray]]
-    """For one run of streams after the other: `[streams, longest stream]`, oldest row first, and 0
-    past a stream's size."""
+    """The streams may come in several runs. Each array is `[streams of the run, longest stream]`,
+    with the oldest row first, and 0 past a stream's size."""
     streams: dict[str, np.ndarray]
     shard: dict[str, Any]
 
 
-def _slots(geometry: Geometry, ring: Ring, streams: slice, rows: slice) -> tuple[np.ndarray, ...]:
-    """The slots of some streams' rows, counted from the oldest, and which of those exist."""
-    row, size = np.arange(rows.start, rows.stop), np.asarray(ring.size)[streams, None]
-    return (np.asarray(ring.cursor)[streams, None] - size + row) % geometry.rows, row < size
+def export(engine: Engine, arrays: Any) -> Bookkeeping:
+    """Converts a shard's `StateArrays`, given as NumPy arrays."""
+    geometry, ring = engine.geometry, arrays.ring
+    flags = (_by_stream(geometry, ring.marks) & _FLAGS).astype(np.uint8)
+    flags[_start_slots(engine, arrays.starts, ring)] |= START
+    streams = {"written": ring.lap.astype(np.int64) * geometry.rows + ring.cursor}
+    streams |= {name: getattr(ring, name) for name in ("size", "open_rows", "episode")}
+    if not engine.item.episodes:
+        streams["since_start"] = arrays.starts.since
+    by_slot, shard = {"flags": flags}, {}
+    for name, entry in engine.entries.items():
+        value = arrays.entries[name]
+        if isinstance(entry, PerRow):
+            by_slot[name] = value.values[: geometry.capacity].reshape(geometry.rows, -1).T
+        elif isinstance(entry, PerStream):
+            streams[name] = value
+        else:
+            shard[name] = value[0].tolist()
+    shape = (geometry.streams, int(ring.size.max()))
+    rows = {name: np.empty(shape, values.dtype) for name, values in by_slot.items()}
+    for tile in tiles(*shape):
+        slots, exists = _slots(geometry, ring, *tile)
+        for name, values in by_slot.items():
+            rows[name][tile] = np.where(exists, np.take_along_axis(values[tile[0]], slots, 1), 0)
+    return Bookkeeping([rows], streams, shard)
+
+
+def _start_slots(engine: Engine, starts: Any, ring: Any) -> Any:
+    """Returns an index that selects the starts from a `[streams, rows]` array of slots."""
+    rows, (_, span, stride, *_) = engine.geometry.rows, engine.item
+    slots, count = np.arange(rows, dtype=np.int32), starts.count[:, None]
+    if isinstance(starts, Fifo):
+        held = (slots - starts.head[:, None]) % rows < count
+        return np.nonzero(held)[0], starts.entries.reshape(rows, -1).T[held]
+    back = ((ring.cursor - span - starts.since)[:, None] % rows - slots) % rows
+    return (back % stride == 0) & (back // stride < count)
+
+
+def load(engine: Engine, kept: Bookkeeping) -> StateArrays:
+    """Builds a shard's state in NumPy, without its storage. It needs little memory beside that."""
+    geometry, by_episode = engine.geometry, engine.sampler._by_episode
+    streams: dict[str, Any] = kept.streams
+    lap, cursor = np.divmod(streams["written"], geometry.rows)
+    marks: Any = np.zeros(geometry.capacity, np.uint16)
+    counts = {name: streams[name] for name in ("size", "open_rows", "episode")}
+    ring = Ring(cursor.astype(np.int32), lap.astype(np.uint32), **counts, marks=marks)
+    per_row = {name: x for name, x in engine.entries.items() if isinstance(x, PerRow)}
+    flat = {name: np.zeros(geometry.capacity, x.dtype) for name, x in per_row.items()}
+    starts, cuts = (_empty_queue(geometry, x) for x in (bool(engine.item.episodes), by_episode))
+    episode = streams["episode"].astype(np.int64)  # The number of each stream's next row's episode.
+    for own, _, arrays in _tiles(kept):
+        episode[own] -= np.count_nonzero(arrays["flags"] & LAST, axis=1)
+    started = episode - 1  # The number of the episode of each stream's latest start.
+
+    for own, rows, arrays in _tiles(kept):
+        _interrupts.check()
+        flags, (slots, exists) = arrays["flags"], _slots(geometry, ring, own, rows)
+        last, start = flags & LAST != 0, flags & START != 0
+        number = episode[own, None] + last.cumsum(1) - last
+        episode[own] += last.sum(1)
+        mark = (number << EPISODE_SHIFT).astype(np.uint16) | flags & _FLAGS
+        np.put_along_axis(_by_stream(geometry, marks)[own], slots, mark * exists, axis=1)
+        for name, into in flat.items():
+            np.put_along_axis(into.reshape(geometry.rows, -1).T[own], slots, arrays[name], axis=1)
+        rank = _push(starts, own, start, slots)
+        if by_episode:
+            latest = np.maximum.accumulate(np.where(start, number, started[own, None]), axis=1)
+            opens = np.diff(latest, axis=1, prepend=started[own, None]) > 0
+            _push(cuts, own, opens & (rank > 0), rank)
+            started[own] = latest[:, -1]
+
+    entries = {name: x.holding(flat[name], geometry.streams) for name, x in per_row.items()}
+    for name, entry in engine.entries.items():
+        if isinstance(entry, PerStream):
+            entries[name] = streams[name]
+        elif isinstance(entry, PerShard):
+            value = kept.shard[name] if name in kept.shard else entry.initial()
+            entries[name] = np.full((1, *entry.shape), value, entry.dtype)
+    if not engine.item.episodes:
+        starts = StridedState(starts.count, streams["since_start"])
+    own_cuts = EpisodeCuts(cuts, cuts.head.copy()) if by_episode else None
+    return StateArrays(ring, starts, own_cuts, entries, {})
+
+
+def resharded(entries: Entries, saved: list[dict[str, Any]], index: int) -> dict[str, Any]:
+    """Returns the `PerShard` values for shard `index`, from those of another number of shards."""
+    values = {}
+    for name, entry in entries.items():
+        how = entry.resharded if isinstance(entry, PerShard) else None
+        if how == "same":
+            values[name] = saved[0][name]
+        elif how == "sum":
+            each = np.array([shard[name] for shard in saved], entry.dtype)
+            values[name] = each.sum(0, dtype=entry.dtype) if index == 0 else 0
+    return values
+
+
+def _slots(geometry: Geometry, ring: Any, streams: slice, rows: slice) -> tuple[np.ndarray, ...]:
+    """Returns the slots of some streams' rows, counted from the oldest, and which of them exist."""
+    row, size = np.arange(rows.start, rows.stop), ring.size[streams, None]
+    return (ring.cursor[streams, None] - size + row) % geometry.rows, row < size
 
 
 def _by_stream(geometry: Geometry, flat: np.ndarray) -> np.ndarray:
-    """A `[streams, rows]` view."""
+    """Returns a `[streams, rows]` view of the marks."""
     if geometry.time_major:
         return flat.reshape(geometry.rows, geometry.streams).T
     return flat.reshape(geometry.streams, geometry.rows)
 
 
-def export(engine: Engine, parts: Parts) -> Bookkeeping:
-    """From a shard's state as NumPy arrays."""
-    geometry, ring = engine.geometry, parts.ring
-    starts, progress = engine.starts.export(parts.starts, ring)
-    saved = engine.sampler._export(engine.context, parts.sampler)
-    flags = (_by_stream(geometry, np.asarray(ring.marks)) & _FLAGS).astype(np.uint8)
-    flags[starts] |= START
-    by_slot, shape = {"flags": flags} | saved.rows, (geometry.streams, int(ring.size.max()))
-    rows = {name: np.empty(shape, values.dtype) for name, values in by_slot.items()}
-    for tile in tiles(*shape):
-        slots, exists = _slots(geometry, ring, *tile)
-        for name, values in by_slot.items():
-            rows[name][tile] = np.take_along_axis(values[tile[0]], slots, axis=1) * exists
-    written = np.asarray(ring.lap, np.int64) * geometry.rows + np.asarray(ring.cursor)
-    streams = {
-        "written": written,
-        "size": ring.size,
-        "open_rows": ring.open_rows,
-        "episode": ring.episode,
-    }
-    counters = {name: value.item() for name, value in parts.counters.items()}
-    return Bookkeeping([rows], streams | progress | saved.streams, saved.shard | counters)
+def _empty_queue(geometry: Geometry, room: bool) -> Any:
+    """Returns a `Fifo` of NumPy arrays. Without `room` it only counts what is pushed."""
+    sizes = (geometry.streams, geometry.streams, geometry.capacity * room)
+    return Fifo(*(np.zeros(size, np.int32) for size in sizes))  # type: ignore[arg-type]
 
 
-def load(engine: Engine, kept: Bookkeeping) -> Parts:
-    """A shard's state as NumPy arrays, without its storage. It needs little memory beside them."""
-    geometry, streams = engine.geometry, kept.streams
-    lap, cursor = np.divmod(streams["written"], geometry.rows)
-    marks = np.zeros(geometry.capacity, np.uint16)
-    counts = (streams[name] for name in ("size", "open_rows", "episode"))
-    ring = Ring(cursor.astype(np.int32), lap.astype(np.uint32), *counts, marks)  # type: ignore[arg-type, call-arg]
-    by_slot = {
-        name: np.zeros((geometry.rows, geometry.streams), values.dtype).T
-        for name, values in kept.rows[0].items()
-        if name != "flags"
-    }
-    starts, cuts = (
-        Fifo.on_host(geometry, room) for room in (engine.view._episodic, engine.sampler._by_episode)
-    )
-    episode = streams["episode"].astype(np.int64)  # Of each stream's next row.
-    for own, _, arrays in _parts(kept):
-        episode[own] -= np.count_nonzero(arrays["flags"] & _ring.LAST, axis=1)
-    started = episode - 1  # The episode of each stream's latest start.
-
-    for own, rows, arrays in _parts(kept):
-        _interrupts.check()
-        flags, (slots, exists) = arrays["flags"], _slots(geometry, ring, own, rows)
-        last, start = flags & _ring.LAST != 0, flags & START != 0
-        number = episode[own, None] + last.cumsum(1) - last
-        episode[own] += last.sum(1)
-        mark = (number << _ring.EPISODE_SHIFT).astype(np.uint16) | flags & _FLAGS
-        np.put_along_axis(_by_stream(geometry, marks)[own], slots, mark * exists, axis=1)
-        for name, into in by_slot.items():
-            np.put_along_axis(into[own], slots, arrays[name], axis=1)
-        rank = starts.push_on_host(own, start, slots)
-        if engine.sampler._by_episode:
-            latest = np.maximum.accumulate(np.where(start, number, started[own, None]), axis=1)
-            opens = np.diff(latest, axis=1, prepend=started[own, None]) > 0
-            cuts.push_on_host(own, opens & (rank > 0), rank)
-            started[own] = latest[:, -1]
-
-    sampler = engine.sampler._load(engine.context, Saved(by_slot, streams, kept.shard), cuts)
-    counters: Any = {
-        name: np.array([kept.shard.get(name, 0)], np.uint32) for name in engine.counters
-    }
-    return Parts(ring, engine.starts.load(starts, streams), sampler, {}, counters)
+def _push(queue: Any, streams: slice, where: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Appends in place the `[streams, N]` values that `where` selects, and returns their ranks."""
+    rank = queue.count[streams, None] + where.cumsum(1) - 1
+    if len(queue.entries):
+        stream = np.arange(streams.start, streams.stop)[:, None]
+        queue.entries[(rank * len(queue.count) + stream)[where]] = values[where]
+    queue.count[streams] += where.sum(1, dtype=np.int32)
+    return rank
 
 
-def _parts(kept: Bookkeeping) -> Iterator[tuple[slice, slice, dict[str, np.ndarray]]]:
-    """Each tile's streams and rows, and that part of each array."""
+def _tiles(kept: Bookkeeping) -> Iterator[tuple[slice, slice, dict[str, np.ndarray]]]:
+    """Yields the per-row arrays in tiles of bounded size, each with its streams and its rows."""
     first = 0
     for arrays in kept.rows:
         for streams, rows in tiles(*arrays["flags"].shape):

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxbuf._buffer import Buffer
+from jaxbuf._arrays.entries import PerRow, PerStream
+from jaxbuf._arrays.sum_tree import Masses
 from jaxbuf._checkpoint.format import SEGMENT, START, need, tiles
-from jaxbuf._ring import EPISODE_NUMBERS, FIRST, LAST, LONG_EPISODE, TERMINATED, TRUNCATED
+from jaxbuf._runtime.core import Core
+from jaxbuf._timeline.ring import EPISODE_NUMBERS, FIRST, LAST, LONG_EPISODE, TERMINATED, TRUNCATED
 from jaxbuf._views.episodes import Episodes
 from jaxbuf._views.slices import Slices
 
@@ -22,46 +24,37 @@ def _within(name: str, values: np.ndarray, low: Any, high: Any) -> None:
         need(False, f"{name} is {values[wrong[0]]} in record {wrong[0]}, which is out of range")
 
 
-def check_streams(table: np.ndarray, buffer: Buffer, streams: int, size: int) -> None:
-    """`size` is the shard's, from its index."""
-    view, rows, kind = buffer.view, buffer._rows, buffer.sampler._describe()["type"]
-    ranges = {
-        "written": (0, rows * 2**32 - 1),
-        "size": (0, rows),
-        "open_rows": (0, 2 * LONG_EPISODE),
-        "episode": (0, EPISODE_NUMBERS - 1),
+def check_streams(table: np.ndarray, core: Core, streams: int, size: int) -> None:
+    """Checks `streams.npy`. `size` is the shard's, from its index."""
+    rows, (_, span, stride, *_) = core.rows, core.item
+    fields = {
+        "written": PerStream(np.int64, (0, rows * 2**32 - 1)),
+        "size": PerStream(within=(0, rows)),
+        "open_rows": PerStream(within=(0, 2 * LONG_EPISODE)),
+        "episode": PerStream(within=(0, EPISODE_NUMBERS - 1)),
     }
-    if not view._episodic:
-        ranges["since_start"] = (min(view._stride - view._span, 0), view._stride - 1)
-    if kind == "WithoutReplacement":
-        ranges |= {"epoch_members": (0, rows), "epoch_lost": (0, rows)}
-    if kind == "Online":
-        ranges |= {"queue_front": (0, 2**31 - 1), "queue_dropped": (0, 2**32 - 1)}
-    dtypes = {"written": "<i8", "queue_dropped": "<u4"}
-    fields = {name: np.dtype(dtypes.get(name, "<i4")) for name in ranges}
+    if not core.item.episodes:
+        fields["since_start"] = PerStream(within=(min(stride - span, 0), stride - 1))
+    fields |= {name: x for name, x in core.entries(streams).items() if isinstance(x, PerStream)}
     found = {name: table.dtype[name] for name in table.dtype.names or ()}
-    need(table.shape == (streams,) and found == fields, "its records are not this buffer's")
-    for name, (low, high) in ranges.items():
-        _within(name, table[name], low, high)
+    expected = {name: np.dtype(x.dtype) for name, x in fields.items()}
+    need(table.shape == (streams,) and found == expected, "its records are not this buffer's")
+    for name, field in fields.items():
+        _within(name, table[name], *(field.within or (-np.inf, np.inf)))
     need(table["size"].sum() == size, f"its sizes do not add up to the {size} of index.json")
-    if not view._episodic:  # It is negative only before the first start.
-        since = table["since_start"]
-        _within(
-            "since_start",
-            since,
-            np.minimum(table["size"] + (view._stride - view._span), 0),
-            rows + view._stride,
-        )
+    if not core.item.episodes:  # It is negative only before the first start.
+        lowest = np.minimum(table["size"] + (stride - span), 0)
+        _within("since_start", table["since_start"], lowest, stride)
 
 
-def check_flags(flags: np.ndarray, table: np.ndarray, buffer: Buffer) -> np.ndarray:
+def check_flags(flags: np.ndarray, table: np.ndarray, core: Core) -> np.ndarray:
     """Returns how many starts each stream has."""
     size, open_rows = (table[name].astype(np.int64) for name in ("size", "open_rows"))
     shape = (len(size), size.max())
     need(flags.dtype == np.uint8 and flags.shape == shape, "it does not fit streams.npy")
-    view, starts = buffer.view, np.zeros(len(size), np.int64)
+    view, item, starts = core.buffer.view, core.item, np.zeros(len(size), np.int64)
     begun = np.full(len(size), -1)  # The latest row that begins an episode.
-    ahead = 1 if isinstance(view, Episodes) or not view._episodic else view._span
+    ahead = 1 if isinstance(view, Episodes) or not item.episodes else item.span
     for streams, rows in tiles(*flags.shape):
         window = flags[streams, rows.start : rows.stop + ahead]
         row = np.arange(rows.start, rows.start + window.shape[1], dtype=np.int32)
@@ -73,7 +66,7 @@ def check_flags(flags: np.ndarray, table: np.ndarray, buffer: Buffer) -> np.ndar
         own, row, remaining = window[:, :width], row[:width], remaining[:, :width]
         begin = np.maximum.accumulate(np.where(own & FIRST, row, begun[streams, None]), axis=1)
         left = np.minimum(to_last[:, :width], remaining - 1) + 1
-        possible, certain = _starts(buffer, table[streams, None], own, row, begin, left)
+        possible, certain = _starts(core, table[streams, None], own, row, begin, left)
         found = own & START != 0
         right = (found <= possible).all() and (found >= possible & certain).all()
         need(right, "its starts are not those of the view, for the streams in streams.npy")
@@ -101,7 +94,7 @@ def _check_episodes(flags: np.ndarray, remaining: np.ndarray) -> None:
 
 
 def _starts(
-    buffer: Buffer,
+    core: Core,
     stream: np.ndarray,
     flags: np.ndarray,
     row: np.ndarray,
@@ -113,11 +106,11 @@ def _starts(
     `begin` is the first row of each row's episode, or -1 if that is gone. `left` counts the
     episode's rows from each row on, at least up to the view's span.
     """
-    view, size = buffer.view, stream["size"].astype(np.int64)
-    stored = (row < size) & ((begin >= 0) | (row >= view._lookback))
-    if not view._episodic:
-        back = size - view._span - stream["since_start"] - row
-        return stored & (back >= 0) & (back % view._stride == 0), True
+    view, item, size = core.buffer.view, core.item, stream["size"].astype(np.int64)
+    stored = (row < size) & ((begin >= 0) | (row >= item.lookback))
+    if not item.episodes:
+        back = size - item.span - stream["since_start"] - row
+        return stored & (back >= 0) & (back % item.stride == 0), True
     finished = row < size - stream["open_rows"]
     if isinstance(view, Episodes):
         return stored & finished & (flags & FIRST != 0), size <= LONG_EPISODE
@@ -129,22 +122,22 @@ def _starts(
         step = flags & (_ENDED | LAST) != LAST
         return stored & whole & on_grid & step, known | (view.stride == 1)
     has_next = flags & (TERMINATED | LAST) != LAST
-    return stored & has_next & (finished | (left >= view._span)), True
+    return stored & has_next & (finished | (left >= item.span)), True
 
 
-def check_sampler(table: np.ndarray, starts: np.ndarray, buffer: Buffer) -> None:
+def check_sampler(table: np.ndarray, starts: np.ndarray, core: Core) -> None:
     names = table.dtype.names or ()
     if "epoch_lost" in names:
         members = table["epoch_members"]
         _within("epoch_lost", table["epoch_lost"], members - starts, members)
     if "queue_front" in names:
-        _within("queue_front", table["queue_front"], 0, starts + buffer.view._spacing)
+        _within("queue_front", table["queue_front"], 0, starts + core.item.spacing)
 
 
-def check_mass(mass: np.ndarray, flags: np.ndarray) -> None:
-    need(mass.dtype == "<f4" and mass.shape == flags.shape, "it does not fit flags.npy")
-    for tile in tiles(*flags.shape):
-        some = mass[tile]
+def check_per_row(values: np.ndarray, flags: np.ndarray, entry: PerRow) -> None:
+    need(values.dtype == entry.dtype and values.shape == flags.shape, "it does not fit flags.npy")
+    for tile in tiles(*flags.shape) if isinstance(entry, Masses) else ():
+        some = values[tile]
         usable = (some >= np.float32(1e-25)) & (some <= np.float32(1e28))
         right = np.where(flags[tile] & START, usable, some == 0).all()
         need(right, "it does not have a mass at exactly the starts in flags.npy")

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxbuf import _records
 from jaxbuf._checkpoint.folder import Folder
+from jaxbuf._chunks import npy
 
 VERSION = 2
 MANIFEST = "jaxbuf.json"
-SEGMENT = np.dtype([("file", "<i4"), *_records.SEGMENT.descr])
+SEGMENT = np.dtype([("file", "<i4"), *npy.SEGMENT.descr])
 START = 16
 """In `flags.npy`, above the four flags of a mark: the row starts an item."""
 _TILE_ROWS = 1 << 18
@@ -63,9 +63,9 @@ def write_array(
     folder: Folder, name: str, dtype: np.dtype, shape: tuple[int, ...], body: np.ndarray
 ) -> dict[str, int]:
     """Writes `body` as a `.npy` file, and returns its entry for the shard's index."""
-    head, body = _records.header(dtype, shape), _records.as_bytes(np.ascontiguousarray(body))
+    head, body = npy.header(dtype, shape), npy.as_bytes(np.ascontiguousarray(body))
     folder.write(name, head, body.data)
-    return {"bytes": len(head) + len(body), "checksum": _records.checksum(head, body)}
+    return {"bytes": len(head) + len(body), "checksum": npy.checksum(head, body)}
 
 
 def read_npy(
@@ -78,7 +78,7 @@ def read_npy(
         raise damaged(folder, name, f"it is {how}: {len(contents)} bytes of {entry['bytes']}")
     length = 10 + int.from_bytes(contents[8:10].tobytes(), "little")
     head, body = contents[:length].tobytes(), contents[length:]
-    checksum = _page_sums if version == 1 else _records.checksum
+    checksum = _page_sums if version == 1 else npy.checksum
     if version is not None and checksum(head, body) != entry["checksum"]:
         raise damaged(folder, name, "its checksum does not match")
     return head, body

@@ -9,14 +9,15 @@ import jax
 import numpy as np
 
 from jaxbuf import _interrupts
-from jaxbuf._buffer import Buffer, _programs
-from jaxbuf._checkpoint import bookkeeping, finding, format, structure
+from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint import bookkeeping, finding, format, steps, structure
 from jaxbuf._checkpoint.bookkeeping import Bookkeeping
 from jaxbuf._checkpoint.folder import Directory, Folder, Spooled
-from jaxbuf._checkpoint.reading import Checkpoint, StepReader
-from jaxbuf._engine import Engine
-from jaxbuf._spec import Spec, show, x64
-from jaxbuf._state import Parts, State, differences
+from jaxbuf._checkpoint.reading import Checkpoint, ShardSteps
+from jaxbuf._runtime.core import Core
+from jaxbuf._runtime.engine import Engine
+from jaxbuf._state import State, StateArrays, differences
+from jaxbuf._step.spec import Spec, show, x64
 
 
 @contextlib.contextmanager
@@ -26,8 +27,8 @@ def opened(folder: Folder, buffer: Buffer) -> Iterator[Checkpoint]:
         raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(buffer).__name__}.")
     with _interrupts.Deferred(), contextlib.ExitStack() as stack:
         if isinstance(folder, Directory) and (folder := finding.locate(folder)).remote:
-            buffer.storage._prepare()
-            spool = tempfile.TemporaryDirectory(".restoring", dir=buffer.storage._directory)
+            (core := Core.of(buffer)).prepare()
+            spool = tempfile.TemporaryDirectory(".restoring", dir=core.directory)
             folder = Spooled(folder, stack.enter_context(spool))
         yield Checkpoint(folder)
 
@@ -43,24 +44,21 @@ def load(checkpoint: Checkpoint, buffer: Buffer, example: Any, nesting: Any = No
     saved_as = _match(
         checkpoint, buffer, spec, "this process" if example is None else "the example"
     )
-    programs = _programs(buffer, spec)
-    engine, closers = programs.engine, []
+    programs = Core.of(buffer).programs(spec)
+    engine = programs.engine
 
-    def load_shard(index: int) -> Parts:
+    def load_shard(index: int) -> StateArrays:
         streams = range(index * engine.geometry.streams, (index + 1) * engine.geometry.streams)
-        parts = bookkeeping.load(engine, _gather(checkpoint, engine, streams, index))
-        storage = engine.storage.load(StepReader(checkpoint, streams, saved_as), parts.ring)
-        closers.append(engine.storage.closer(storage))
-        return parts._replace(storage=storage, shard=programs.spread.number(index))
+        arrays = bookkeeping.load(engine, _gather(checkpoint, engine, streams, index))
+        source = ShardSteps(checkpoint, streams, saved_as)
+        storage = steps.load(engine.storage, source, arrays.ring, undo)
+        return arrays._replace(storage=storage, shard=programs.mesh.number(index))
 
-    try:
-        state = State._of(programs.layout, programs.spread.assemble(load_shard))
+    with contextlib.ExitStack() as undo:
+        state = programs.state(programs.mesh.assemble(load_shard))
         _interrupts.check()
-        return state
-    except BaseException:
-        for close in closers:
-            close()
-        raise
+        undo.pop_all()
+    return state
 
 
 def _example(checkpoint: Checkpoint, nesting: Any) -> Any:
@@ -83,7 +81,7 @@ def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec, where: str) -> li
     theirs = {tuple(x["path"]): f"{x['dtype']}{x['shape']}" for x in checkpoint.manifest["leaves"]}
     ours = {leaf.path: str(leaf) for leaf in spec.leaves}
     found = differences(
-        fixed(checkpoint.manifest["buffer"]), fixed(buffer._describe()), "the checkpoint"
+        fixed(checkpoint.manifest["buffer"]), fixed(Core.of(buffer).describe()), "the checkpoint"
     )
     found += [
         f"leaf '{show(path)}' is {theirs.get(path, 'absent')} in the checkpoint, but "
@@ -121,10 +119,10 @@ def _gather(checkpoint: Checkpoint, engine: Engine, streams: range, index: int) 
         own = slice(max(streams.start - shard * each, 0), streams.stop - shard * each)
         tables.append(arrays["streams"][own])
         rows.append({name: x[own] for name, x in arrays.items() if x.ndim == 2})
-    if checkpoint.shards == engine.peers.count:
+    if checkpoint.shards == engine.shards.count:
         values = checkpoint.index(index)["values"]
     else:
         everyone = [checkpoint.index(shard)["values"] for shard in range(checkpoint.shards)]
-        values = engine.sampler._reshard(everyone, index)
+        values = bookkeeping.resharded(engine.entries, everyone, index)
     names = tables[0].dtype.names or ()
     return Bookkeeping(rows, {x: np.concatenate([y[x] for y in tables]) for x in names}, values)

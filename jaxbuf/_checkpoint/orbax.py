@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 import dataclasses
 import functools
 import os
@@ -14,12 +13,13 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxbuf import _interrupts
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import finding, format
+from jaxbuf._checkpoint.commit import commit
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.load import load, opened
 from jaxbuf._checkpoint.snapshot import Snapshot
+from jaxbuf._runtime.core import Core
 from jaxbuf._state import State, Unrestored
 
 _TYPE = "jaxbuf.ReplayHandler"  # Stored in checkpoints, so it must not follow the module.
@@ -133,7 +133,7 @@ class SaveArgs(ocp.args.CheckpointArgs):
     def __post_init__(self) -> None:
         if not isinstance(self.buffer, Buffer):
             raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(self.buffer).__name__}.")
-        self.buffer._open_whole(self.state)
+        Core.of(self.buffer).open_whole(self.state)
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self.buffer, self.state)
@@ -157,6 +157,12 @@ class _Taken(ocp.args.CheckpointArgs):
     snapshot: Snapshot
 
 
+def write_through_orbax(path: epath.Path, snapshot: Snapshot, force: bool) -> None:
+    """Has Orbax commit a snapshot, together with the other processes."""
+    with ocp.Checkpointer(ReplayHandler()) as checkpointer:
+        checkpointer.save(path, args=_Taken(snapshot), force=force)
+
+
 def save(path: str | os.PathLike[str], buffer: Buffer, state: State) -> None:
     """Writes a checkpoint that is complete in itself, and returns when it is on disk.
 
@@ -165,52 +171,6 @@ def save(path: str | os.PathLike[str], buffer: Buffer, state: State) -> None:
     with a buffer each may use one path, or one each.
     """
     commit(path, SaveArgs(buffer, state)._snapshot())
-
-
-def commit(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
-    """Writes a folder, which counts as a checkpoint once it is whole and on disk."""
-    with _interrupts.Deferred(), contextlib.closing(snapshot):
-        target = Directory(path)
-        try:
-            (_commit_alone if snapshot.process else _commit_together)(target, snapshot)
-        except OSError as error:
-            if error.errno is not None and error.filename is None:  # From one of Orbax's files.
-                error.filename = str(target.path)
-            raise
-        with contextlib.suppress(PermissionError):
-            Directory(target.path.parent).sync("")  # The folder has got its name.
-
-
-def _commit_together(target: Directory, snapshot: Snapshot) -> None:
-    path = target.path
-    exists = path.exists()
-    if exists and not finding.replaceable(target):
-        raise _exists(path)
-    with ocp.Checkpointer(ReplayHandler()) as checkpointer:
-        checkpointer.save(path, args=_Taken(snapshot), force=exists)
-
-
-def _commit_alone(target: Directory, snapshot: Snapshot) -> None:
-    """Without Orbax, which would wait for the other processes, and count their saves as one."""
-    own = target.path / snapshot.process
-    names = [x.name for x in target.path.iterdir()] if target.path.exists() else []
-    if any(not name.startswith("process-") for name in names) or (own / format.MANIFEST).exists():
-        raise _exists(target.path)
-    # An object store cannot rename a folder. There the manifest, which comes last, commits it.
-    draft = own if target.remote else target.path / (own.name + finding.TEMPORARY)
-    if draft.exists():
-        draft.rmtree()
-    snapshot.write(Directory(draft))
-    if draft != own:
-        draft.rename(own)
-        target.sync("")
-
-
-def _exists(path: epath.Path) -> FileExistsError:
-    return FileExistsError(
-        f"{path} already exists, and save overwrites nothing. Choose a new path, or let an Orbax "
-        "CheckpointManager with jaxbuf.SaveArgs keep the latest few."
-    )
 
 
 def restore(path: str | os.PathLike[str], buffer: Buffer, example: Any = None) -> State:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbuf import _interrupts, _records
+from jaxbuf import _interrupts
 from jaxbuf._checkpoint import consistency, format, schema
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._records import Record, Sealed
+from jaxbuf._chunks import npy
+from jaxbuf._chunks.npy import SealedFile
+from jaxbuf._step.row_format import RowFormat
 
 
-class File(NamedTuple):
+class SavedFile(NamedTuple):
     """A `.npy` file, and its entry in its shard's index."""
 
     name: str
@@ -25,7 +27,7 @@ class Checkpoint:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
         with format.blaming(folder, format.MANIFEST):
-            self._buffer = schema.check_manifest(self.manifest)
+            self._core = schema.check_manifest(self.manifest)
         self.shards: int = self.manifest["buffer"]["shards"]
         self.shard_streams: int = (self.manifest["buffer"]["streams"] or 1) // self.shards
         self.documents: list[str] = self.manifest.get("documents", [])
@@ -38,7 +40,7 @@ class Checkpoint:
             name = f"{format.shard_folder(shard)}/index.json"
             index = format.read_json(self.folder, name)
             with format.blaming(self.folder, name):
-                schema.check_index(index, self.manifest, self._buffer)
+                schema.check_index(index, self.manifest, self._core)
             self._indices[shard] = index
         return self._indices[shard]
 
@@ -49,9 +51,9 @@ class Checkpoint:
             schema.check_replay(document, self.manifest)
         return document
 
-    def _array_files(self, shard: int) -> dict[str, File]:
+    def _array_files(self, shard: int) -> dict[str, SavedFile]:
         prefix, entries = format.shard_folder(shard), self.index(shard)["arrays"]
-        return {name: File(f"{prefix}/{name}.npy", entry) for name, entry in entries.items()}
+        return {name: SavedFile(f"{prefix}/{name}.npy", entry) for name, entry in entries.items()}
 
     def arrays(self, shard: int) -> dict[str, np.ndarray]:
         """The bookkeeping, read-only. The first call checks that the whole shard makes sense."""
@@ -66,31 +68,34 @@ class Checkpoint:
         return arrays
 
     def _check(
-        self, index: dict[str, Any], files: dict[str, File], arrays: dict[str, np.ndarray]
+        self, index: dict[str, Any], files: dict[str, SavedFile], arrays: dict[str, np.ndarray]
     ) -> None:
         def check(name: str, function: Any, *more: Any) -> Any:
             with format.blaming(self.folder, files[name].name):
                 return function(arrays[name], *more)
 
-        buffer, streams, leaves = self._buffer, arrays["streams"], self.manifest["leaves"]
-        check("streams", consistency.check_streams, buffer, self.shard_streams, index["size"])
-        starts = check("flags", consistency.check_flags, streams, buffer)
-        check("streams", consistency.check_sampler, starts, buffer)
-        if "mass" in arrays:
-            check("mass", consistency.check_mass, arrays["flags"])
+        core, streams, leaves = self._core, arrays["streams"], self.manifest["leaves"]
+        check("streams", consistency.check_streams, core, self.shard_streams, index["size"])
+        starts = check("flags", consistency.check_flags, streams, core)
+        check("streams", consistency.check_sampler, starts, core)
+        for name, entry in core.entries(self.shard_streams).items():
+            if name in arrays:
+                check(name, consistency.check_per_row, arrays["flags"], entry)
         check("segments", consistency.check_segments, streams["size"], index["steps"], leaves)
 
-    def steps(self, shard: int) -> list[File]:
+    def steps(self, shard: int) -> list[SavedFile]:
         """The files that hold the steps."""
         prefix = format.shard_folder(shard)
-        return [File(f"{prefix}/{entry['file']}", entry) for entry in self.index(shard)["steps"]]
+        return [
+            SavedFile(f"{prefix}/{entry['file']}", entry) for entry in self.index(shard)["steps"]
+        ]
 
-    def files(self) -> Iterator[File]:
+    def files(self) -> Iterator[SavedFile]:
         for shard in range(self.shards):
             yield from self._array_files(shard).values()
             yield from self.steps(shard)
 
-    def contents(self, file: File) -> tuple[bytes, np.ndarray]:
+    def contents(self, file: SavedFile) -> tuple[bytes, np.ndarray]:
         """A file's header and other bytes. The first call for each file checks its checksum."""
         _interrupts.check()
         version = None if file.name in self._verified else self.manifest["format"]
@@ -106,8 +111,8 @@ class Checkpoint:
         return head, body
 
 
-class StepReader:
-    """The `Source` of the steps of some `streams`, whichever shards they were saved from.
+class ShardSteps:
+    """The `SavedSteps` of the steps of some `streams`, whichever shards they were saved from.
 
     `saved_as` gives each leaf's position in the manifest.
     """
@@ -115,7 +120,7 @@ class StepReader:
     def __init__(self, checkpoint: Checkpoint, streams: range, saved_as: Sequence[int]) -> None:
         self._checkpoint, self._saved_as = checkpoint, saved_as
         self._whole_shard = len(streams) == checkpoint.shard_streams
-        self.files: list[File] = []
+        self.files: list[SavedFile] = []
         each, tables = checkpoint.shard_streams, []
         for shard in range(streams[0] // each, streams[-1] // each + 1):
             table = checkpoint.arrays(shard)["segments"].copy()
@@ -148,7 +153,7 @@ class StepReader:
             out[here] = rows[place[here]]
         return out
 
-    def chunks(self, record: Record, block_rows: int) -> list[tuple[Sealed, np.ndarray]]:
+    def chunks(self, record: RowFormat, block_rows: int) -> list[tuple[SealedFile, np.ndarray]]:
         wanted, found = [self._saved_as[i] for i in record.leaves], []
         order = np.argsort(self._segments["file"], kind="stable")
         bounds = np.searchsorted(self._segments["file"][order], np.arange(len(self.files) + 1))
@@ -160,13 +165,13 @@ class StepReader:
                 return []
             head, body = self._checkpoint.contents(file)
             path = self._checkpoint.folder.local(file.name)
-            if path is None or head != _records.header(record.dtype(), (entry["rows"],)):
+            if path is None or head != npy.header(record.dtype(), (entry["rows"],)):
                 return []
             current = self._checkpoint.manifest["format"] > 1
-            checksum = entry["checksum"] if current else _records.checksum(head, body)
+            checksum = entry["checksum"] if current else npy.checksum(head, body)
             segments = self._segments[order[bounds[number] : bounds[number + 1]]]
             # A link to a symbolic link would not keep the bytes behind it.
-            found.append((Sealed(path.resolve(), entry["rows"], checksum), segments))
+            found.append((SealedFile(path.resolve(), entry["rows"], checksum), segments))
         return found
 
     def _rows_of(self, number: int) -> np.ndarray:

@@ -8,26 +8,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbuf._buffer import Buffer
+from jaxbuf._arrays.entries import PerRow, PerShard
 from jaxbuf._checkpoint import structure
 from jaxbuf._checkpoint.format import VERSION, need, whole
-from jaxbuf._records import field_name
-from jaxbuf._spec import is_numeric, path_of
+from jaxbuf._runtime.core import Core
+from jaxbuf._runtime.engine import MISPLACED
+from jaxbuf._step.row_format import field_name
+from jaxbuf._step.spec import is_numeric, path_of
 
 _STEPS_FILE = re.compile(r"steps-[0-9]{5,10}\.npy")
 _DOCUMENTS = ("replay.json",)
 
 
-def check_manifest(manifest: dict[str, Any]) -> Buffer:
-    """Also returns a buffer with the rings, the view and the sampler that it describes."""
+def check_manifest(manifest: dict[str, Any]) -> Core:
+    """Checks the manifest, and returns the core of a buffer with its rings, view and sampler."""
     whole("format", manifest["format"], 1, VERSION)
     config, leaves = manifest["buffer"], manifest["leaves"]
-    buffer = structure.buffer_of(config)
+    core = Core(structure.buffer_of(config))
     for part in ("view", "sampler"):
-        described = buffer._describe()[part] | {"type": str(config[part]["type"])}
+        described = core.describe()[part] | {"type": str(config[part]["type"])}
         need(described == config[part], f"its {part} is incomplete")
     need(isinstance(config["storage"], dict), "it has no storage")
-    streams = buffer.streams or 1
+    streams = core.streams
     need(not streams % whole("shards", config["shards"], 1, streams), "its shards are uneven")
     need(isinstance(leaves, list) and leaves, "it lists no leaves")
     for leaf in leaves:
@@ -35,7 +37,7 @@ def check_manifest(manifest: dict[str, Any]) -> Buffer:
     documents = manifest.get("documents", [])
     need(type(documents) is list and set(documents) <= {*_DOCUMENTS}, "it lists unknown documents")
     check_nesting(manifest.get("structure"), leaves)
-    return buffer
+    return core
 
 
 def _check_leaf(leaf: dict[str, Any]) -> None:
@@ -60,10 +62,11 @@ def check_nesting(described: Any, leaves: list[dict[str, Any]]) -> None:
         need(paths == expected, "its structure does not match the leaves")
 
 
-def check_index(index: dict[str, Any], manifest: dict[str, Any], buffer: Buffer) -> None:
-    streams = (buffer.streams or 1) // manifest["buffer"]["shards"]
-    whole("size", index["size"], 0, streams * buffer._rows)
-    names = {"streams", "flags", "segments"} | ({"mass"} if buffer.sampler._prioritized else set())
+def check_index(index: dict[str, Any], manifest: dict[str, Any], core: Core) -> None:
+    entries = core.entries(streams := core.streams // manifest["buffer"]["shards"])
+    whole("size", index["size"], 0, streams * core.rows)
+    names = {"streams", "flags", "segments"}
+    names |= {name for name, entry in entries.items() if isinstance(entry, PerRow)}
     need(index["arrays"].keys() == names, f"its arrays are not {', '.join(sorted(names))}")
     need(type(index["steps"]) is list, "it lists no steps")
     for entry in (*index["arrays"].values(), *index["steps"]):
@@ -72,7 +75,10 @@ def check_index(index: dict[str, Any], manifest: dict[str, Any], buffer: Buffer)
     for entry in index["steps"]:
         _check_steps_file(entry, [leaf["bytes"] for leaf in manifest["leaves"]])
     need(len({x["file"] for x in index["steps"]}) == len(index["steps"]), "it lists a file twice")
-    _check_values(index["values"], buffer, streams)
+    whole(MISPLACED, index["values"].get(MISPLACED, 0), 0, 2**32 - 1)
+    for name, declared in entries.items():
+        if isinstance(declared, PerShard):
+            _check_value(name, index["values"][name], declared)
 
 
 def _check_steps_file(entry: dict[str, Any], sizes: list[int]) -> None:
@@ -86,21 +92,13 @@ def _check_steps_file(entry: dict[str, Any], sizes: list[int]) -> None:
     need(fits, f"{rows} rows of {width} bytes do not make {name}")
 
 
-def _check_values(values: dict[str, Any], buffer: Buffer, streams: int) -> None:
-    kind, word = buffer.sampler._describe()["type"], 2**32 - 1
-    whole("misplaced_updates", values.get("misplaced_updates", 0), 0, word)
-    if buffer.sampler._prioritized:
-        whole("ignored", values["ignored"], 0, word)
-        most = float(np.finfo(np.float32).max)
-        for name, low, high in (("max_priority", 1, most), ("max_mass", 0.99e-25, 1.01e28)):
-            fits = type(value := values[name]) in (int, float) and low <= value <= high
-            need(fits, f"{name} is {value!r:.40}")
-    if kind == "WithoutReplacement":
-        whole("epoch_position", values["epoch_position"], 0, streams * buffer._rows)
-        first, second = values["epoch_order"]
-        whole("epoch_order", first, 0, word), whole("epoch_order", second, 0, word)
-    if kind == "Online":
-        whole("queue_turn", values["queue_turn"], 0, streams - 1)
+def _check_value(name: str, value: Any, entry: PerShard) -> None:
+    numbers, integers = np.array(value, object), np.issubdtype(entry.dtype, np.integer)
+    limits = np.iinfo(entry.dtype) if integers else np.finfo(np.float32)
+    low, high = entry.within or (float(limits.min), float(limits.max))
+    kinds = (int,) if integers else (bool,) if entry.dtype is bool else (int, float)
+    fits = all(type(x) in kinds and low <= x <= high for x in numbers.flat)
+    need(fits and numbers.shape == entry.shape, f"{name} is {value!r:.40}, out of range")
 
 
 def check_fields(dtype: np.dtype, held: list[int], leaves: list[dict[str, Any]]) -> None:

@@ -8,11 +8,8 @@ import jax.numpy as jnp
 from flax.core import FrozenDict
 
 from jaxbuf._buffer import Buffer
-from jaxbuf._samplers.online import Online
-from jaxbuf._samplers.prioritized import Prioritized
-from jaxbuf._samplers.uniform import Uniform
-from jaxbuf._samplers.without_replacement import WithoutReplacement
-from jaxbuf._spec import Spec
+from jaxbuf._samplers.base import Sampler
+from jaxbuf._step.spec import Spec
 from jaxbuf._views.episodes import Episodes
 from jaxbuf._views.slices import Slices
 from jaxbuf._views.stack import Stack
@@ -27,9 +24,6 @@ _MAPPINGS: dict[str, Any] = {
 }
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 _VIEWS = {"length": Slices, "max_length": Episodes, "n": Transitions}
-_SAMPLERS: dict[str, Any] = {
-    x.__name__: x for x in (Uniform, Prioritized, WithoutReplacement, Online)
-}
 
 
 def describe_leaves(spec: Spec) -> list[dict[str, Any]]:
@@ -85,7 +79,7 @@ def _part(config: dict[str, Any]) -> Any:
     arguments = dict(config)
     name = arguments.pop("type")
     if "stack" not in arguments:
-        kind = _SAMPLERS[name]
+        kind: Any = {x.__name__: x for x in Sampler.__subclasses__()}[name]
     else:  # A view. Its name can be that of a user's subclass, so its arguments tell its kind.
         kind = next((view for key, view in _VIEWS.items() if key in arguments), Steps)
         arguments["stack"] = {path: Stack(**x) for path, x in arguments["stack"].items()}

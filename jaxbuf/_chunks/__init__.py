@@ -9,9 +9,8 @@ blocks, of any streams: what the host allocates, writes and deletes. A step's le
 """
 
 from jaxbuf._chunks import native
-from jaxbuf._chunks.namespace import leftovers, prepare, remove
-from jaxbuf._chunks.plan import Plan
-from jaxbuf._chunks.reading import Read, Wanted
+from jaxbuf._chunks.plan import ChunkPlan
+from jaxbuf._chunks.reading import LeafRead, WantedRows
 from jaxbuf._chunks.registry import (
     HANDLE_SHAPE,
     check,
@@ -24,12 +23,13 @@ from jaxbuf._chunks.registry import (
     prefetch,
     receive,
 )
+from jaxbuf._chunks.run_folder import leftovers, prepare, remove
 
 __all__ = [
     "HANDLE_SHAPE",
-    "Plan",
-    "Read",
-    "Wanted",
+    "ChunkPlan",
+    "LeafRead",
+    "WantedRows",
     "check",
     "close",
     "create",

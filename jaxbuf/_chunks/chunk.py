@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbuf._records import Record, Sealed
+from jaxbuf._chunks.npy import SealedFile
+from jaxbuf._step.row_format import RowFormat
 
 
-class Part(abc.ABC):
+class ChunkPart(abc.ABC):
     """One group's bytes of one chunk. Hold the store's lock, unless a method says otherwise."""
 
-    file: Sealed | None = None
+    file: SealedFile | None = None
 
     @abc.abstractmethod
     def put(self, at: int, columns: Sequence[np.ndarray], source: np.ndarray) -> None:
@@ -27,7 +28,7 @@ class Part(abc.ABC):
         """The contents, from the file if need be. Raises an `OSError` that names a bad file."""
 
     @abc.abstractmethod
-    def write(self, path: pathlib.Path, old: "Part | None", keep_open: bool) -> None:
+    def write(self, path: pathlib.Path, old: "ChunkPart | None", keep_open: bool) -> None:
         """Gives the full part a file: `path`, or that of the dead `old`, which is else deleted.
 
         It needs a pin, not the lock. With `keep_open`, `contents` go on without a call of `open`.
@@ -46,24 +47,24 @@ class Part(abc.ABC):
         """The `[rows, bytes]` of its first blocks, for a checkpoint. Needs a pin, not the lock."""
 
     @abc.abstractmethod
-    def saved_file(self) -> Sealed | None:
+    def saved_file(self) -> SealedFile | None:
         """Its file, if it has one, for a checkpoint to link to. Needs a pin, not the lock."""
 
 
-class Group(abc.ABC):
+class LeafGroup(abc.ABC):
     """One way to store some leaves, in one store."""
 
-    record: Record
+    record: RowFormat
 
     @abc.abstractmethod
-    def new_part(self, file: Sealed | None = None) -> Part:
+    def new_part(self, file: SealedFile | None = None) -> ChunkPart:
         """An empty part; or one that takes over a checkpoint's `file`."""
 
 
 class Chunk:
     """Blocks are appended and never changed. The store's lock guards every attribute."""
 
-    def __init__(self, number: int, blocks: int, parts: list[Part]) -> None:
+    def __init__(self, number: int, blocks: int, parts: list[ChunkPart]) -> None:
         self.number, self.parts = number, parts
         self.cells = np.zeros(blocks, np.int64)
         """The index cell that each block was stored under."""

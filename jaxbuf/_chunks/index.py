@@ -6,17 +6,17 @@ import numpy as np
 
 from jaxbuf._chunks import native
 from jaxbuf._chunks.chunk import Chunk
-from jaxbuf._chunks.plan import Plan
+from jaxbuf._chunks.plan import ChunkPlan
 
 
-class Index:
+class BlockIndex:
     """Each stream's blocks are numbered in order, modulo 2^32.
 
     There is one *cell* for each stream and each number modulo `plan.cells`. The native reader's
     `tables`, one per group, follow every change. The store's lock guards everything here.
     """
 
-    def __init__(self, plan: Plan, tables: Sequence[native.Table]) -> None:
+    def __init__(self, plan: ChunkPlan, tables: Sequence[native.AddressTable]) -> None:
         self._plan, self._cells, self.tables = plan, plan.cells, tables
         self.next = np.zeros(plan.streams, np.int32)
         """Per stream: the number of its next block."""

@@ -119,7 +119,7 @@ def _call_python(key: int, addresses: Any, message: int, size: int) -> None:
 def describe(
     key: int, kind: int, group: int = 0, rows: int = 0, columns: int = 0, reads: Any = ()
 ) -> np.ndarray:
-    """A `Call` of `reader.c`. Each of `reads` has the fields of its `Read`."""
+    """A `Call` of `reader.c`. Each of `reads` has the fields of its `LeafRead`."""
     fields = (field for read in reads for field in read)
     return np.array([key, kind, group, rows, columns, len(reads), *fields], np.int64)
 
@@ -134,7 +134,7 @@ def join(out: np.ndarray, columns: Sequence[np.ndarray], source: np.ndarray) -> 
         np.concatenate([x[source] for x in columns], axis=2, out=out)
 
 
-class Table:
+class AddressTable:
     """The address of each block of one group, for the native reader."""
 
     def __init__(self, loaded: ctypes.CDLL, name: int, group: int, *sizes: int) -> None:

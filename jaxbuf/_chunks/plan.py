@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 
-from jaxbuf import _records
-from jaxbuf._records import Record
+from jaxbuf._chunks import npy
+from jaxbuf._step.row_format import RowFormat
 
 MAX_CHUNKS = 4096
 """For a buffer whose streams advance together. It bounds the files and the memory maps."""
@@ -17,12 +17,12 @@ BACKLOG = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class ChunkPlan:
     """For `streams` rings of `rows` rows, with one record for each group of leaves."""
 
     streams: int
     rows: int
-    records: tuple[Record, ...]
+    records: tuple[RowFormat, ...]
     block_rows: int
     device_rows: int
     grace_blocks: int
@@ -34,13 +34,13 @@ class Plan:
     chunk_blocks: int
 
     @classmethod
-    def of(cls, streams: int, rows: int, share: int, records: tuple[Record, ...]) -> "Plan":
+    def of(cls, streams: int, rows: int, share: int, records: tuple[RowFormat, ...]) -> "ChunkPlan":
         """With about `share` rows of each stream on the device."""
         across = streams * sum(record.nbytes for record in records)
         # A hand-over is an eighth of the device share at most, which bounds temporary memory, and
         # a sixteenth of the capacity, which bounds dead rows on disk. But a step and its closing
         # row need two rows, and the host's index needs a limit.
-        block = min(share // 8, rows // 16, _records.FILE_BYTES // across)
+        block = min(share // 8, rows // 16, npy.FILE_BYTES // across)
         block = max(block, 2, -(-rows // 2**16))
         # Small hand-overs share a chunk: of 4 MiB if the capacity allows.
         handovers = min(2**22 // (across * block), rows // (16 * block))
@@ -48,7 +48,7 @@ class Plan:
         device_rows, grace = max(share // block, 4) * block, max(-(-share // block), 4)
         return cls(streams, rows, records, block, device_rows, grace, handovers * streams)
 
-    def among(self, stores: int) -> "Plan":
+    def among(self, stores: int) -> "ChunkPlan":
         """With chunks so large that this many such stores stay within `MAX_MAPS`."""
         chunks = max(MAX_MAPS // (stores * len(self.records)), 1)
         blocks = -(-self.rows // (self.block_rows * chunks)) * self.streams
@@ -87,11 +87,10 @@ class Plan:
         blocks = -(-(self.rows - self.device_rows) // self.block_rows) + self.grace_blocks + 1
         return -(-self.streams * blocks // self.chunk_blocks) * self.chunk_bytes
 
-    @property
-    def index_bytes(self) -> int:
-        return self.streams * self.cells * (20 + 16 * len(self.records))
-
-    @property
-    def pending_bytes(self) -> int:
-        """The chunks on their way to a healthy disk."""
-        return (IN_FLIGHT + 1 + self.write_chunks) * self.chunk_bytes
+    def memory(self, files: bool) -> tuple[int, int]:
+        """Returns the bytes that a full store takes in memory and, if it has `files`, on disk."""
+        index = self.streams * self.cells * (20 + 16 * len(self.records))
+        filling = self.write_chunks * self.chunk_bytes
+        if not files:
+            return index + filling + self.stored_bytes, 0
+        return index + filling + (IN_FLIGHT + 1) * self.chunk_bytes, self.stored_bytes

@@ -8,23 +8,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbuf import _records
-from jaxbuf._chunks import mapping, native
-from jaxbuf._chunks.chunk import Group, Part
-from jaxbuf._chunks.plan import IN_FLIGHT, Plan
-from jaxbuf._records import Record, Sealed
+from jaxbuf._chunks import mapping, native, npy
+from jaxbuf._chunks.chunk import ChunkPart, LeafGroup
+from jaxbuf._chunks.npy import SealedFile
+from jaxbuf._chunks.plan import IN_FLIGHT, ChunkPlan
+from jaxbuf._step.row_format import RowFormat
 
 
-class RawGroup(Group):
+class RawGroup(LeafGroup):
     """It uses the memory of old parts again, since fresh pages are slow to touch."""
 
-    def __init__(self, plan: Plan, record: Record, files: bool) -> None:
+    def __init__(self, plan: ChunkPlan, record: RowFormat, files: bool) -> None:
         self.record, self.shape = record, (plan.chunk_blocks, plan.block_rows, record.nbytes)
-        self.header = functools.cache(lambda rows: _records.header(record.dtype(), (rows,)))
+        self.header = functools.cache(lambda rows: npy.header(record.dtype(), (rows,)))
         self._spare: list[np.ndarray] = []
         self._most_spare = plan.write_chunks + IN_FLIGHT * files
 
-    def new_part(self, file: Sealed | None = None) -> Part:
+    def new_part(self, file: SealedFile | None = None) -> ChunkPart:
         if file is not None:
             return RawPart(self, None, file)
         return RawPart(self, self._spare.pop() if self._spare else np.empty(self.shape, np.uint8))
@@ -34,9 +34,9 @@ class RawGroup(Group):
             self._spare.append(memory)
 
 
-class RawPart(Part):
+class RawPart(ChunkPart):
     def __init__(
-        self, group: RawGroup, memory: np.ndarray | None, file: Sealed | None = None
+        self, group: RawGroup, memory: np.ndarray | None, file: SealedFile | None = None
     ) -> None:
         self._group, self._memory, self.file = group, memory, file
         self._mapped: np.ndarray | None = None
@@ -72,7 +72,7 @@ class RawPart(Part):
             ) from None
         return contents[len(head) :].reshape(-1, *self._group.shape[1:])
 
-    def write(self, path: pathlib.Path, old: Part | None, keep_open: bool) -> None:
+    def write(self, path: pathlib.Path, old: ChunkPart | None, keep_open: bool) -> None:
         assert self._memory is not None
         rows = self._memory.shape[0] * self._memory.shape[1]
         head, body = self._group.header(rows), self._memory.reshape(-1)
@@ -84,7 +84,7 @@ class RawPart(Part):
                 old.delete()
             self._mapped = None
             _write(path.with_suffix(".partial"), "wb", head, body, rename=path)
-        self.file = Sealed(path, rows, _records.checksum(head, body))
+        self.file = SealedFile(path, rows, npy.checksum(head, body))
         if keep_open and self._mapped is None:
             with contextlib.suppress(OSError):  # The read that needs it will say why.
                 self._mapped = self._map()
@@ -117,7 +117,7 @@ class RawPart(Part):
         contents = self._map() if self._memory is None else self._memory
         return contents[:blocks].reshape(-1, self._group.record.nbytes)
 
-    def saved_file(self) -> Sealed | None:
+    def saved_file(self) -> SealedFile | None:
         self._shared = True
         if self.file is not None:
             self._map()  # A file that is missing or cut short must not pass into a checkpoint.

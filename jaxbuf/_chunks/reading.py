@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbuf._chunks import mapping
-from jaxbuf._chunks.store import GONE, Store
+from jaxbuf._chunks.store import GONE, ChunkStore
 
 _MOST_HINTS = 4
 _WARY_BATCHES = 16
 
 
-class Wanted(NamedTuple):
+class WantedRows(NamedTuple):
     """Some rows of a state, and what it takes to find them. All are int32 arrays."""
 
     rows: Any
@@ -32,7 +32,7 @@ class Wanted(NamedTuple):
     """Per stream: the number of the next block that the store is to get."""
 
 
-class Read(NamedTuple):
+class LeafRead(NamedTuple):
     """One leaf at some of the wanted rows, from number `begin` on. Other sizes are in bytes."""
 
     begin: int
@@ -46,20 +46,20 @@ class Read(NamedTuple):
     column_offset: int = 0
 
 
-class Reader:
+class StoreReader:
     """All reads of one store."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ChunkStore) -> None:
         self.store, self._wary = store, 1
-        self._hints: collections.deque[Wanted] = collections.deque(maxlen=_MOST_HINTS)
+        self._hints: collections.deque[WantedRows] = collections.deque(maxlen=_MOST_HINTS)
         self._hints_lock = threading.Lock()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxbuf-prefetch")
 
     def gather(
         self,
         group: int,
-        reads: Sequence[Read],
-        wanted: Wanted,
+        reads: Sequence[LeafRead],
+        wanted: WantedRows,
         columns: Sequence[np.ndarray],
         outs: Sequence[np.ndarray],
     ) -> None:
@@ -79,11 +79,11 @@ class Reader:
             elif not tables[group].gather(reads, wanted, columns, outs):
                 raise MemoryError("There is no memory to read a batch.")
 
-    def prefetch(self, wanted: Wanted) -> None:
+    def prefetch(self, wanted: WantedRows) -> None:
         """Starts to bring whole rows into memory. Of the hints that wait, the oldest give way."""
         with self._hints_lock:  # Each hint that waits has one task.
             idle = len(self._hints) < _MOST_HINTS
-            self._hints.append(Wanted(*map(np.array, wanted)))
+            self._hints.append(WantedRows(*map(np.array, wanted)))
         if idle:
             with contextlib.suppress(RuntimeError):  # The store is closed, or Python is ending.
                 self._thread.submit(self._fetch)
@@ -92,7 +92,7 @@ class Reader:
         self._thread.shutdown(wait=False, cancel_futures=True)
         self.store.close()
 
-    def _locate(self, wanted: Wanted) -> tuple[np.ndarray, np.ndarray, bool]:
+    def _locate(self, wanted: WantedRows) -> tuple[np.ndarray, np.ndarray, bool]:
         """Each row's chunk number or -1, its row there, and whether any row's block is gone."""
         (stream, age), plan = wanted.rows, self.store.plan
         far = (stream >= 0) & (stream < plan.streams) & (age > plan.device_rows)
@@ -120,7 +120,7 @@ class Reader:
     def _copy(
         self,
         contents: dict[int, np.ndarray],
-        reads: Sequence[Read],
+        reads: Sequence[LeafRead],
         owner: np.ndarray,
         byte: np.ndarray,
         outs: Sequence[np.ndarray],
@@ -146,7 +146,7 @@ class Reader:
         with self._hints_lock:
             store, wanted = self.store, self._hints.popleft()
         for group, record in enumerate(store.plan.records):
-            reads = [Read(0, wanted.rows.shape[1], 0, record.nbytes)]
+            reads = [LeafRead(0, wanted.rows.shape[1], 0, record.nbytes)]
             with store.lock:
                 self._open_all()
             if store.index.tables:
@@ -159,7 +159,7 @@ class Reader:
 
 
 def _request(
-    contents: dict[int, np.ndarray], reads: Sequence[Read], owner: np.ndarray, byte: np.ndarray
+    contents: dict[int, np.ndarray], reads: Sequence[LeafRead], owner: np.ndarray, byte: np.ndarray
 ) -> None:
     """Asks the disk for all rows together, instead of one page fault at a time."""
     bases = {number: x.ctypes.data for number, x in contents.items()}

@@ -14,21 +14,21 @@ import numpy as np
 
 from jaxbuf import _interrupts
 from jaxbuf._chunks import native, saving
-from jaxbuf._chunks.namespace import Namespace
-from jaxbuf._chunks.plan import Plan
-from jaxbuf._chunks.reading import Read, Reader, Wanted
-from jaxbuf._chunks.store import ABSENT, Store
-from jaxbuf._records import Piece, Source
+from jaxbuf._chunks.npy import PendingFile, SavedSteps
+from jaxbuf._chunks.plan import ChunkPlan
+from jaxbuf._chunks.reading import LeafRead, StoreReader, WantedRows
+from jaxbuf._chunks.run_folder import RunFolder
+from jaxbuf._chunks.store import ABSENT, ChunkStore
 
 HANDLE_SHAPE = ((1, 3), np.uint32)
-_readers: dict[int, Reader] = {}
+_readers: dict[int, StoreReader] = {}
 
 
 def _forget_in_child() -> None:
     """A forked child, such as an environment's worker, has no writer thread, and no claim."""
     for reader in _readers.values():
         if reader.store.writer:
-            reader.store.writer.namespace.disown()
+            reader.store.writer.folder.disown()
     _readers.clear()
 
 
@@ -36,12 +36,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def create(plan: Plan, directory: pathlib.Path | None) -> np.ndarray:
-    """The handle of a new, empty store."""
+def create(plan: ChunkPlan, directory: pathlib.Path | None, devices: int = 1) -> np.ndarray:
+    """Returns the handle of a new, empty store, of which the process may have one per device."""
     name = secrets.randbits(64) | 1 << 63
     native.library()  # If it is required and missing, that is raised before a folder is made.
-    namespace = None if directory is None else Namespace(directory, name)
-    _readers[name] = Reader(Store(name, plan, namespace))
+    folder = None if directory is None else RunFolder(directory, name)
+    _readers[name] = StoreReader(ChunkStore(name, plan.among(devices), folder))
     return np.array([[name >> 32, name & 0xFFFFFFFF, 0]], np.uint32)
 
 
@@ -50,7 +50,7 @@ def _name(handle: np.ndarray) -> int:
     return high << 32 | low
 
 
-def find(handle: np.ndarray) -> Reader:
+def find(handle: np.ndarray) -> StoreReader:
     if (reader := _readers.get(_name(handle))) is None:
         raise RuntimeError(ABSENT)
     return reader
@@ -79,29 +79,29 @@ def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
 
 
 def gather(
-    reads: Mapping[int, Sequence[Read]], operands: list[np.ndarray], results: list[np.ndarray]
+    reads: Mapping[int, Sequence[LeafRead]], operands: list[np.ndarray], results: list[np.ndarray]
 ) -> None:
-    """Fills a result for each read of each group, from the handle, `Wanted` and any columns."""
-    handle, wanted, columns = operands[0], Wanted(*operands[1:5]), operands[5:]
+    """Fills a result for each read of each group, from the handle, `WantedRows` and any columns."""
+    handle, wanted, columns = operands[0], WantedRows(*operands[1:5]), operands[5:]
     reader, outs = find(handle), iter(results)
     for group, some in reads.items():
         reader.gather(group, some, wanted, columns, [next(outs) for _ in some])
 
 
 def prefetch(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
-    """Starts to fetch some rows, from the handle and `Wanted`. The result is 0."""
+    """Starts to fetch some rows, from the handle and `WantedRows`. The result is 0."""
     handle, *wanted = operands
     results[0][...] = 0
     if (reader := _readers.get(_name(handle))) is not None:
-        reader.prefetch(Wanted(*wanted))
+        reader.prefetch(WantedRows(*wanted))
 
 
-def export(handle: np.ndarray, handed: np.ndarray, rows: np.ndarray) -> list[Piece]:
+def export(handle: np.ndarray, handed: np.ndarray, rows: np.ndarray) -> list[PendingFile]:
     """Each stream's last `rows` rows before block number `handed`, held for a checkpoint."""
     return saving.export(find(handle).store, handed, rows)
 
 
-def load(handle: np.ndarray, source: Source, size: np.ndarray) -> np.ndarray:
+def load(handle: np.ndarray, source: SavedSteps, size: np.ndarray) -> np.ndarray:
     """Gives a new store each stream's older rows of `size`, and returns how many."""
     return saving.load(find(handle).store, source, size)
 

@@ -7,13 +7,14 @@ import weakref
 
 import numpy as np
 
-from jaxbuf import _interrupts, _records
+from jaxbuf import _interrupts
+from jaxbuf._chunks import npy
 from jaxbuf._chunks.chunk import Chunk
-from jaxbuf._chunks.store import GONE, Store
-from jaxbuf._records import Piece, Sealed, Source
+from jaxbuf._chunks.npy import PendingFile, SavedSteps, SealedFile
+from jaxbuf._chunks.store import GONE, ChunkStore
 
 
-def export(store: Store, handed: np.ndarray, rows: np.ndarray) -> list[Piece]:
+def export(store: ChunkStore, handed: np.ndarray, rows: np.ndarray) -> list[PendingFile]:
     """Pins the chunks that hold each stream's last `rows` rows before block number `handed`."""
     block = store.plan.block_rows
     count = -(-rows // block)
@@ -25,7 +26,7 @@ def export(store: Store, handed: np.ndarray, rows: np.ndarray) -> list[Piece]:
         if (owner < 0).any():
             raise RuntimeError(GONE)
         dead = np.maximum(-first, 0)
-        found = _records.segments(
+        found = npy.segments(
             stream=stream, first=first + dead, count=block - dead, row=at * block + dead
         )
         order = np.argsort(owner, kind="stable")
@@ -37,18 +38,18 @@ def export(store: Store, handed: np.ndarray, rows: np.ndarray) -> list[Piece]:
         ]
 
 
-def _pin(store: Store, chunk: Chunk, group: int, segments: np.ndarray) -> Piece:
+def _pin(store: ChunkStore, chunk: Chunk, group: int, segments: np.ndarray) -> PendingFile:
     chunk.pins += 1
     part, plan = chunk.parts[group], store.plan
 
-    def sealed() -> Sealed | None:
+    def sealed() -> SealedFile | None:
         if store.writer:
             with store.lock:
                 store.writer.wait_for(chunk)
         return part.saved_file()
 
     rows = functools.partial(part.saved_rows, chunk.filled)
-    piece = Piece(plan.records[group], segments, rows, sealed, plan.block_rows)
+    piece = PendingFile(plan.records[group], segments, rows, sealed, plan.block_rows)
     # The collector may drop an unwritten piece in the middle of a read, under this thread's
     # lock. So its finalizer frees nothing, and only leaves a note.
     note = weakref.finalize(piece, store.released.append, chunk)
@@ -61,7 +62,7 @@ def _pin(store: Store, chunk: Chunk, group: int, segments: np.ndarray) -> Piece:
     return piece
 
 
-def load(store: Store, source: Source, size: np.ndarray) -> np.ndarray:
+def load(store: ChunkStore, source: SavedSteps, size: np.ndarray) -> np.ndarray:
     """Gives the store each stream's older rows of `size`, and returns how many."""
     plan, rows = store.plan, np.zeros_like(size)
     chunks = _linkable(store, source)
@@ -85,7 +86,7 @@ def _in_blocks(segments: np.ndarray, rows: np.ndarray, block: int) -> bool:
     return len(segments) > 0 and bool((aligned & (count == np.minimum(first + count, block))).all())
 
 
-def _linkable(store: Store, source: Source) -> list[tuple[list[Sealed], np.ndarray]]:
+def _linkable(store: ChunkStore, source: SavedSteps) -> list[tuple[list[SealedFile], np.ndarray]]:
     """Each saved chunk's files and segments, if the chunks have this store's form; else none."""
     if not store.writer:
         return []
@@ -103,14 +104,16 @@ def _linkable(store: Store, source: Source) -> list[tuple[list[Sealed], np.ndarr
     return chunks if fit else []
 
 
-def _adopt(store: Store, chunks: list[tuple[list[Sealed], np.ndarray]], rows: np.ndarray) -> None:
+def _adopt(
+    store: ChunkStore, chunks: list[tuple[list[SealedFile], np.ndarray]], rows: np.ndarray
+) -> None:
     """Links the checkpoint's own chunks, or copies them where that is refused."""
     assert store.writer is not None
     block = store.plan.block_rows
     for index, (files, segments) in enumerate(chunks):
         _interrupts.check()
         own = [
-            file._replace(path=store.writer.namespace.chunk(index, group))
+            file._replace(path=store.writer.folder.chunk(index, group))
             for group, file in enumerate(files)
         ]
         for file, link in zip(files, own, strict=True):
@@ -123,7 +126,7 @@ def _adopt(store: Store, chunks: list[tuple[list[Sealed], np.ndarray]], rows: np
         store.adopt(own, stream, number, segments["row"] // block)
 
 
-def _rewrite(store: Store, source: Source, rows: np.ndarray) -> None:
+def _rewrite(store: ChunkStore, source: SavedSteps, rows: np.ndarray) -> None:
     """Cuts the rows into new blocks, oldest first, one chunk's worth at a time."""
     plan = store.plan
     block, rounds = plan.block_rows, plan.chunk_blocks // plan.streams

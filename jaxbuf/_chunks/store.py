@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxbuf._chunks import mapping, native
-from jaxbuf._chunks.chunk import Chunk, Group
-from jaxbuf._chunks.index import Index
-from jaxbuf._chunks.namespace import Namespace
-from jaxbuf._chunks.plan import Plan
+from jaxbuf._chunks.chunk import Chunk, LeafGroup
+from jaxbuf._chunks.index import BlockIndex
+from jaxbuf._chunks.npy import SealedFile
+from jaxbuf._chunks.plan import ChunkPlan
 from jaxbuf._chunks.raw import RawGroup
-from jaxbuf._chunks.writer import Writer
-from jaxbuf._records import Sealed
+from jaxbuf._chunks.run_folder import RunFolder
+from jaxbuf._chunks.writer import ChunkWriter
 
 _SUPERSEDED = (
     "This state has been superseded: a later state of the same Host or Disk buffer {}. Such a "
@@ -36,21 +36,21 @@ ABSENT = (
 )
 
 
-class Store:
+class ChunkStore:
     """Without a namespace, chunks stay in memory."""
 
-    def __init__(self, name: int, plan: Plan, namespace: Namespace | None) -> None:
+    def __init__(self, name: int, plan: ChunkPlan, folder: RunFolder | None) -> None:
         self.plan, self.lock, self.version = plan, threading.Condition(), 0
-        self.writer = Writer(namespace, self.lock, self.unpin) if namespace else None
-        files, library = namespace is not None, native.library()
-        self.groups: list[Group] = [RawGroup(plan, record, files) for record in plan.records]
+        self.writer = ChunkWriter(folder, self.lock, self.unpin) if folder else None
+        files, library = folder is not None, native.library()
+        self.groups: list[LeafGroup] = [RawGroup(plan, record, files) for record in plan.records]
         sizes = (plan.streams, plan.cells, plan.block_rows, plan.device_rows)
         tables = [
-            native.Table(library, name, group, *sizes, record.nbytes, files)
+            native.AddressTable(library, name, group, *sizes, record.nbytes, files)
             for group, record in enumerate(plan.records)
             if library
         ]
-        self.index, self.chunks = Index(plan, tables), dict[int, Chunk]()
+        self.index, self.chunks = BlockIndex(plan, tables), dict[int, Chunk]()
         self.released: collections.deque[Chunk] = collections.deque()
         """Chunks whose pin was given up where the lock could not be taken."""
         self._open: Chunk | None = None
@@ -100,7 +100,7 @@ class Store:
             np.add.at(self.index.held, stream, 1)
 
     def adopt(
-        self, files: Sequence[Sealed], stream: np.ndarray, number: np.ndarray, at: np.ndarray
+        self, files: Sequence[SealedFile], stream: np.ndarray, number: np.ndarray, at: np.ndarray
     ) -> None:
         """For a restore: adds the blocks at some positions of one file per group, now its own."""
         with self.lock:
@@ -150,7 +150,7 @@ class Store:
             self.drain()
             self._remove_if_unused()
 
-    def _new_chunk(self, files: Sequence[Sealed | None]) -> Chunk:
+    def _new_chunk(self, files: Sequence[SealedFile | None]) -> Chunk:
         parts = [group.new_part(file) for group, file in zip(self.groups, files, strict=True)]
         chunk = self.chunks[self._made] = Chunk(self._made, self.plan.chunk_blocks, parts)
         self._made, self._unreleased = self._made + 1, self._unreleased + 1
@@ -228,7 +228,7 @@ class Store:
 
     def _remove_if_unused(self) -> None:
         if self._closed and not self._unreleased and self.writer:
-            self.writer.namespace.remove()
+            self.writer.folder.remove()
 
 
 def _take(columns: Iterator[np.ndarray], nbytes: int) -> Iterator[np.ndarray]:

@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 from jaxbuf._chunks import plan
 from jaxbuf._chunks.chunk import Chunk
-from jaxbuf._chunks.namespace import Namespace
+from jaxbuf._chunks.run_folder import RunFolder
 
 _RETRY_SECONDS = 0.25
 _IDLE_SECONDS = 0.1
 """How long the thread waits for more work, since starting one holds up the program."""
 
 
-class Writer:
+class ChunkWriter:
     """A thread that exists while there is work. Call every method with `lock` held.
 
     Each new chunk takes the place of a dead one, if there is one. The other dead chunks are deleted
@@ -23,9 +23,9 @@ class Writer:
     """
 
     def __init__(
-        self, namespace: Namespace, lock: threading.Condition, unpin: Callable[[Chunk], None]
+        self, folder: RunFolder, lock: threading.Condition, unpin: Callable[[Chunk], None]
     ) -> None:
-        self.namespace, self._lock, self._unpin = namespace, lock, unpin
+        self.folder, self._lock, self._unpin = folder, lock, unpin
         self.keep_open = False
         """Whether to map each file as soon as it is written."""
         self._waiting: list[Chunk] = []
@@ -112,7 +112,7 @@ class Writer:
         failure, replaced = None, old.parts if old else []
         try:
             for group, part in enumerate(chunk.parts):
-                path = self.namespace.chunk(chunk.number, group)
+                path = self.folder.chunk(chunk.number, group)
                 if not part.file:
                     part.write(path, replaced[group] if replaced else None, self.keep_open)
                 elif replaced:

@@ -1,7 +1,6 @@
 """The online queue."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +8,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _xla
-from jaxbuf._fifo import Fifo
-from jaxbuf._items import Change, Items
-from jaxbuf._random import Seed
-from jaxbuf._ring import Rows
-from jaxbuf._samplers.base import Arrays, Context, Picks, Request, Sampler, Saved, in_turn, one_in
+from jaxbuf._arrays.entries import Entries, PerShard, PerStream
+from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._samplers.base import (
+    DrawRequest,
+    Picks,
+    Sampler,
+    SamplerContext,
+    SamplerState,
+    in_turn,
+    one_in,
+)
 from jaxbuf._samplers.prioritized import Prioritized
 from jaxbuf._samplers.uniform import Uniform
+from jaxbuf._timeline.starts import StartsChange, ValidStarts
+from jaxbuf._xla.seed import Seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,108 +49,80 @@ class Online(Sampler):
 
     @property
     def _rest(self) -> Sampler:
-        """Keeps the fallback's part of the state; `Uniform()` has none."""
+        """Returns the sampler that keeps the fallback's entries. `Uniform()` has none."""
         return self.fallback or Uniform()
 
     @property
-    def _by_episode(self) -> bool:
+    def _by_episode(self) -> bool:  # type: ignore[override]
         return self._rest._by_episode
 
-    @property
-    def _prioritized(self) -> bool:
-        return self._rest._prioritized
+    def _entries(self, geometry: Geometry) -> Entries:
+        return self._rest._entries(geometry) | {
+            # The rank of each stream's next queued start, which may not exist yet.
+            "queue_front": PerStream(within=(0, 2**31 - 1)),
+            "queue_dropped": PerStream(np.uint32),
+            # The stream that gives the first item of the next batch.
+            "queue_turn": PerShard(within=(0, geometry.streams - 1)),
+        }
 
-    @property
-    def _drains(self) -> bool:
-        return self.fallback is None
-
-    def _queue(self, context: Context) -> Arrays:
-        streams = jnp.zeros(context.geometry.streams, np.int32)
-        # `front` is the rank of each stream's next queued start, which may not exist yet.
-        return {"front": streams, "dropped": streams.astype(np.uint32), "turn": streams[:1]}
-
-    def _empty(self, context: Context) -> Arrays:
-        return self._rest._empty(context) | self._queue(context)
-
-    def _cleared(self, context: Context, state: Arrays, cursor: Array) -> Arrays:
-        queue = _xla.vary(self._queue(context), like=cursor)
-        return self._rest._cleared(context, state, cursor) | queue
-
-    def _observe(self, context: Context, state: Arrays, change: Change) -> tuple[Arrays, Array]:
-        rest, done = self._rest._observe(context, state, change)
-        dropped = _queued_below(context, state["front"], change.gone)
-        front = state["front"] - change.gone + dropped * context.spacing
-        return state | rest | {
-            "front": front,
-            "dropped": state["dropped"] + dropped.astype(np.uint32),
-        }, done
+    def _observe(
+        self, context: SamplerContext, state: SamplerState, change: StartsChange
+    ) -> SamplerState:
+        dropped = _queued_below(context, state["queue_front"], change.gone)
+        return self._rest._observe(context, state, change) | {
+            "queue_front": state["queue_front"] - change.gone + dropped * context.spacing,
+            "queue_dropped": state["queue_dropped"] + dropped.astype(np.uint32),
+        }
 
     def _draw(
-        self, context: Context, state: Arrays, items: Items, request: Request
-    ) -> tuple[Arrays, Picks]:
+        self,
+        context: SamplerContext,
+        state: SamplerState,
+        starts: ValidStarts,
+        request: DrawRequest,
+    ) -> tuple[SamplerState, Picks]:
         if not request.online:
             if self.fallback is None:
                 raise ValueError(
                     "online=False draws from the fallback, but this is Online(fallback=None). "
                     "Give Online a fallback, such as Uniform()."
                 )
-            return self.fallback._draw(context, state, items, request)
+            return self.fallback._draw(context, state, starts, request)
 
-        def batch(queue: Arrays, seed: Seed) -> tuple[Arrays, tuple[Picks, Array]]:
-            front, size = queue["front"], request.shape[1]
-            waiting = _queued_below(context, front, items.count)
-            stream, place, served, taken, turn = _round_robin(waiting, queue["turn"][0], size)
-            slot = items.slot(stream, _xla.take(front, stream) + place * context.spacing)
-            choices = _xla.total(waiting if self.fallback is None else items.count)
-            probability = jnp.full(size, one_in(context.peers.sum(choices)))
-            drawn = Picks(
-                stream, slot, _xla.iota(size) < served, probability, jnp.zeros(size, bool)
-            )
-            queue = {"front": front + taken * context.spacing, "turn": turn[None]}
-            return queue, (drawn, served[None])
+        def batch(queue: SamplerState, seed: Seed) -> tuple[SamplerState, tuple[Picks, Array]]:
+            front, size = queue["queue_front"], request.shape[1]
+            waiting = _queued_below(context, front, starts.count)
+            stream, place, served, taken, turn = _round_robin(waiting, queue["queue_turn"], size)
+            slot = starts.slot(stream, _xla.take(front, stream) + place * context.spacing)
+            choices = _xla.total(waiting if self.fallback is None else starts.count)
+            probability = jnp.full(size, one_in(context.shards.sum(choices)))
+            valid, no = _xla.iota(size) < served, jnp.zeros(size, bool)
+            queue = {"queue_front": front + taken * context.spacing, "queue_turn": turn}
+            return queue, (Picks(stream, slot, valid, probability, no), served[None])
 
-        queue = {name: state[name] for name in ("front", "turn")}
+        queue = {name: state[name] for name in ("queue_front", "queue_turn")}
         queue, (fresh, served) = in_turn(batch, queue, request)
         if self.fallback is None:
             return queue, fresh
-        _, rest = self.fallback._draw(context, state, items, request._replace(skip=served))
+        _, rest = self.fallback._draw(context, state, starts, request._replace(skip=served))
         return queue, jax.tree.map(lambda x, y: jnp.where(fresh.valid, x, y), fresh, rest)
 
     def _prioritize(
-        self, context: Context, state: Arrays, at: Rows, priorities: Array
-    ) -> tuple[Arrays, Array]:
+        self, context: SamplerContext, state: SamplerState, at: Rows, priorities: Array
+    ) -> SamplerState:
         return self._rest._prioritize(context, state, at, priorities)
 
-    def _available(self, context: Context, state: Arrays, count: Array) -> Array:
-        return _queued_below(context, state["front"], count) if self.fallback is None else count
-
-    def _stats(self, context: Context, state: Arrays, count: Array) -> dict[str, Array]:
-        return self._rest._stats(context, state, count) | {
-            "queued": context.peers.sum(_xla.total(_queued_below(context, state["front"], count))),
-            "dropped": context.peers.sum(jnp.sum(state["dropped"], dtype=np.uint32)),
-        }
-
-    def _export(self, context: Context, state: Arrays) -> Saved:
-        rows, streams, shard = self._rest._export(context, state)
-        streams |= {"queue_front": state["front"], "queue_dropped": state["dropped"]}
-        return Saved(rows, streams, shard | {"queue_turn": state["turn"].item()})
-
-    def _load(self, context: Context, saved: Saved, cuts: Fifo) -> Arrays:
-        return self._rest._load(context, saved, cuts) | {
-            "front": saved.streams["queue_front"],
-            "dropped": saved.streams["queue_dropped"],
-            "turn": np.array([saved.shard["queue_turn"]], np.int32),
-        }
-
-    def _reshard(self, shards: list[dict[str, Any]], index: int) -> dict[str, Any]:
-        return self._rest._reshard(shards, index) | {"queue_turn": 0}
-
-    def _describe(self) -> dict[str, Any]:
-        return {"type": "Online", "fallback": self.fallback and self.fallback._describe()}
+    def _stats(
+        self, context: SamplerContext, state: SamplerState, count: Array
+    ) -> dict[str, Array]:
+        queued = context.shards.sum(_xla.total(_queued_below(context, state["queue_front"], count)))
+        dropped = context.shards.sum(jnp.sum(state["queue_dropped"], dtype=np.uint32))
+        stats = self._rest._stats(context, state, count) | {"queued": queued, "dropped": dropped}
+        return stats | ({"num_items": queued} if self.fallback is None else {})
 
 
-def _queued_below(context: Context, front: Array, rank: Array) -> Array:
-    """How many queued starts each stream has below `rank`."""
+def _queued_below(context: SamplerContext, front: Array, rank: Array) -> Array:
+    """Returns how many queued starts each stream has below `rank`."""
     return jnp.where(rank > front, _xla.quotient(rank - front - 1, context.spacing) + 1, 0)
 
 
@@ -177,10 +156,9 @@ def _round_robin(waiting: Array, turn: Array, size: int) -> tuple[Array, ...]:
             jnp.where(row >= served, rounds + later, place),
         )
 
-    start: tuple[Array, ...] = _xla.vary(
-        (jnp.int32(0), jnp.int32(0), row * 0, row * 0), like=waiting
-    )
     most = waiting.max()
+    zero = jnp.zeros_like(most)
+    start: tuple[Array, ...] = (zero, zero, row * zero, row * zero)
     _, served, stream, place = lax.while_loop(lambda c: (c[0] < most) & (c[1] < size), serve, start)
     last = jnp.maximum(served - 1, 0)
     last_stream, last_place = _xla.take(stream, last), _xla.take(place, last)

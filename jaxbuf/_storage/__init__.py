@@ -1,5 +1,4 @@
-"""Storages: writing and gathering rows. `base.Storage` is the protocol.
+"""Storages: writing and gathering rows inside a program. `base.Storage` is the protocol.
 
-`device` and `offload` hold the public classes. `table`, `tiered`, `fetching` and `callback` are
-traced code, and `columns` runs on the host. Rows that have left the device are in `jaxbuf._chunks`.
+The rows that have left the device are in `jaxbuf._chunks`.
 """

@@ -1,133 +1,103 @@
-"""The protocol of a storage."""
+"""The protocol of a storage, and the shard's storage that keeps its leaves on the device."""
 
 import abc
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxbuf._records import Piece, Source
-from jaxbuf._ring import Geometry, Ring, Rows
-from jaxbuf._spec import Leaves, Spec
+from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
+from jaxbuf._arrays.table import Table
+from jaxbuf._chunks import ChunkPlan
+from jaxbuf._step.spec import Leaves, Spec
+from jaxbuf._timeline.ring import Ring
 
-Arrays = dict[str, Any]
-"""A storage's part of the state."""
+StorageState = dict[str, Any]
 HANDLE = "handle"
-"""The entry of `Arrays` that names host resources. Even replicas of a shard each have their own."""
-
-
-class Memory(NamedTuple):
-    """The bytes that a full buffer takes, over all its devices and processes.
-
-    Attributes:
-        device: The state's arrays.
-        host: The chunks of `Host`; the index of the chunks, and those on their way to the disk.
-        disk: The chunks of `Disk`.
-    """
-
-    device: int
-    host: int
-    disk: int
+"""The entry of a `StorageState` that names its chunk store. Even replicas each have their own."""
 
 
 class Storage(abc.ABC):
-    """Where steps live."""
+    """A storage is a frozen dataclass that says where steps live."""
 
     @abc.abstractmethod
-    def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> "Bound":
-        """The storage for one of `shards` shards, for steps of one structure."""
-
-    @property
-    def _directory(self) -> pathlib.Path | None:
-        """Where it keeps files, if it does."""
-        return None
+    def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> "ShardStorage":
+        """Returns the storage for one of `shards` shards."""
 
     def _fixed(self, spec: Spec) -> frozenset[int]:
-        """The leaves that cannot be overwritten."""
+        """Returns the leaves that `update` cannot write."""
         return frozenset()
-
-    def _prepare(self) -> None:
-        """Raises now what `init` would otherwise raise from inside a compiled program."""
-        return
 
     @abc.abstractmethod
     def _describe(self) -> dict[str, Any]:
-        """The type and the arguments that decide the state's layout, as JSON values."""
+        """Returns the type, and the arguments that decide the state's layout, as JSON values."""
 
 
-class Bound(abc.ABC):
-    """Writes and gathers the words of rows. It knows nothing of episodes or items."""
+class Offload(NamedTuple):
+    """Declares the leaves that leave the device, from which saving and restoring them follow."""
 
-    max_rows: int
-    """The most rows per stream that one `write` may take."""
+    recent: Table
+    """The short ring that holds their newest rows on the device."""
+    plan: ChunkPlan
+    directory: pathlib.Path | None
 
-    prefers_runs: bool = False
-    """Whether `gather` is faster with `unbroken`."""
 
-    @abc.abstractmethod
-    def empty(self) -> Arrays: ...
+class ShardStorage:
+    """Writes and gathers one shard's rows. It knows nothing of episodes or items.
 
-    @abc.abstractmethod
+    The `resident` leaves stay on the device for the full capacity, in the entry `columns`.
+    """
+
+    offload: Offload | None = None
+
+    def __init__(self, geometry: Geometry, spec: Spec, resident: Iterable[int]) -> None:
+        self.geometry, self.spec, self.resident = geometry, spec, Table(geometry, spec, resident)
+        self.max_rows = geometry.rows
+        """The most rows per stream that one `write` may take."""
+
+    def empty(self) -> StorageState:
+        return {"columns": self.resident.empty()}
+
     def write(
-        self, state: Arrays, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
-    ) -> tuple[Arrays, Array]:
-        """Appends `count` rows per stream at `ring`'s cursors. Also returns a fence's `done`.
+        self, state: StorageState, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
+    ) -> StorageState:
+        """Appends `count` rows to each stream, at the cursors of `ring`.
 
-        Each write has `[T, streams]` rows and all the leaves, as `[T * streams, words]`.
+        Each write has `[T, streams]` rows and all their leaves, as `[T * streams, words]`.
         """
+        columns = state["columns"]
+        for rows, leaves in writes:
+            columns = self.resident.write(columns, rows, leaves)
+        return state | {"columns": columns}
 
-    @abc.abstractmethod
     def gather(
-        self,
-        state: Arrays,
-        ring: Ring,
-        requests: Sequence[tuple[tuple[int, ...], Rows]],
-        unbroken: bool = False,
+        self, state: StorageState, ring: Ring, requests: Sequence[RowRequest], unbroken: bool
     ) -> list[Leaves]:
-        """Some leaves at some rows, with zeros in masked rows. It is called inside a fence.
+        """Returns the words that each request asks for, with zeros in masked rows.
 
-        `unbroken` promises `[N, L]` rows whose slots count up from each first one.
+        `unbroken` promises that each item's slots count up without passing the end of the ring.
         """
+        results: list[Leaves] = []
+        for leaves, rows, *_ in requests:
+            empty = {
+                i: jnp.zeros((*rows.slot.shape, 0), self.spec.leaves[i].word)
+                for i in leaves
+                if not self.spec.leaves[i].nbytes
+            }
+            gathered = self.resident.gather(state["columns"], rows, leaves, unbroken)
+            results.append(empty | self.resident.unpack(gathered, leaves))
+        return results
 
-    def prefetch(self, state: Arrays, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
-        """Starts to fetch some rows, if that helps. Then it returns a zero that must be used."""
+    def prefetch(self, state: StorageState, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
+        """Starts to fetch some rows if that helps, and then returns a zero that must be used."""
         return None
 
-    @abc.abstractmethod
-    def overwrite(self, state: Arrays, rows: Rows, leaves: Leaves) -> Arrays:
+    def overwrite(self, state: StorageState, rows: Rows, leaves: Leaves) -> StorageState:
         """Replaces some leaves at `[N]` distinct rows."""
+        return state | {"columns": self.resident.overwrite(state["columns"], rows, leaves)}
 
-    def cleared(self, state: Arrays, ring: Ring) -> Arrays:
-        """After the last row has gone."""
+    def cleared(self, state: StorageState) -> StorageState:
+        """Frees what it can, after the last row has gone."""
         return state
-
-    @abc.abstractmethod
-    def tiers(self, state: Arrays, ring: Ring) -> dict[str, Array]:
-        """`[streams]`: the rows in each tier."""
-
-    def memory(self) -> tuple[int, int]:
-        """The bytes on the host and on disk."""
-        return 0, 0
-
-    def close(self, state: Arrays, ring: Ring) -> None:
-        """Inside a program: frees what the state's `HANDLE` names, after all reads and writes."""
-        return
-
-    # The rest run on the host.
-
-    def check(self, state: Arrays) -> bool:
-        """Raises if what the state's `HANDLE` names is absent. False if that is not known yet."""
-        return True
-
-    def closer(self, state: Arrays) -> Callable[[], None]:
-        """What frees all that the state's `HANDLE` names, on every device of this process."""
-        return lambda: None
-
-    @abc.abstractmethod
-    def export(self, state: Arrays, ring: Ring) -> list[Piece]:
-        """Every stored row, as it is now, whatever is written later."""
-
-    @abc.abstractmethod
-    def load(self, source: Source, ring: Ring) -> Arrays:
-        """The state that holds the rows of `source`."""

@@ -9,17 +9,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _chunks, _xla
-from jaxbuf._chunks import Plan, Read, Wanted, native
-from jaxbuf._ring import Geometry, Ring, Rows
-from jaxbuf._storage import callback
-from jaxbuf._storage.base import HANDLE, Arrays
-from jaxbuf._storage.table import Table
+from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
+from jaxbuf._arrays.table import Table
+from jaxbuf._chunks import ChunkPlan, LeafRead, WantedRows, native
+from jaxbuf._storage.base import HANDLE, StorageState
+from jaxbuf._timeline.ring import Ring
+from jaxbuf._xla import callback
 
 
 class Fetcher:
-    """For the states of a `Tiered` storage, whose short ring is the table `recent`."""
+    """For the states of a `TieredStorage` storage, whose short ring is the table `recent`."""
 
-    def __init__(self, geometry: Geometry, plan: Plan, recent: Table) -> None:
+    def __init__(self, geometry: Geometry, plan: ChunkPlan, recent: Table) -> None:
         self.geometry, self.plan, self.recent, self.spec = geometry, plan, recent, recent.spec
         self._group = {
             i: group
@@ -29,12 +30,12 @@ class Fetcher:
         }
 
     def gather(
-        self, state: Arrays, ring: Ring, requests: Sequence[tuple[tuple[int, ...], Rows]]
+        self, state: StorageState, ring: Ring, requests: Sequence[RowRequest]
     ) -> list[dict[int, Array]]:
         """The words of each request's leaves that move, from one call of the host."""
         found: list[dict[int, Array]] = [{} for _ in requests]
         asked, results, begin = [], [], 0
-        for into, (leaves, rows) in zip(found, requests, strict=True):
+        for into, (leaves, rows, *_) in zip(found, requests, strict=True):
             if moved := [i for i in self._group if i in leaves]:
                 asked.append(rows)
                 results += [(i, begin, rows.slot.shape, into) for i in moved]
@@ -47,24 +48,26 @@ class Fetcher:
                 into[i] = words.reshape(*shape, words.shape[1])
         return found
 
-    def _wanted(self, state: Arrays, ring: Ring, asked: Sequence[Rows]) -> Wanted:
+    def _wanted(self, state: StorageState, ring: Ring, asked: Sequence[Rows]) -> WantedRows:
         def named(stream: Array, slot: Array, mask: Array | None) -> Array:
             age = self.geometry.age(_xla.take(ring.cursor, stream), slot)
             return jnp.stack([stream if mask is None else jnp.where(mask, stream, -1), age])
 
         rows = jnp.concatenate([named(*rows).reshape(2, -1) for rows in asked], axis=1)
-        return Wanted(rows, state["head"], state["fresh"], state["handed"])
+        return WantedRows(rows, state["head"], state["fresh"], state["handed"])
 
-    def _read(self, i: int, begin: int, count: int) -> Read:
+    def _read(self, i: int, begin: int, count: int) -> LeafRead:
         (column,), record = self.recent.holding([i]), self.plan.records[self._group[i]]
         near, width = self.recent.records[column], self.spec.leaves[i].nbytes
-        return Read(begin, count, record.offset(i), width, column, near.nbytes, near.offset(i))
+        return LeafRead(begin, count, record.offset(i), width, column, near.nbytes, near.offset(i))
 
-    def _fetch(self, state: Arrays, wanted: Wanted, reads: list[tuple[int, Read]]) -> list[Array]:
+    def _fetch(
+        self, state: StorageState, wanted: WantedRows, reads: list[tuple[int, LeafRead]]
+    ) -> list[Array]:
         """The `[count, words]` of each leaf and its read. They come in the order of the groups."""
         leaves, short = [self.spec.leaves[i] for i, _ in reads], self.recent.geometry
         results = [((x.rows, y.words), y.word) for (_, x), y in zip(reads, leaves, strict=True)]
-        groups: dict[int, list[Read]] = {}
+        groups: dict[int, list[LeafRead]] = {}
         for i, read in reads:
             groups.setdefault(self._group[i], []).append(read)
 
@@ -90,7 +93,7 @@ class Fetcher:
 
         def portably(*operands: Array) -> list[Array]:
             # Each side gives zeros in place of the other's rows.
-            alone = {group: [Read(*x[:4]) for x in some] for group, some in groups.items()}
+            alone = {group: [LeafRead(*x[:4]) for x in some] for group, some in groups.items()}
             gather = functools.partial(_chunks.gather, alone)
             found = list(callback.call_portably(gather, results, *operands[:5]))
             (stream, age), head, columns = operands[1], operands[2], operands[5:]
@@ -104,7 +107,7 @@ class Fetcher:
         operands = (state[HANDLE], *wanted, *state["recent"])
         return callback.either(natively, portably, results, *operands)
 
-    def prefetch(self, state: Arrays, ring: Ring, rows: Rows) -> Array:
+    def prefetch(self, state: StorageState, ring: Ring, rows: Rows) -> Array:
         """Has the host start to fetch some rows. Returns a zero that must be used."""
         wanted, results = self._wanted(state, ring, [rows]), [((), np.int32)]
         natively = functools.partial(

@@ -5,14 +5,14 @@ import os
 import pathlib
 from typing import Any
 
-from jaxbuf import _arguments, _chunks
-from jaxbuf._records import Record
-from jaxbuf._ring import Geometry
-from jaxbuf._spec import Spec, show
-from jaxbuf._storage.base import Bound, Storage
-from jaxbuf._storage.device import Resident
-from jaxbuf._storage.table import Table
-from jaxbuf._storage.tiered import Tiered
+from jaxbuf import _chunks
+from jaxbuf._arrays.geometry import Geometry
+from jaxbuf._arrays.table import Table
+from jaxbuf._step import checks
+from jaxbuf._step.row_format import RowFormat
+from jaxbuf._step.spec import Spec, show
+from jaxbuf._storage.base import ShardStorage, Storage
+from jaxbuf._storage.tiered import TieredStorage
 
 
 class _Offloading(Storage):
@@ -23,25 +23,26 @@ class _Offloading(Storage):
         names = [self.resident] if isinstance(self.resident, str) else self.resident
         if not isinstance(names, list | tuple | set | frozenset):
             raise TypeError(f"resident lists leaves, such as ('state',); got {self.resident!r}.")
-        _arguments.settle(
+        checks.settle(
             self,
-            device_steps=_arguments.integer("device_steps", self.device_steps, maximum=2**63),
-            resident=tuple(sorted({_arguments.leaf_path("resident", name) for name in names})),
+            device_steps=checks.integer("device_steps", self.device_steps, maximum=2**63),
+            resident=tuple(sorted({checks.leaf_path("resident", name) for name in names})),
         )
 
     def _fixed(self, spec: Spec) -> frozenset[int]:
         resident = {i for path in self.resident for i in spec.find(path, "resident")}
         return frozenset(range(len(spec.leaves))) - resident
 
-    def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> Bound:
+    def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> ShardStorage:
         moved = Table(geometry, spec, sorted(self._fixed(spec)))
-        record = Record(spec, tuple(i for column in moved.records for i in column.leaves))
+        record = RowFormat(spec, tuple(i for column in moved.records for i in column.leaves))
         if record.nbytes:
             share = -(-self.device_steps // (geometry.streams * shards))
-            plan = _chunks.Plan.of(geometry.streams, geometry.rows, share, (record,))
+            plan = _chunks.ChunkPlan.of(geometry.streams, geometry.rows, share, (record,))
             if max(share, plan.device_rows) < geometry.rows:
-                return Tiered(geometry, plan, self._directory)
-        return Resident(geometry, spec, range(len(spec.leaves)))  # Nothing would ever move.
+                directory = pathlib.Path(self.directory) if isinstance(self, Disk) else None
+                return TieredStorage(geometry, plan, directory)
+        return ShardStorage(geometry, spec, range(len(spec.leaves)))  # Nothing would ever move.
 
     def _describe(self) -> dict[str, Any]:
         resident = [show(path) for path in self.resident]
@@ -97,11 +98,4 @@ class Disk(_Offloading):
                 f"Disk's directory must be a folder on a local filesystem; got {path!r}. "
                 "Checkpoints can go elsewhere."
             )
-        _arguments.settle(self, directory=os.path.abspath(os.path.expanduser(path)))
-
-    @property
-    def _directory(self) -> pathlib.Path:
-        return pathlib.Path(self.directory)
-
-    def _prepare(self) -> None:
-        _chunks.prepare(self._directory)
+        checks.settle(self, directory=os.path.abspath(os.path.expanduser(path)))

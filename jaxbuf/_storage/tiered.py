@@ -10,19 +10,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _chunks, _xla
-from jaxbuf._chunks import HANDLE_SHAPE, Plan
-from jaxbuf._records import Piece, Source
-from jaxbuf._ring import Geometry, Ring, Rows
-from jaxbuf._spec import Leaves
-from jaxbuf._storage import callback
-from jaxbuf._storage.base import HANDLE, Arrays
-from jaxbuf._storage.columns import Span, export_rows, load_rows
-from jaxbuf._storage.device import Resident
+from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
+from jaxbuf._arrays.table import Table
+from jaxbuf._chunks import HANDLE_SHAPE, ChunkPlan
+from jaxbuf._step.spec import Leaves
+from jaxbuf._storage.base import HANDLE, Offload, ShardStorage, StorageState
 from jaxbuf._storage.fetching import Fetcher
-from jaxbuf._storage.table import Table
+from jaxbuf._timeline.ring import Ring
+from jaxbuf._xla import callback
 
 
-class Tiered(Resident):
+class TieredStorage(ShardStorage):
     """Each stream has a short ring on the device, made of blocks.
 
     Before a write would overrun rows that the host has not got, every stream hands over its oldest
@@ -35,20 +33,20 @@ class Tiered(Resident):
     - `HANDLE`: the name of the host's store, and how often that has changed.
     """
 
-    def __init__(self, geometry: Geometry, plan: Plan, directory: pathlib.Path | None) -> None:
+    def __init__(self, geometry: Geometry, plan: ChunkPlan, directory: pathlib.Path | None) -> None:
         spec = plan.records[0].spec
         self._moved = moved = [i for record in plan.records for i in record.leaves]
         super().__init__(geometry, spec, (i for i in range(len(spec.leaves)) if i not in moved))
         self.plan, self.directory, self.max_rows = plan, directory, plan.write_rows
         short = Geometry(geometry.streams, plan.device_rows, time_major=False)
         self.recent = Table(short, spec, moved, spare=1)
-        self._fetcher, self.prefers_runs = Fetcher(geometry, plan, self.recent), False
+        self.offload = Offload(self.recent, plan, directory)
+        self._fetcher = Fetcher(geometry, plan, self.recent)
 
-    def _local_plan(self) -> Plan:
-        return self.plan.among(jax.local_device_count())
-
-    def empty(self) -> Arrays:
-        create = functools.partial(_chunks.create, self._local_plan(), self.directory)
+    def empty(self) -> StorageState:
+        create = functools.partial(
+            _chunks.create, self.plan, self.directory, jax.local_device_count()
+        )
         zero = jnp.zeros(self.geometry.streams, np.int32)
         # Two calls of `init` must not be merged into one.
         handle = callback.call_for_effect(create, jax.ShapeDtypeStruct(*HANDLE_SHAPE))
@@ -56,21 +54,18 @@ class Tiered(Resident):
         return super().empty() | counts | {"recent": self.recent.empty(), HANDLE: handle}
 
     def write(
-        self, state: Arrays, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
-    ) -> tuple[Arrays, Array]:
-        state, _ = super().write(state, ring, count, writes)
+        self, state: StorageState, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
+    ) -> StorageState:
+        state = super().write(state, ring, count, writes)
         short, block = self.recent.geometry, self.plan.block_rows
         excess = jnp.max(state["fresh"] + count) - short.rows
         due = _xla.quotient(jnp.maximum(excess + block - 1, 0), block)
         gives = jnp.minimum(_xla.quotient(state["fresh"], block), due)
         most = -(-sum(len(rows.slot) for rows, _ in writes) // block)
-        staying = jnp.minimum(ring.size, self.geometry.rows - count) + _after_reads(ring)
-        handle = lax.cond(
-            due > 0, lambda: self._hand_over(state, staying, gives, most), lambda: state[HANDLE]
-        )
-        done = (handle[0, 0] == 0).astype(np.int32)  # No store's name begins with 0.
-
-        recent, head = state["recent"], state["head"] + done
+        staying = jnp.minimum(ring.size, self.geometry.rows - count)
+        hand_over = functools.partial(self._hand_over, state, staying, gives, most)
+        handle = callback.change(hand_over, state[HANDLE], when=due > 0)
+        recent, head = state["recent"], state["head"]
         for rows, leaves in writes:
             slot = short.forward(head[None], self.geometry.back(rows.slot, ring.cursor[None]))
             recent = self.recent.write(recent, rows._replace(slot=slot), leaves)
@@ -80,9 +75,11 @@ class Tiered(Resident):
             "fresh": state["fresh"] - gives * block + count,
             "handed": state["handed"] + gives,
             HANDLE: handle,
-        }, done
+        }
 
-    def _hand_over(self, state: Arrays, staying: Array, gives: Array, most: int) -> Array:
+    def _hand_over(
+        self, state: StorageState, staying: Array, gives: Array, most: int, handle: Array
+    ) -> Array:
         """Gives the host `gives` blocks of each stream, never over `most`. Returns the handle.
 
         The host drops the blocks that hold none of the newest `staying` rows.
@@ -104,81 +101,29 @@ class Tiered(Resident):
         natively = functools.partial(
             callback.call_natively, _chunks.receive, "receive", [HANDLE_SHAPE]
         )
-        operands = (state[HANDLE], counts, *state["recent"])
+        operands = (handle, counts, *state["recent"])
         return callback.either(natively, portably, [HANDLE_SHAPE], *operands)[0]
 
     def gather(
-        self,
-        state: Arrays,
-        ring: Ring,
-        requests: Sequence[tuple[tuple[int, ...], Rows]],
-        unbroken: bool = False,
+        self, state: StorageState, ring: Ring, requests: Sequence[RowRequest], unbroken: bool
     ) -> list[Leaves]:
-        residents = super().gather(state, ring, requests)
+        residents = super().gather(state, ring, requests, unbroken)
         moved = self._fetcher.gather(state, ring, requests)
         return [{**x, **y} for x, y in zip(residents, moved, strict=True)]
 
-    def prefetch(self, state: Arrays, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
-        """`Host`'s chunks are in memory already."""
-        return None if self.directory is None else self._fetcher.prefetch(state, ring, rows())
-
-    def cleared(self, state: Arrays, ring: Ring) -> Arrays:
-        operands = (state[HANDLE], jnp.stack([_after_reads(ring)] * 3))
-        (handle,) = callback.call_host(_chunks.receive, [HANDLE_SHAPE], *operands)
-        return state | {HANDLE: handle}
-
-    def tiers(self, state: Arrays, ring: Ring) -> dict[str, Array]:
-        near = jnp.minimum(ring.size, self.plan.device_rows)
-        far = "host_rows" if self.directory is None else "disk_rows"
-        return super().tiers(state, ring) | {"device_rows": near, far: ring.size - near}
-
-    def memory(self) -> tuple[int, int]:
-        plan = self.plan
+    def prefetch(self, state: StorageState, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
         if self.directory is None:
-            return plan.stored_bytes + plan.index_bytes + plan.write_chunks * plan.chunk_bytes, 0
-        return plan.index_bytes + plan.pending_bytes, plan.stored_bytes
+            return None  # The chunks of `Host` are in memory already.
+        return self._fetcher.prefetch(state, ring, rows())
 
-    def close(self, state: Arrays, ring: Ring) -> None:
-        callback.call_for_effect(
-            lambda x, _: _chunks.close(np.asarray(x)), None, state[HANDLE], ring.cursor
-        )
+    def cleared(self, state: StorageState) -> StorageState:
+        def keep_nothing(handle: Array) -> Array:
+            counts = jnp.zeros((3, self.geometry.streams), np.int32)
+            return callback.call_host(_chunks.receive, [HANDLE_SHAPE], handle, counts)[0]
 
-    def check(self, state: Arrays) -> bool:
-        handle = state[HANDLE]
-        if isinstance(handle, np.ndarray):
-            _chunks.check(handle)
-        elif isinstance(handle, jax.core.Tracer) or not handle.is_ready():
-            return False  # A program is making it, and waiting for that would stall the caller.
-        elif handle.is_fully_addressable or not handle.is_fully_replicated:
-            for shard in handle.addressable_shards:
-                _chunks.check(np.asarray(shard.data))
-        return True
+        return state | {HANDLE: callback.change(keep_nothing, state[HANDLE])}
 
-    def closer(self, state: Arrays) -> Callable[[], None]:
-        shards = jnp.asarray(state[HANDLE]).addressable_shards
-        return functools.partial(_chunks.close, np.stack([np.asarray(x.data) for x in shards]))
-
-    def export(self, state: Arrays, ring: Ring) -> list[Piece]:
-        size = np.asarray(ring.size)
-        fresh = np.minimum(state["fresh"], size)
-        chunks = _chunks.export(state[HANDLE], state["handed"], size - fresh)
-        recent = export_rows(self.recent, state["recent"], Span(state["head"], ring.size, fresh))
-        return chunks + recent + super().export(state, ring)
-
-    def load(self, source: Source, ring: Ring) -> Arrays:
-        handle, size = _chunks.create(self._local_plan(), self.directory), np.asarray(ring.size)
-        try:
-            fresh = size - _chunks.load(handle, source, size)
-            head = fresh % self.plan.device_rows
-            span = Span(head, ring.size, np.minimum(size, self.plan.device_rows))
-            counts = {"head": head, "fresh": fresh, "handed": np.zeros_like(fresh)}
-            recent = load_rows(self.recent, source, span)
-            return super().load(source, ring) | counts | {"recent": recent, HANDLE: handle}
-        except BaseException:
-            _chunks.close(handle)
-            raise
-
-
-def _after_reads(ring: Ring) -> Array:
-    """`[streams]` zeros that wait for every earlier read, for a call that drops blocks."""
-    return jnp.minimum(ring.cursor, 0)
+    @staticmethod
+    def close(state: StorageState) -> None:
+        """Frees the store that the state's handle names."""
+        callback.call_for_effect(lambda x: _chunks.close(np.asarray(x)), None, state[HANDLE])

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxbuf import _arguments, _ring
-from jaxbuf._views.base import MAX_LENGTH, Episode, View, until_episode_end
-from jaxbuf._views.reader import Reader
-from jaxbuf._views.stack import freeze_stacks
+from jaxbuf._step import checks
+from jaxbuf._timeline.ring import FIRST, LONG_EPISODE, has
+from jaxbuf._timeline.starts import EpisodeRule, EpisodeSoFar, ItemShape
+from jaxbuf._views.base import MAX_LENGTH, View, until_episode_end
+from jaxbuf._views.reader import ItemReader
+from jaxbuf._views.stack import freeze_stacks, lookback
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,32 +30,19 @@ class Episodes(View):
     stack: Any = None
 
     def __post_init__(self) -> None:
-        length = _arguments.integer("Episodes' max_length", self.max_length, maximum=MAX_LENGTH)
-        _arguments.settle(self, max_length=length, stack=freeze_stacks(self.stack))
+        length = checks.integer("Episodes' max_length", self.max_length, maximum=MAX_LENGTH)
+        checks.settle(self, max_length=length, stack=freeze_stacks(self.stack))
 
-    @property
-    def _span(self) -> int:
-        return self.max_length
+    def _shape(self) -> ItemShape:
+        rule, length = EpisodeRule(_one_start, waiting=lambda rows: 1), self.max_length
+        return ItemShape(lookback(self.stack), span=length, length=length, episodes=rule)
 
-    @property
-    def _length(self) -> int:
-        return self.max_length
+    def _is_start(self, reader: ItemReader) -> Array:
+        return has(reader.marks(self.max_length)[:, 0], FIRST) & reader.finished
 
-    @property
-    def _episodic(self) -> bool:
-        return True
-
-    def _starts(self, episode: Episode) -> Array:
-        return (episode.ended & (episode.rows <= _ring.LONG_EPISODE)).astype(np.int32)
-
-    def _waiting(self, rows: int) -> int:
-        return 1
-
-    def _is_start(self, reader: Reader) -> Array:
-        return _ring.has(reader.marks(self.max_length)[:, 0], _ring.FIRST) & reader.finished
-
-    def _covered(self, reader: Reader) -> Array:
+    def _covered(self, reader: ItemReader) -> Array:
         return until_episode_end(reader, self.max_length)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"max_length": self.max_length}
+
+def _one_start(episode: EpisodeSoFar) -> Array:
+    return (episode.ended & (episode.rows <= LONG_EPISODE)).astype(np.int32)

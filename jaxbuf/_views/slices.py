@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbuf import _arguments, _xla
-from jaxbuf._views.base import MAX_LENGTH, Episode, View, until_episode_end
-from jaxbuf._views.reader import Reader
-from jaxbuf._views.stack import freeze_stacks
+from jaxbuf import _xla
+from jaxbuf._step import checks
+from jaxbuf._timeline.starts import EpisodeRule, EpisodeSoFar, ItemShape
+from jaxbuf._views.base import MAX_LENGTH, View, until_episode_end
+from jaxbuf._views.reader import ItemReader
+from jaxbuf._views.stack import freeze_stacks, lookback
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +41,10 @@ class Slices(View):
     stack: Any = None
 
     def __post_init__(self) -> None:
-        length = _arguments.integer("Slices' length", self.length, maximum=MAX_LENGTH)
-        stride = _arguments.integer("Slices' stride", self.stride, maximum=MAX_LENGTH)
-        _arguments.one_of("Slices' cross_episodes", self.cross_episodes, False, True)
-        _arguments.one_of("Slices' pad", self.pad, None, False, True)
+        length = checks.integer("Slices' length", self.length, maximum=MAX_LENGTH)
+        stride = checks.integer("Slices' stride", self.stride, maximum=MAX_LENGTH)
+        checks.one_of("Slices' cross_episodes", self.cross_episodes, False, True)
+        checks.one_of("Slices' pad", self.pad, None, False, True)
         if self.pad and self.cross_episodes:
             raise ValueError(
                 "Slices with cross_episodes=True never end early, so pad=True has nothing to pad. "
@@ -53,33 +55,15 @@ class Slices(View):
                 f"With stride={stride}, most episodes' last steps are in no whole slice. Pass "
                 "pad=True to keep them in padded slices, or pad=False to skip them."
             )
-        _arguments.settle(self, length=length, stride=stride, stack=freeze_stacks(self.stack))
+        checks.settle(self, length=length, stride=stride, stack=freeze_stacks(self.stack))
 
-    @property
-    def _span(self) -> int:
-        return self.length
+    def _shape(self) -> ItemShape:
+        length, stride = self.length, self.stride
+        rule = EpisodeRule(self._starts, self._waiting, fewest_rows=1 if self.pad else length)
+        spacing, episodes = -(-length // stride), None if self.cross_episodes else rule
+        return ItemShape(lookback(self.stack), length, stride, length, spacing, episodes)
 
-    @property
-    def _stride(self) -> int:
-        return self.stride
-
-    @property
-    def _length(self) -> int:
-        return self.length
-
-    @property
-    def _episodic(self) -> bool:
-        return not self.cross_episodes
-
-    @property
-    def _spacing(self) -> int:
-        return -(-self.length // self.stride)
-
-    @property
-    def _fewest_rows(self) -> int:
-        return 1 if self.pad else self.length
-
-    def _starts(self, episode: Episode) -> Array:
+    def _starts(self, episode: EpisodeSoFar) -> Array:
         steps = episode.rows - episode.closed.astype(np.int32)
         candidates = jnp.clip(episode.rows - (self.length - 1), 0, steps)
         if self.pad:
@@ -89,13 +73,9 @@ class Slices(View):
     def _waiting(self, rows: int) -> int:
         return -(-(self.length - 1 if self.pad else min(rows, self.length - 1)) // self.stride)
 
-    def _covered(self, reader: Reader) -> Array:
+    def _covered(self, reader: ItemReader) -> Array:
         return until_episode_end(reader, self.length) if self.pad else super()._covered(reader)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {
-            "length": self.length,
-            "stride": self.stride,
-            "cross_episodes": bool(self.cross_episodes),
-            "pad": bool(self.pad),
-        }
+    def _describe(self) -> dict[str, Any]:
+        flags = {"cross_episodes": bool(self.cross_episodes), "pad": bool(self.pad)}
+        return super()._describe() | flags

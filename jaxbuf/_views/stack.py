@@ -7,8 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbuf import _arguments, _ring, _xla
-from jaxbuf._spec import Leaf, Path, Spec, show
+from jaxbuf import _xla
+from jaxbuf._step import checks
+from jaxbuf._step.spec import Leaf, LeafPath, Spec, show
+from jaxbuf._timeline.ring import FIRST, has
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,37 +31,38 @@ class Stack:
     axis: int = -1
 
     def __post_init__(self) -> None:
-        _arguments.one_of("Stack's fill", self.fill, "first", "zeros")
-        _arguments.settle(
+        checks.one_of("Stack's fill", self.fill, "first", "zeros")
+        checks.settle(
             self,
-            frames=_arguments.integer("Stack's frames", self.frames, maximum=1 << 16),
-            axis=_arguments.integer("Stack's axis", self.axis, -64, 64),
+            frames=checks.integer("Stack's frames", self.frames, maximum=1 << 16),
+            axis=checks.integer("Stack's axis", self.axis, -64, 64),
         )
 
 
-Stacks = tuple[tuple[Path, Stack], ...]
+Stacks = tuple[tuple[LeafPath, Stack], ...]
 
 
 def freeze_stacks(stack: Any) -> Stacks:
-    """A view's `stack` argument in a hashable form."""
+    """Returns a view's `stack` argument in a hashable form."""
     if stack is None:
         return ()
     frozen = isinstance(stack, tuple) and all(isinstance(x, tuple) and len(x) == 2 for x in stack)
     if not frozen and not isinstance(stack, Mapping):
         raise TypeError(f"stack maps leaves to frames, such as {{'obs': 4}}; got {stack!r}.")
     pairs = (
-        (_arguments.leaf_path("stack", name), how if isinstance(how, Stack) else Stack(how))
+        (checks.leaf_path("stack", name), how if isinstance(how, Stack) else Stack(how))
         for name, how in dict(stack).items()
     )
     return tuple(sorted(pairs, key=lambda pair: pair[0]))
 
 
-def describe_stacks(stacks: Stacks) -> dict[str, Any]:
-    return {show(path): dataclasses.asdict(stack) for path, stack in stacks}
+def lookback(stacks: Stacks) -> int:
+    """Returns how many rows before a step the deepest stack reaches."""
+    return max((stack.frames - 1 for _, stack in stacks), default=0)
 
 
 def stacked_leaves(stacks: Stacks, spec: Spec) -> dict[int, Stack]:
-    """The stack of each leaf that has one. Of two paths to a leaf, the longer decides."""
+    """Returns the stack of each leaf that has one. Of two paths to a leaf, the longer decides."""
     found = {i: stack for path, stack in stacks for i in spec.find(path, "stack")}
     for i, stack in found.items():
         leaf = spec.leaves[i]
@@ -72,15 +75,15 @@ def stacked_leaves(stacks: Stacks, spec: Spec) -> dict[int, Stack]:
 
 
 def episode_floor(marks: Array) -> Array:
-    """For each row of `[N, W]` windows, where in the window its episode begins, or 0."""
+    """Returns for each row of `[N, W]` windows where in the window its episode begins, or 0."""
     position = lax.broadcasted_iota(jnp.int32, marks.shape, 1)
-    return lax.cummax(jnp.where(_ring.has(marks, _ring.FIRST), position, 0), axis=1)
+    return lax.cummax(jnp.where(has(marks, FIRST), position, 0), axis=1)
 
 
 def build(
     stack: Stack, leaf: Leaf, words: Array, source: Array, exists: Array, mask: Array
 ) -> Array:
-    """Stacks `[N, L, ...]` from `[N * W, words]` rows, of which each item has W.
+    """Builds `[N, L, ...]` stacks from `[N * W, words]` rows, of which each item has W.
 
     `source` is `[N, L, frames]`: each frame's row among those W. `exists` is false for the frames
     from before the episode, and `mask` is `[N, L]`.

@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
-from jaxbuf import _arguments
+from jaxbuf._step import checks
+from jaxbuf._timeline.starts import ItemShape
 from jaxbuf._views.base import View
-from jaxbuf._views.stack import freeze_stacks
+from jaxbuf._views.stack import freeze_stacks, lookback
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,11 +20,7 @@ class Steps(View):
     stack: Any = None
 
     def __post_init__(self) -> None:
-        _arguments.settle(self, stack=freeze_stacks(self.stack))
+        checks.settle(self, stack=freeze_stacks(self.stack))
 
-    @property
-    def _takes_final(self) -> bool:
-        return False
-
-    def _arguments(self) -> dict[str, Any]:
-        return {}
+    def _shape(self) -> ItemShape:
+        return ItemShape(lookback(self.stack))

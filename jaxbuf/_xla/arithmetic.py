@@ -8,17 +8,17 @@ from jax import Array, lax
 
 
 def iota(size: int) -> Array:
-    """`0 .. size - 1` as int32, whether or not x64 is on."""
+    """Returns `0 .. size - 1` as int32, whether or not x64 is on."""
     return lax.iota(np.int32, size)
 
 
 def total(values: Array, axis: int | None = None) -> Array:
-    """A sum as int32, whether or not x64 is on."""
+    """Returns a sum as int32, whether or not x64 is on."""
     return jnp.sum(values.astype(np.int32), axis=axis, dtype=np.int32)
 
 
 def reduce_together(*pairs: tuple[Callable[[Array, Array], Array], Array]) -> tuple[Array, ...]:
-    """Each vector reduced by its function, from 0, as one operation instead of two or more each."""
+    """Reduces each vector by its function, from 0, all in one operation."""
     functions, vectors = zip(*pairs, strict=True)
     return lax.reduce(
         vectors,
@@ -29,19 +29,19 @@ def reduce_together(*pairs: tuple[Callable[[Array, Array], Array], Array]) -> tu
 
 
 def sum_before(values: Array) -> Array:
-    """For each position on axis 0, the int32 sum of the earlier ones."""
+    """Returns for each position on axis 0 the int32 sum of the earlier ones."""
     values = values.astype(np.int32)
     return jnp.zeros_like(values) if len(values) == 1 else lax.cumsum(values) - values
 
 
 def quotient(values: Array, divisor: Array | int) -> Array:
-    """`values // divisor` for non-negative values, without the sign fix-ups of `//`."""
+    """Returns `values // divisor` for non-negative values, without the sign fix-ups of `//`."""
     if isinstance(divisor, int) and divisor == 1:
         return values
     return lax.div(values, jnp.asarray(divisor, values.dtype))
 
 
 def where_rows(mask: Array, values: Array) -> Array:
-    """`values`, with zeros where `mask`, which covers its leading axes, is false."""
+    """Returns `values` with zeros where `mask`, which covers its leading axes, is false."""
     wide = lax.broadcast_in_dim(mask, values.shape, tuple(range(mask.ndim)))
     return lax.select(wide, values, jnp.zeros_like(values))

@@ -1,26 +1,84 @@
-"""Keeps XLA from copying the ring or computing a draw twice.
+"""Makes every write to a large array wait for the earlier reads, so that XLA copies none of them.
 
-XLA updates an array in place only if it can prove that every read of the old value comes first.
-It cannot when the write does not depend on the read, and then it copies the whole ring. So every
-read of a large array goes through `fence`, whose `done` value (always 0) the caller adds to the
-cursors from which all later writes take their addresses. `tests/test_no_copy.py` holds this.
+XLA updates an array in place only if it can prove that all reads of the old value come first, and
+its only proof is that the write depends on them. So the runtime wraps each operation in `ordering`,
+which keeps a *token*: an int32 that is always 0, although the compiler cannot know that. Every read
+makes the token depend on its result, and every write adds the token to its addresses. Between
+operations the token travels in the ring's cursors.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbuf._xla.transforms import everywhere, vary, zeros_of
+
 T = TypeVar("T")
 
 
-def fence(compute: Callable[[], T], after: Array) -> tuple[T, Array]:
-    """Returns `compute()`, evaluated exactly once, and an int32 zero that depends on it.
+class Order:
+    """The token of one operation, which begins with the given non-negative cursors."""
 
-    `after` is any array of non-negative integers that is unknown at compile time.
+    def __init__(self, cursor: Array) -> None:
+        self.cursor, self.token = cursor, cursor[0] >> 31
+
+    def carried_by(self, cursor: Array) -> Array:
+        """Returns the cursors to keep, so that later operations wait for this one's reads."""
+        return cursor + self.token
+
+
+_current: contextvars.ContextVar[Order | None] = contextvars.ContextVar("order", default=None)
+
+
+@contextlib.contextmanager
+def _using(order: T) -> Iterator[T]:
+    previous = _current.set(order)  # type: ignore[arg-type]
+    try:
+        yield order
+    finally:
+        _current.reset(previous)
+
+
+def ordering(cursor: Array) -> contextlib.AbstractContextManager[Order]:
+    """Orders the reads and writes that are traced within the block."""
+    return _using(Order(cursor))
+
+
+def read(compute: Callable[[], T]) -> T:
+    """Returns `compute()`, which is evaluated once and before every later write.
+
+    All that `compute` reads counts as one read, which is cheaper than several.
+    """
+    if (order := _current.get()) is None:
+        return compute()
+    with _using(None):
+        result, zero = fence(compute, order.cursor[0])
+    order.token |= zero
+    return result
+
+
+def wait_for(array: Array) -> None:
+    """Makes every later write wait for an array of 32-bit numbers that is stored anyway."""
+    if (order := _current.get()) is not None:
+        order.token &= lax.bitcast_convert_type(array.reshape(-1)[0], np.int32)
+
+
+def after_reads(address: Array) -> Array:
+    """Returns the same integers, which are not available until all earlier reads have ended."""
+    order = _current.get()
+    return address if order is None else address + order.token.astype(address.dtype)
+
+
+def fence(compute: Callable[[], T], unknown: Array) -> tuple[T, Array]:
+    """Returns `compute()`, which XLA may not fuse into its users, and a zero that waits for it.
+
+    `unknown` is any non-negative int32 that is not known at compile time.
     """
     once = jax.jit(compute)  # Both platforms' branches share one trace.
 
@@ -28,69 +86,16 @@ def fence(compute: Callable[[], T], after: Array) -> tuple[T, Array]:
         # The CPU compiler drops barriers before it fuses and places copies, but it must keep a
         # conditional whose predicate it cannot know.
         def never() -> tuple[T, Array]:
-            return jax.tree.map(_zeros, once.eval_shape()), jnp.int32(1)
+            return jax.tree.map(zeros_of, once.eval_shape()), jnp.int32(1)
 
-        always = everywhere(after.reshape(-1)[0] >= 0)
-        return alike(lax.cond(always, lambda: (once(), jnp.int32(0)), never))
+        return alike(lax.cond(everywhere(unknown >= 0), lambda: (once(), jnp.int32(0)), never))
 
     def barrier() -> tuple[T, Array]:
-        return alike(lax.optimization_barrier((once(), jnp.int32(0))))
+        # A constant would be folded through the barrier, and then nothing would wait for it.
+        result, passed = lax.optimization_barrier((once(), unknown))
+        return alike((result, passed >> 31))
 
     def alike(results: tuple[T, Array]) -> tuple[T, Array]:
-        return vary(results, like=(results, after))  # Both platforms must give one type.
+        return vary(results, like=(results, unknown))  # Both platforms must give one type.
 
     return lax.platform_dependent(cpu=conditional, default=barrier)
-
-
-def _zeros(like: jax.ShapeDtypeStruct) -> Array:
-    return _vary_over(
-        jnp.zeros(like.shape, like.dtype),
-        like.manual_axis_type.varying if like.manual_axis_type else frozenset(),
-    )
-
-
-@jax.custom_batching.custom_vmap
-def everywhere(predicate: Array) -> Array:
-    """`predicate`, or under `vmap` whether it holds in all lanes.
-
-    A conditional with a batched predicate becomes a select, which runs both sides and orders
-    nothing.
-    """
-    return predicate
-
-
-@everywhere.def_vmap
-def _in_all_lanes(size: int, batched: Any, predicate: Array) -> tuple[Array, bool]:
-    return everywhere(jnp.all(predicate)), False
-
-
-def tracing() -> bool:
-    """Whether operations are being staged into a program instead of run."""
-    return isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
-
-
-def manual_axes() -> frozenset[str]:
-    """The mesh axes of the enclosing `shard_map` or `pmap`."""
-    return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-def vary(tree: T, like: Any = None) -> T:
-    """Under `shard_map`, marks `tree` as differing between devices wherever `like` does.
-
-    Without `like` that is along every axis. Loops need their carry to keep one such type.
-    """
-    axes = manual_axes()
-    if not axes:
-        return tree
-    if like is not None:
-        axes = frozenset().union(*(_varying(leaf) for leaf in jax.tree.leaves(like)))
-    return jax.tree.map(lambda leaf: _vary_over(leaf, axes), tree)
-
-
-def _varying(leaf: Array) -> frozenset[str]:
-    return jax.typeof(leaf).manual_axis_type.varying
-
-
-def _vary_over(leaf: Array, axes: frozenset[str]) -> Array:
-    missing = tuple(sorted(axes - _varying(leaf), key=str))
-    return lax.pcast(leaf, missing, to="varying") if missing else leaf

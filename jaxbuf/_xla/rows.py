@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf._xla.arithmetic import iota
-from jaxbuf._xla.order import fence
+from jaxbuf._xla.order import after_reads, fence
 
 _CACHE_LINE = 64
 _LARGE_ARRAY_BYTES = 1 << 22
 
 
 def take(array: Array, index: Array, column: int | None = None) -> Array:
-    """`array[index]` or `array[index, column]`. An index out of bounds gives some other row."""
+    """Returns `array[index]` or `array[index, column]`. An index out of bounds gives any row."""
     if column is not None:
         return array.at[index, column].get(mode="clip", wrap_negative_indices=False)
     dimensions = lax.GatherDimensionNumbers(
@@ -28,7 +28,7 @@ def take(array: Array, index: Array, column: int | None = None) -> Array:
 
 
 def take_runs(array: Array, first: Array, length: int) -> Array:
-    """`[N, length, words]`: the rows of a matrix of under 2^31 words from each of `first` on.
+    """Returns `length` rows from each of `first` on, of a matrix of under 2^31 words.
 
     The CPU compiler fuses this flat form with what follows, where `take` makes a pass of its own.
     """
@@ -39,13 +39,13 @@ def take_runs(array: Array, first: Array, length: int) -> Array:
 
 
 def take_transposed(array: Array, index: Array) -> Array:
-    """`array[index].T` for a matrix and a vector, with no pass to transpose it."""
+    """Returns `array[index].T` for a matrix and a vector, with no pass to transpose it."""
     dimensions = lax.GatherDimensionNumbers((0,), (0,), (0,))
     return lax.gather(array, index[:, None], dimensions, (1, array.shape[1]), mode="clip")
 
 
 def prefetch(array: Array, index: Array) -> Array:
-    """`index`, once its rows of a matrix are in the CPU's cache.
+    """Returns `index`, once its rows of a matrix are in the CPU's cache.
 
     From JAX 0.12 on, the CPU compiler copies a short row word by word, so that few cache misses
     overlap. A first pass that reads one word per cache line overlaps many, and halves the time.
@@ -60,9 +60,9 @@ def prefetch(array: Array, index: Array) -> Array:
         return functools.reduce(lax.max, (take(array, index, x) for x in columns))
 
     def touched() -> Array:
-        words, done = fence(touch, index)
+        words, zero = fence(touch, index.reshape(-1)[0])
         # One factor is always 0, but the compiler cannot know, and so cannot drop the pass.
-        return index + done * words.reshape(-1)[0].astype(np.int32)
+        return index + zero * words.reshape(-1)[0].astype(np.int32)
 
     return lax.platform_dependent(cpu=touched, default=lambda: index)
 
@@ -77,14 +77,14 @@ def put(
     unique: bool = True,
     scatter: Callable[..., Array] = lax.scatter,
 ) -> Array:
-    """`array` with `values` at the rows `index`, from `column` on, except where `mask` is false.
+    """Writes `values` at the rows `index`, from `column` on, except where `mask` is false.
 
     Masked rows get distinct addresses out of bounds, which a scatter skips, so that the indices
     stay unique. With `unique=False` the result must not depend on the order of repeated ones.
     """
     # Left to insert this axis of 1 itself, the CPU compiler copies the values to do so.
     values = values.reshape(index.size, 1, *values.shape[index.ndim :])
-    index = index.reshape(-1)
+    index = after_reads(index.reshape(-1))
     if mask is not None:
         index = jnp.where(mask.reshape(-1), index, -1 - iota(len(index)))
     if len(index) == 1:

@@ -14,16 +14,16 @@ import numpy as np
 
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
-from jaxbuf.datasets._episodes import Episode, damaged, join_blocks, split
-from jaxbuf.datasets._loader import Loader, Transform
+from jaxbuf.datasets._episodes import SavedEpisode, damaged, join_blocks, split
+from jaxbuf.datasets._loader import Loader, StepsTransform
 
 _NAME = re.compile(r"\d{8}T\d{6}\w*-(\w+)-(\w+)-(\d+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
 
-Arrays = dict[str, np.ndarray]
+NamedArrays = dict[str, np.ndarray]
 
 
-class _Chunk(NamedTuple):
+class _DreamerFile(NamedTuple):
     path: pathlib.Path
     successor: str
     length: int
@@ -35,7 +35,7 @@ def load_dreamer(
     state: State | None = None,
     *,
     keep_rows: bool = False,
-    transform: Transform | None = None,
+    transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> State:
@@ -67,16 +67,16 @@ def load_dreamer(
     return loader.load_timelines([_episodes(chain, keys, load, keep_rows) for chain in chains])
 
 
-def _chains(folder: pathlib.Path) -> list[list[_Chunk]]:
+def _chains(folder: pathlib.Path) -> list[list[_DreamerFile]]:
     """Each worker's chunks in order, the oldest chain first."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no DreamerV3 replay at {folder}: no such folder.")
-    chunks: dict[str, _Chunk] = {}
+    chunks: dict[str, _DreamerFile] = {}
     for path in sorted(folder.iterdir()):
         if (match := _NAME.fullmatch(path.name)) and path.is_file() and int(match[3]):
             if match[1] in chunks:
                 raise damaged(path, f"{chunks[match[1]].path.name} has the same uuid")
-            chunks[match[1]] = _Chunk(path, match[2], int(match[3]))
+            chunks[match[1]] = _DreamerFile(path, match[2], int(match[3]))
     if not chunks:
         raise FileNotFoundError(
             f"{folder} has no DreamerV3 chunks, which are named TIME-UUID-SUCCESSOR-LENGTH.npz. "
@@ -94,8 +94,11 @@ def _chains(folder: pathlib.Path) -> list[list[_Chunk]]:
 
 
 def _episodes(
-    chain: list[_Chunk], keys: list[str], load: Callable[[_Chunk], Arrays], keep_rows: bool
-) -> list[Episode]:
+    chain: list[_DreamerFile],
+    keys: list[str],
+    load: Callable[[_DreamerFile], NamedArrays],
+    keep_rows: bool,
+) -> list[SavedEpisode]:
     flags = [_read(chunk, keys, _FLAGS) for chunk in chain]
     first, last, terminal = (np.concatenate([x[key] for x in flags]) != 0 for key in _FLAGS)
     last[:-1] |= first[1:]
@@ -104,7 +107,7 @@ def _episodes(
     return split(read, last, terminal, None if keep_rows else ("reward",))
 
 
-def _keys(chunk: _Chunk) -> list[str]:
+def _keys(chunk: _DreamerFile) -> list[str]:
     try:
         with zipfile.ZipFile(chunk.path) as archive:
             return sorted(name.removesuffix(".npy") for name in archive.namelist())
@@ -112,7 +115,7 @@ def _keys(chunk: _Chunk) -> list[str]:
         raise damaged(chunk.path, error) from error
 
 
-def _read(chunk: _Chunk, keys: list[str], wanted: Sequence[str]) -> Arrays:
+def _read(chunk: _DreamerFile, keys: list[str], wanted: Sequence[str]) -> NamedArrays:
     if (found := _keys(chunk)) != keys:
         raise damaged(chunk.path, f"it has the keys {found}, but the first chunk has {keys}")
     try:

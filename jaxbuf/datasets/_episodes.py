@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbuf._spec import Path, path_of
+from jaxbuf._step.spec import LeafPath, path_of
 
-Read = Callable[[int, int], Any]
+RowReader = Callable[[int, int], Any]
 """The rows from one position up to another, as a pytree of NumPy arrays."""
 
 
-class Episode(NamedTuple):
+class SavedEpisode(NamedTuple):
     """`steps` steps, of which the last ends the episode."""
 
     steps: int
     terminated: bool
     closed: bool
     """Whether row `steps` can be read too: the final observation. One dataset has one answer."""
-    read: Read
+    read: RowReader
 
 
-def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> Read:
+def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> RowReader:
     """Reads a timeline whose block i, `load(i)`, holds the rows from `bounds[i]` to the next."""
 
     def read(begin: int, end: int) -> Any:
@@ -38,7 +38,9 @@ def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> Read:
     return read
 
 
-def split(read: Read, last: np.ndarray, terminal: np.ndarray, reward: Path | None) -> list[Episode]:
+def split(
+    read: RowReader, last: np.ndarray, terminal: np.ndarray, reward: LeafPath | None
+) -> list[SavedEpisode]:
     """The episodes of a timeline. One that is still open at its end counts as truncated.
 
     Args:
@@ -51,7 +53,7 @@ def split(read: Read, last: np.ndarray, terminal: np.ndarray, reward: Path | Non
     ends = [*(np.flatnonzero(last[:-1]) + 1).tolist(), len(last)]
     closed = reward is not None
     return [
-        Episode(
+        SavedEpisode(
             end - begin - closed,
             bool(terminal[end - 1]),
             closed,
@@ -63,7 +65,7 @@ def split(read: Read, last: np.ndarray, terminal: np.ndarray, reward: Path | Non
 
 
 def _read_episode(
-    read: Read, first: int, stop: int, reward: Path | None, begin: int, end: int
+    read: RowReader, first: int, stop: int, reward: LeafPath | None, begin: int, end: int
 ) -> Any:
     if reward is None:
         return read(first + begin, first + end)

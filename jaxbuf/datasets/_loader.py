@@ -10,18 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbuf import _inputs, _interrupts
+from jaxbuf import _display, _interrupts
 from jaxbuf._buffer import Buffer
-from jaxbuf._progress import Progress
+from jaxbuf._runtime.core import Core
 from jaxbuf._state import State
-from jaxbuf._storage.base import HANDLE
-from jaxbuf.datasets._episodes import Episode
+from jaxbuf._step import inputs
+from jaxbuf.datasets._episodes import SavedEpisode
 
 PIECE_BYTES = 1 << 23
 _PIECE_STEPS = 1024
 
-Transform = Callable[[Any], Any]
-Group = Sequence[Episode]
+StepsTransform = Callable[[Any], Any]
+EpisodeRun = Sequence[SavedEpisode]
 """Episodes that go to one stream, in order."""
 
 
@@ -32,7 +32,7 @@ class Loader:
         self,
         buffer: Buffer,
         state: State | None,
-        transform: Transform | None,
+        transform: StepsTransform | None,
         overwrite: bool,
         progress: bool,
     ) -> None:
@@ -43,16 +43,19 @@ class Loader:
             )
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of steps; got {transform!r:.80}.")
-        self.streams = buffer.streams or 1
+        self.core = Core.of(buffer)
+        self.streams = self.core.streams
         self._buffer, self._given, self._state = buffer, state, state
         self._transform = transform or (lambda rows: rows)
         self._overwrite, self._progress, self._begun = overwrite, progress, False
         self._warned = False
-        self._sizes = [0] * self.streams
+        self._sizes, self._uses_up_given = [0] * self.streams, False
         if state is not None:
-            self._sizes = np.asarray(buffer._open(state)[1].ring.size).tolist()
+            programs, arrays = self.core.open(state)
+            self._sizes = np.asarray(arrays.ring.size).tolist()
+            self._uses_up_given = buffer.donate or programs.engine.storage.offload is not None
 
-    def load_timelines(self, timelines: Sequence[Group]) -> State:
+    def load_timelines(self, timelines: Sequence[EpisodeRun]) -> State:
         """Loads one timeline per stream if their numbers agree, and else episode by episode."""
         episodes = [episode for timeline in timelines for episode in timeline]
         groups = timelines if len(timelines) == self.streams else [[x] for x in episodes]
@@ -65,15 +68,15 @@ class Loader:
 
     def check_total(self, steps: int, finals: int) -> None:
         """Refuses a dataset that is larger than all free rows together."""
-        rows = steps + finals * self._buffer.view._takes_final
-        free = self._buffer._rows * self.streams - sum(self._sizes)
+        rows = steps + finals * self.core.takes_final
+        free = self.core.rows * self.streams - sum(self._sizes)
         if rows > free and not self._overwrite:
             raise ValueError(
                 f"The dataset does not fit: its {steps:,} steps take {rows:,} rows, and the buffer "
                 f"has {free:,} free. Raise the capacity, or pass overwrite=True to keep the newest."
             )
 
-    def load(self, groups: Iterable[Group], steps: int | None) -> State:
+    def load(self, groups: Iterable[EpisodeRun], steps: int | None) -> State:
         """Writes all `groups`, of which it holds about one per stream at a time."""
         with _interrupts.Deferred():
             try:
@@ -90,24 +93,21 @@ class Loader:
                 self._revive_given(self._state)
             return self._state
 
-    def _load(self, groups: Iterable[Group], steps: int | None) -> None:
+    def _load(self, groups: Iterable[EpisodeRun], steps: int | None) -> None:
         heap, queues = self._heap(), [_Queue() for _ in range(self.streams)]
-        with Progress("Loading", steps, "steps", self._progress) as progress:
+        with _display.progress(
+            "Loading", "steps", total=steps, disable=not self._progress
+        ) as progress:
             for group in groups:
                 self._stop_if_asked()
                 queue = queues[self._deal(heap, group)]
                 if group and not self._begun:
                     self._begin(group[0])
                 while queue.steps and queue.steps >= self._piece:
-                    progress.advance(self._write(queues))
+                    progress.update(self._write(queues))
                 queue.extend(group)
             while any(queue.steps for queue in queues):
-                progress.advance(self._write(queues))
-
-    @property
-    def _uses_up_given(self) -> bool:
-        given = self._given
-        return given is not None and (self._buffer.donate or HANDLE in given._parts.storage)
+                progress.update(self._write(queues))
 
     def _stop_if_asked(self) -> None:
         """Ctrl-C stops the work, unless steps that the given state held could not be put back."""
@@ -132,41 +132,41 @@ class Loader:
     def _revive_given(self, state: State) -> None:
         """Puts new arrays into the given state, whose own have been used up."""
         if self._given is not None:
-            self._given._arrays.update(state._arrays)
+            self.core.refill(self._given, state)
 
     def _heap(self) -> list[tuple[int, int]]:
         return sorted((size, stream) for stream, size in enumerate(self._sizes))
 
-    def _deal(self, heap: list[tuple[int, int]], group: Group) -> int:
+    def _deal(self, heap: list[tuple[int, int]], group: EpisodeRun) -> int:
         """The emptiest stream, which now counts as holding `group`."""
-        (size, stream), buffer = heap[0], self._buffer
-        rows = sum(x.steps + (x.closed and buffer.view._takes_final) for x in group)
-        if size + rows > buffer._rows and not self._overwrite:
+        size, stream = heap[0]
+        rows = sum(x.steps + (x.closed and self.core.takes_final) for x in group)
+        if size + rows > self.core.rows and not self._overwrite:
             raise ValueError(
                 f"The dataset does not fit: {rows:,} rows must go to one stream, and the emptiest "
-                f"has {buffer._rows - size:,} of its {buffer._rows:,} free. Raise the capacity, "
-                "use fewer streams, or pass overwrite=True to keep the newest."
+                f"has {self.core.rows - size:,} of its {self.core.rows:,} free. Raise the "
+                "capacity, use fewer streams, or pass overwrite=True to keep the newest."
             )
         heapq.heapreplace(heap, (size + rows, stream))
         return stream
 
-    def _begin(self, episode: Episode) -> None:
+    def _begin(self, episode: SavedEpisode) -> None:
         if self._state is None:
             row = self._transform(episode.read(0, 1))
             self._state = self._buffer.init(jax.tree.map(_one_row, row))
-        self._spec = self._state._layout.spec
+        self._spec = self.core.open(self._state)[0].spec
         self._leaves(episode, 0, 1)
-        self._closes = episode.closed and self._buffer.view._takes_final
+        self._closes = episode.closed and self.core.takes_final
         step_bytes = self.streams * sum(leaf.nbytes for leaf in self._spec.leaves)
         self._piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
         self._begun = True
 
-    def _leaves(self, episode: Episode, begin: int, end: int) -> list[np.ndarray]:
+    def _leaves(self, episode: SavedEpisode, begin: int, end: int) -> list[np.ndarray]:
         """Some rows, transformed and checked. A dtype that may fail later fails at the first."""
-        leaves = _inputs.flatten(self._spec, self._transform(episode.read(begin, end)), "dataset")
+        leaves = inputs.flatten(self._spec, self._transform(episode.read(begin, end)), "dataset")
         hint = f"{end - begin} rows were read, and a transform keeps that leading axis"
         return [
-            _inputs.conform(leaf, value, (end - begin,), "dataset", hint, by_dtype=True)
+            inputs.conform(leaf, value, (end - begin,), "dataset", hint, by_dtype=True)
             for leaf, value in zip(self._spec.leaves, leaves, strict=True)
         ]
 
@@ -212,16 +212,16 @@ class Loader:
 class _Queue:
     """The steps that wait for one stream."""
 
-    episodes: collections.deque[Episode] = dataclasses.field(default_factory=collections.deque)
+    episodes: collections.deque[SavedEpisode] = dataclasses.field(default_factory=collections.deque)
     steps: int = 0
     written: int = 0
     """Of the first episode."""
 
-    def extend(self, group: Group) -> None:
+    def extend(self, group: EpisodeRun) -> None:
         self.episodes.extend(group)
         self.steps += sum(episode.steps for episode in group)
 
-    def take(self, most: int) -> tuple[Episode, int, int]:
+    def take(self, most: int) -> tuple[SavedEpisode, int, int]:
         episode, begin = self.episodes[0], self.written
         self.written = end = min(begin + most, episode.steps)
         self.steps -= end - begin

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jaxbuf._buffer import Buffer
-from jaxbuf._spec import path_of, show
 from jaxbuf._state import State
-from jaxbuf.datasets._episodes import Episode, damaged
-from jaxbuf.datasets._loader import Group, Loader, Transform
+from jaxbuf._step.spec import path_of, show
+from jaxbuf.datasets._episodes import SavedEpisode, damaged
+from jaxbuf.datasets._loader import EpisodeRun, Loader, StepsTransform
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
@@ -22,7 +22,7 @@ def load_minari(
     dataset: Any,
     state: State | None = None,
     *,
-    transform: Transform | None = None,
+    transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> State:
@@ -53,7 +53,7 @@ def load_minari(
     return loader.load(_groups(dataset), steps)
 
 
-def _groups(dataset: Any) -> Iterator[Group]:
+def _groups(dataset: Any) -> Iterator[EpisodeRun]:
     episodes = None
     for number in itertools.count():
         name = f"Episode {number} of the Minari dataset"
@@ -73,7 +73,7 @@ def _groups(dataset: Any) -> Iterator[Group]:
             yield [_episode(name, data)]
 
 
-def _episode(name: str, data: Any) -> Episode:
+def _episode(name: str, data: Any) -> SavedEpisode:
     steps = len(data.rewards)
     fields = {field: getattr(data, field) for field in _FIELDS}
     # A text space is a list of strings, which a transform can encode or drop.
@@ -96,4 +96,4 @@ def _episode(name: str, data: Any) -> Episode:
         names = {"obs": "observations", "action": "actions", "reward": "rewards"}
         return {ours: jax.tree.map(rows, fields[theirs]) for ours, theirs in names.items()}
 
-    return Episode(steps, bool(terminated[-1].all()), True, read)
+    return SavedEpisode(steps, bool(terminated[-1].all()), True, read)

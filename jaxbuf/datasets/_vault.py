@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbuf import _arguments
 from jaxbuf._buffer import Buffer
-from jaxbuf._spec import Path, path_of, show
 from jaxbuf._state import State
-from jaxbuf.datasets._episodes import Episode, damaged, join_blocks, split
-from jaxbuf.datasets._loader import PIECE_BYTES, Loader, Transform
+from jaxbuf._step import checks
+from jaxbuf._step.spec import LeafPath, path_of, show
+from jaxbuf.datasets._episodes import SavedEpisode, damaged, join_blocks, split
+from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 
 _CACHE_BYTES = 1 << 27
 
@@ -32,7 +32,7 @@ def load_vault(
     terminated: Flag | None = None,
     truncated: Flag | None = None,
     arrival_reward: Name | None = None,
-    transform: Transform | None = None,
+    transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> State:
@@ -58,7 +58,7 @@ def load_vault(
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     vault = _Vault(pathlib.Path(path).expanduser().absolute(), loader.streams)
-    needs_ends = buffer._needs_flags or arrival_reward is not None
+    needs_ends = loader.core.needs_flags or arrival_reward is not None
     if terminated is None and truncated is None and needs_ends:
         raise ValueError(
             "This needs to know where episodes end: name the flags with terminated= and "
@@ -67,7 +67,7 @@ def load_vault(
     reward = None if arrival_reward is None else vault.find("arrival_reward", arrival_reward)
     load = functools.lru_cache(2 * loader.streams)(functools.partial(vault.read, vault.stores))
 
-    def episodes(row: int) -> list[Episode]:
+    def episodes(row: int) -> list[SavedEpisode]:
         last, terminal = [], []
         for block in range(len(vault.bounds) - 1):
             dead = vault.flag("terminated", terminated, row, block)
@@ -119,9 +119,9 @@ class _Vault:
         begin, end = self.bounds[block : block + 2]
         return jax.tree.map(self._wait, jax.tree.map(lambda x: x[row, begin:end].read(), stores))
 
-    def find(self, argument: str, name: Name) -> Path:
+    def find(self, argument: str, name: Name) -> LeafPath:
         """The path of a leaf, or of several."""
-        path = _arguments.leaf_path(argument, name)
+        path = checks.leaf_path(argument, name)
         if not any(leaf[: len(path)] == path for leaf in self.leaves):
             raise ValueError(
                 f"{argument} names '{show(path)}', which the Vault does not have. Its leaves are: "

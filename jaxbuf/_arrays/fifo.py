@@ -1,0 +1,55 @@
+"""One first-in, first-out queue of int32s per stream."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxbuf import _xla
+from jaxbuf._arrays.geometry import Geometry
+
+
+@struct.dataclass
+class Fifo:
+    """Each stream's queue has room for one entry per row. An entry's rank is 0 for the oldest."""
+
+    head: Array
+    count: Array
+    entries: Array
+
+    @classmethod
+    def empty(cls, geometry: Geometry) -> "Fifo":
+        zero = jnp.zeros(geometry.streams, np.int32)
+        return cls(zero, zero, jnp.zeros(geometry.capacity, np.int32))
+
+    @property
+    def _geometry(self) -> Geometry:
+        return Geometry(len(self.head), len(self.entries) // len(self.head))
+
+    def _address(self, rank: Array) -> Array:
+        place = self._geometry.forward(self.head[None], rank)
+        return self._geometry.address(_xla.iota(len(self.head))[None], place)
+
+    def at(self, stream: Array, rank: Array) -> Array:
+        """Returns the entries at some ranks of some streams."""
+        place = self._geometry.forward(_xla.take(self.head, stream), rank)
+        return _xla.read(lambda: _xla.take(self.entries, self._geometry.address(stream, place)))
+
+    def oldest(self, depth: int) -> tuple[Array, Array]:
+        """Returns each stream's oldest entries as `[depth, streams]`, and which of them exist."""
+        rank = _xla.iota(min(max(depth, 1), self._geometry.rows))[:, None]
+        entries = _xla.read(lambda: _xla.take(self.entries, self._address(rank)))
+        return entries, rank < self.count[None]
+
+    def pop(self, count: Array) -> "Fifo":
+        """Removes each stream's `count` oldest entries."""
+        return Fifo(self._geometry.forward(self.head, count), self.count - count, self.entries)
+
+    def push(self, values: Array, mask: Array) -> "Fifo":
+        """Appends, in order, those of the `[N, streams]` values that `mask` selects."""
+        address = self._address(self.count[None] + _xla.sum_before(mask))
+        entries = _xla.put(self.entries, address, values, mask)
+        return Fifo(self.head, self.count + _xla.total(mask, 0), entries)
+
+    def cleared(self) -> "Fifo":
+        return Fifo(self.head, jnp.zeros_like(self.count), self.entries)

@@ -1,0 +1,168 @@
+"""A sum tree, for drawing rows in proportion to their masses. Each node has 16 children.
+
+A parent is always recomputed from its children, in a fixed order of additions, so the tree is a
+function of its leaves alone: it cannot drift, and a restored one is identical. No matrix product
+is involved, which some hardware would round to bfloat16 or TF32.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from jaxbuf import _xla
+from jaxbuf._arrays.entries import PerRow
+from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._xla.seed import Seed
+
+FAN = 16
+_SMALL = 4096
+"""The levels above one of this size are not stored: summing it costs less than updating them."""
+
+Levels = tuple[Array, ...]
+"""The stored levels, leaves first. Each is flat, with a multiple of `FAN` entries."""
+
+
+@struct.dataclass
+class SumTree:
+    """Holds a non-negative float32 mass for each row, and draws rows by it."""
+
+    levels: Levels
+    streams: int = struct.field(pytree_node=False)
+
+    @property
+    def values(self) -> Array:
+        return self.levels[0]
+
+    def get(self, stream: Array, slot: Array) -> Array:
+        """Returns the masses of some rows."""
+        return _xla.read(lambda: _xla.take(self.levels[0], slot * self.streams + stream))
+
+    def set(self, *writes: tuple[Rows, Any]) -> "SumTree":
+        """Applies writes in order. Each gives one mass to some distinct `[N, streams]` rows."""
+        leaves, changed = self.levels[0], []
+        for rows, mass in writes:
+            changed.append(leaf := rows.slot * self.streams + rows.stream)
+            leaves = _xla.put(leaves, leaf, jnp.full(leaf.shape, mass, np.float32), rows.mask)
+        return self._refreshed(leaves, jnp.concatenate(changed))
+
+    def set_largest(self, rows: Rows, mass: Array) -> "SumTree":
+        """Replaces the masses of `[N]` rows. A row that is named twice gets the larger one."""
+        leaf = rows.slot * self.streams + rows.stream
+        leaves = _xla.put(self.levels[0], leaf, jnp.zeros_like(mass), rows.mask, unique=False)
+        leaves = _xla.put(leaves, leaf, mass, rows.mask, unique=False, scatter=lax.scatter_max)
+        return self._refreshed(leaves, leaf)
+
+    def draw(self, stratum: Array, strata: Array, seed: Seed) -> tuple[Rows, Array, Array]:
+        """Draws a row from part number `stratum` of `strata` equal parts of the total mass.
+
+        It returns the rows, their masses and the total. A mass is 0 only if the tree is empty.
+        """
+        parts = [x.reshape(-1).astype(np.float32) for x in (stratum, strata)]
+        leaf, mass, total = _xla.read(lambda: descend(self.levels, parts[0], parts[1], seed))
+        leaf, mass = leaf.reshape(stratum.shape), mass.reshape(stratum.shape)
+        slot = _xla.quotient(leaf, self.streams)
+        return Rows(leaf - slot * self.streams, slot), mass, total
+
+    def _refreshed(self, leaves: Array, changed: Array) -> "SumTree":
+        """Returns the tree over new `leaves`, which differ from the old at most at `changed`."""
+        fresh, node = [leaves], jnp.clip(changed.reshape(-1), 0, len(leaves) - 1)
+        for level in self.levels[1:]:
+            node >>= 4
+            sums = _sums(_xla.take(fresh[-1].reshape(-1, FAN), node))
+            fresh.append(_xla.put(level, node, sums, unique=False))  # Repeats carry equal values.
+        _xla.wait_for(fresh[-1])  # Every read above feeds the last level.
+        return SumTree(tuple(fresh), self.streams)
+
+
+@dataclasses.dataclass(frozen=True)
+class Masses(PerRow):
+    """Declares a `SumTree`, whose masses begin as 0."""
+
+    dtype: Any = np.float32
+
+    def empty(self, geometry: Geometry) -> SumTree:
+        sizes = [-(-geometry.capacity // FAN) * FAN]
+        while sizes[-1] > _SMALL:
+            sizes.append(-(-sizes[-1] // FAN**2) * FAN)
+        return SumTree(tuple(jnp.zeros(size, np.float32) for size in sizes), geometry.streams)
+
+    def holding(self, values: Any, streams: int) -> SumTree:
+        levels: list[Any] = [
+            np.pad(values, (0, -len(values) % FAN)) if len(values) % FAN else values
+        ]
+        while len(levels[-1]) > _SMALL:
+            families = levels[-1].reshape(-1, FAN)
+            some = np.array_split(families, len(families) // 2**16 + 1)  # To bound the memory.
+            levels.append(np.pad(np.concatenate([*map(_sums, some)]), (0, -len(families) % FAN)))
+        return SumTree(tuple(levels), streams)
+
+
+def _sums(children: Any) -> Any:
+    """Returns the sums of `[N, FAN]` children, in JAX or NumPy."""
+    while children.shape[1] > 1:
+        half = children.shape[1] // 2
+        children = children[:, :half] + children[:, half:]
+    return children[:, 0]
+
+
+def descend(
+    levels: Levels, stratum: Array, strata: Array, seed: Seed
+) -> tuple[Array, Array, Array]:
+    """Does the work of `SumTree.draw` for `[N]` float32 strata, and returns leaves for rows.
+
+    One float32 target could reach only 2^24 leaves. So the stratum's interval goes down the tree
+    instead, and each stored level draws a fresh point in what is left of it.
+    """
+    heap = _heap(levels[-1])
+    total = heap[1]
+    low, high = stratum / strata * total, (stratum + 1) / strata * total
+    node, begin = _search_heap(heap, _point(low, high, seed.uniform(low.shape)))
+    mass = _xla.take(levels[-1], node)
+    for depth, level in enumerate(reversed(levels[:-1]), 1):
+        # An interval that reaches the node's end must do so however its children's sum rounds.
+        high = jnp.where(high >= begin + mass, jnp.inf, high - begin)
+        low = jnp.maximum(low - begin, 0)
+        families = level.reshape(-1, FAN)
+        children = _xla.take_transposed(families, _xla.prefetch(families, node))
+        # Summed one by one, a child with no mass begins exactly where the next one does.
+        end, begins = lax.scan(lambda at, mass: (at + mass, at), jnp.zeros_like(mass), children)
+        point = _point(low, jnp.minimum(high, end), seed.uniform(low.shape, depth))
+        child = _xla.total(begins[1:] <= point[None], 0)
+        begin = _xla.take(begins.reshape(-1), child * len(node) + _xla.iota(len(node)))
+        node = node * FAN + child
+        mass = _xla.take(level, node)
+    return node, mass, total
+
+
+def _point(low: Array, high: Array, fraction: Array) -> Array:
+    """Returns a point from `low` on that is below `high` even after rounding, and not negative."""
+    return jnp.maximum(jnp.minimum(low + fraction * (high - low), high * (1 - 2.0**-24)), 0)
+
+
+def _heap(level: Array) -> Array:
+    """Builds a binary tree over `level`. The root is at 1, and n has children 2n and 2n + 1."""
+    rows = [jnp.pad(level, (0, (1 << (len(level) - 1).bit_length()) - len(level)))]
+    while len(rows[-1]) > 1:
+        last = rows[-1]
+        rows.append(
+            lax.slice(last, (0,), last.shape, (2,)) + lax.slice(last, (1,), last.shape, (2,))
+        )
+    return jnp.concatenate([rows[-1], *reversed(rows)])
+
+
+def _search_heap(heap: Array, point: Array) -> tuple[Array, Array]:
+    """Returns the bottom node with mass at each point, and the mass before it."""
+
+    def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        node, begin = carry
+        middle = begin + _xla.take(heap, 2 * node)
+        right = (point >= middle) & (_xla.take(heap, 2 * node + 1) > 0)
+        return (2 * node + right.astype(np.int32), jnp.where(right, middle, begin)), None
+
+    root = (jnp.ones_like(point, np.int32), jnp.zeros_like(point))
+    (node, begin), _ = lax.scan(step, root, length=len(heap).bit_length() - 2)
+    return node - len(heap) // 2, begin

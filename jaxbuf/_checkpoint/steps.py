@@ -1,0 +1,120 @@
+"""Moves a shard's steps into and out of a checkpoint, from its columns and its chunks."""
+
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxbuf import _chunks, _interrupts
+from jaxbuf._arrays.table import Table
+from jaxbuf._chunks import npy
+from jaxbuf._chunks.npy import PendingFile, SavedSteps
+from jaxbuf._step.row_format import RowFormat
+from jaxbuf._storage.base import HANDLE, ShardStorage, StorageState
+
+_READERS = 2
+
+
+def export(storage: ShardStorage, state: StorageState, ring: Any) -> list[PendingFile]:
+    """Returns every stored row as it is now, whatever is written later."""
+    files = []
+    if storage.offload:
+        fresh = np.minimum(state["fresh"], ring.size)
+        files += _chunks.export(state[HANDLE], state["handed"], ring.size - fresh)
+        newest = NewestRows(state["head"], ring.size, fresh)
+        files += _export_rows(storage.offload.recent, state["recent"], newest)
+    everything = NewestRows(ring.cursor, ring.size, ring.size)
+    return files + _export_rows(storage.resident, state["columns"], everything)
+
+
+def load(storage: ShardStorage, source: SavedSteps, ring: Any, undo: Any) -> StorageState:
+    """Returns the state that holds the rows of `source`. The `ExitStack` `undo` can free it."""
+    size, state = ring.size, {}
+    if storage.offload:
+        recent, plan, directory = storage.offload
+        handle = _chunks.create(plan, directory, jax.local_device_count())
+        undo.callback(_chunks.close, handle)
+        fresh = size - _chunks.load(handle, source, size)
+        head = fresh % plan.device_rows
+        rows = _load_rows(
+            recent, source, NewestRows(head, size, np.minimum(size, plan.device_rows))
+        )
+        state = {"head": head, "fresh": fresh, "handed": 0 * fresh, "recent": rows, HANDLE: handle}
+    everything = NewestRows(ring.cursor, size, size)
+    return state | {"columns": _load_rows(storage.resident, source, everything)}
+
+
+class NewestRows:
+    """The newest `count` of each stream's `size` rows, which end at `cursor`."""
+
+    def __init__(self, cursor: Array, size: Array, count: Array | np.ndarray) -> None:
+        self.cursor, self.size, self.count = (
+            np.asarray(x, np.int64) for x in (cursor, size, count)
+        )
+
+    def stretches(self, row_bytes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each stream's first row and row count, for about one file's worth at a time."""
+        # Addresses take 8 bytes a row, several times over, and are to stay small too.
+        step = max(1, npy.FILE_BYTES // (max(row_bytes, 64) * len(self.size)))
+        for begin in range(0, int(self.count.max()), step):
+            yield self.size - self.count + begin, np.clip(self.count - begin, 0, step)
+
+
+def _export_rows(
+    table: Table, columns: Sequence[np.ndarray], span: NewestRows
+) -> list[PendingFile]:
+    """The rows of `span`, one column and one stretch of time per piece."""
+
+    def rows(column: np.ndarray, first: np.ndarray, count: np.ndarray) -> np.ndarray:
+        address = _addresses(table, span, *_expand(first, count))
+        return np.take(column, address, axis=0, mode="clip").view(np.uint8)
+
+    return [
+        PendingFile(
+            record,
+            npy.segments(
+                stream=np.arange(len(count)),
+                first=first,
+                count=count,
+                row=count.cumsum() - count,
+            ),
+            functools.partial(rows, column, first, count),
+        )
+        for column, record in zip(columns, table.records, strict=True)
+        for first, count in span.stretches(record.nbytes)
+    ]
+
+
+def _load_rows(table: Table, source: SavedSteps, span: NewestRows) -> tuple[np.ndarray, ...]:
+    """Columns that hold the rows of `span`."""
+    columns = tuple(np.zeros(*shape) for shape in table.shapes())
+
+    def fill(column: np.ndarray, record: RowFormat, stretch: tuple[np.ndarray, ...]) -> None:
+        stream, row = _expand(*stretch)
+        parts = source.read(record.leaves, stream, row)
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        column.view(np.uint8)[_addresses(table, span, stream, row)] = joined
+
+    with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
+        for column, record in zip(columns, table.records, strict=True):
+            fill_column = functools.partial(fill, column, record)
+            with contextlib.closing(pool.map(fill_column, span.stretches(record.nbytes))) as filled:  # type: ignore[type-var]
+                for _ in filled:
+                    _interrupts.check()
+    return columns
+
+
+def _addresses(table: Table, span: NewestRows, stream: np.ndarray, row: np.ndarray) -> np.ndarray:
+    slot = (span.cursor[stream] - (span.size[stream] - row)) % table.geometry.rows
+    return table.geometry.address(stream, slot)  # type: ignore[arg-type, return-value]
+
+
+def _expand(first: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stream and number of each of `count[stream]` rows from `first[stream]` on."""
+    stream = np.repeat(np.arange(len(count)), count)
+    return stream, np.arange(len(stream)) + (first - (count.cumsum() - count))[stream]

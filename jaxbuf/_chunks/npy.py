@@ -1,0 +1,83 @@
+"""The `.npy` files in which rows lie, and how they pass between a store and a checkpoint."""
+
+import dataclasses
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+
+from jaxbuf._step.row_format import RowFormat
+
+FILE_BYTES = 1 << 25
+"""The size that chunks and a checkpoint's other files aim for."""
+
+
+def header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    """What precedes an array's bytes in its `.npy` file.
+
+    A chunk's header is compared byte for byte, so its spelling must not follow NumPy's version.
+    """
+    descr, shape = np.lib.format.dtype_to_descr(dtype), tuple(map(int, shape))
+    text = ascii({"descr": descr, "fortran_order": False, "shape": shape})
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return np.lib.format.magic(1, 0) + len(text).to_bytes(2, "little") + text.encode()
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A flat uint8 view of a contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def checksum(head: bytes, body: np.ndarray) -> int:
+    """The checksum of a `.npy` file with this header and these flat bytes."""
+    digest = xxhash.xxh3_64(head)
+    digest.update(body.data)
+    return digest.intdigest()
+
+
+SEGMENT = np.dtype([("stream", "<i4"), ("first", "<i4"), ("count", "<i4"), ("row", "<i4")])
+"""`count` rows of a file from `row` on are those of `stream` from `first` on. A stream's oldest
+stored row is number 0."""
+
+
+def segments(**columns: np.ndarray) -> np.ndarray:
+    """A `SEGMENT` array from its columns, without the empty segments."""
+    table = np.empty(len(columns["count"]), SEGMENT)
+    for name, values in columns.items():
+        table[name] = values
+    return table[table["count"] > 0]
+
+
+class SealedFile(NamedTuple):
+    """A `.npy` file that will never change, and so can be linked."""
+
+    path: pathlib.Path
+    rows: int
+    checksum: int
+
+
+@dataclasses.dataclass
+class PendingFile:
+    """One file's worth of steps on their way into a checkpoint."""
+
+    record: RowFormat
+    segments: np.ndarray
+    rows: Callable[[], np.ndarray]
+    """Gives the `[rows, record.nbytes]` bytes."""
+    sealed: Callable[[], SealedFile | None] = lambda: None
+    block_rows: int = 0
+    """For a chunk, the rows in each of its blocks."""
+    release: Callable[[], object] = lambda: None
+    """Ends the checkpoint's need for it."""
+
+
+class SavedSteps(Protocol):
+    """One shard's steps in a checkpoint. Streams are numbered within the shard."""
+
+    def read(self, leaves: Sequence[int], stream: np.ndarray, row: np.ndarray) -> list[np.ndarray]:
+        """The `[N, leaf.nbytes]` bytes of each leaf at `[N]` rows."""
+
+    def chunks(self, record: RowFormat, block_rows: int) -> list[tuple[SealedFile, np.ndarray]]:
+        """The verified chunk files with their segments, if they have this form; else none."""

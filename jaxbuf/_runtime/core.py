@@ -1,0 +1,190 @@
+"""The one door to a buffer's insides, for `Buffer`, checkpoints, datasets and `ReplayBuffer`."""
+
+import functools
+import json
+import pathlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbuf import _chunks
+from jaxbuf._arrays.entries import Entries
+from jaxbuf._arrays.geometry import Geometry
+from jaxbuf._arrays.sum_tree import Masses
+from jaxbuf._runtime.engine import Engine, NewSteps
+from jaxbuf._runtime.mesh import MeshLayout
+from jaxbuf._runtime.programs import Programs
+from jaxbuf._state import State, StateArrays, StateLayout, Unrestored, differences
+from jaxbuf._step import inputs
+from jaxbuf._step.spec import Spec
+from jaxbuf._storage.base import HANDLE
+from jaxbuf._storage.offload import Disk
+from jaxbuf._views.steps import Steps
+
+if TYPE_CHECKING:
+    from jaxbuf._buffer import Buffer
+
+
+class Core:
+    """Knows what follows from a buffer's configuration, and opens its states."""
+
+    def __init__(self, buffer: "Buffer") -> None:
+        self.buffer, self.mesh = buffer, MeshLayout.of(buffer.sharding)
+        self.streams, self.item = buffer.streams or 1, buffer.view._shape()
+        self.rows = buffer.capacity // self.streams
+        """The rows in each stream's ring."""
+        self.stream_shape: tuple[int, ...] = () if buffer.streams is None else (buffer.streams,)
+        self.by_episode = buffer.sampler._by_episode
+        self.needs_flags = bool(self.item.episodes or buffer.view.stack or self.by_episode)
+        self.takes_final = not isinstance(buffer.view, Steps)
+        self.prioritized = any(isinstance(x, Masses) for x in self.entries(1).values())
+        storage = buffer.storage
+        self.directory = pathlib.Path(storage.directory) if isinstance(storage, Disk) else None
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(buffer: "Buffer") -> "Core":
+        """Returns the one core that equal buffers share, along with its compiled programs."""
+        return Core(buffer)
+
+    def entries(self, streams: int) -> Entries:
+        """Returns the sampler's declared state, for a shard of so many streams."""
+        return self.buffer.sampler._entries(Geometry(streams, self.rows))
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the configuration as JSON values."""
+        buffer, parts = self.buffer, ("view", "sampler", "storage")
+        described = {name: getattr(buffer, name)._describe() for name in parts}
+        sizes = {"capacity": buffer.capacity, "streams": buffer.streams}
+        return sizes | described | {"shards": self.mesh.shards.count}
+
+    def prepare(self) -> None:
+        """Raises now what a `Disk` directory would otherwise raise from inside a program."""
+        if self.directory is not None:
+            _chunks.prepare(self.directory)
+
+    def programs(self, spec: Spec) -> Programs:
+        return _programs(self, spec)
+
+    def open(self, state: State, mapped: bool = False) -> tuple[Programs, StateArrays]:
+        """Returns the programs and the arrays of a state, which must be usable and this buffer's.
+
+        With `mapped` it may have the extra leading axes of `vmap` or `pmap`.
+        """
+        if not isinstance(state, State):
+            fix = " sample returns (state, batch): unpack it." if isinstance(state, tuple) else ""
+            came = repr(state) if isinstance(state, Unrestored) else type(state).__name__
+            raise TypeError(f"`state` must come from Buffer.init; got {came}.{fix}")
+        programs = _programs(self, state._layout.spec)
+        if programs.layout.name != state._layout.name:
+            found = differences(json.loads(state._layout.config), self.describe(), "the state")
+            raise ValueError(f"This state belongs to another buffer: {'; '.join(found)}.")
+        arrays = state._contents
+        marks = arrays.ring.marks
+        if marks.ndim != 1 and not mapped:
+            raise ValueError(
+                "This state has extra leading axes, as one from vmap or pmap does. Call the method "
+                "under the same vmap or pmap, or take one state with jax.tree.map."
+            )
+        concrete = isinstance(marks, Array) and not isinstance(marks, jax.core.Tracer)
+        if concrete and marks.is_deleted():
+            raise RuntimeError(
+                "This state was donated to an earlier call, which deleted it. Always rebind the "
+                "state, as in `state = buffer.add(state, step)`, or use Buffer(..., donate=False)."
+            )
+        if not state._checked and not mapped and _chunks_found(arrays.storage.get(HANDLE)):
+            state._trusted()
+        return programs, arrays
+
+    def open_whole(self, state: State) -> tuple[Programs, StateArrays]:
+        """Opens a state that is to be saved, and so must be one buffer's alone."""
+        if self.open(state, mapped=True)[1].ring.cursor.shape != (self.streams,):
+            raise ValueError(
+                "This state holds one buffer per device or lane, as one from shard_map, pmap or "
+                "vmap does, and a checkpoint holds one. Save each by itself: after pmap or vmap "
+                "take jax.tree.map(lambda x: x[i], state), and after shard_map over n devices "
+                "jax.tree.map(lambda x: np.split(np.asarray(x), n)[i], state). Or give the Buffer "
+                "sharding=, which saves all shards together."
+            )
+        return self.open(state)
+
+    def unflatten(self, tree: Any, leaves: list[Array]) -> State:
+        """Rebuilds a state from the leaves of one that was opened before."""
+        return tree.unflatten(leaves)._trusted()
+
+    def refill(self, used_up: State, state: State) -> None:
+        """Puts the arrays of `state` into an earlier state, whose own were consumed."""
+        vars(used_up).update(_arrays=state._arrays, _refilled=True)
+
+    def refilled(self, state: State) -> bool:
+        return "_refilled" in vars(state)
+
+    def closer(self, state: State) -> Callable[[], None]:
+        """Returns what frees the state's chunks, even after a call that failed has consumed it."""
+        if (handle := self.open(state, mapped=True)[1].storage.get(HANDLE)) is None:
+            return lambda: None
+        shards = jnp.asarray(handle).addressable_shards
+        return functools.partial(_chunks.close, np.stack([np.asarray(x.data) for x in shards]))
+
+    def check_steps(self, spec: Spec, steps: Any, flags: Any, final: Any, timed: bool) -> NewSteps:
+        """Checks the arguments of `add`, or if `timed` of `extend`.
+
+        The `flags` are `terminated`, `truncated` and `mask`.
+        """
+        argument, leading = "steps" if timed else "step", self.stream_shape
+        leaves = inputs.flatten(spec, steps, argument)
+        hint = inputs.axes_hint(self.buffer.streams, timed)
+        if timed:
+            leading = (inputs.length(spec, leaves), *leading)
+        leaves = [
+            inputs.conform(leaf, value, leading, argument, hint)
+            for leaf, value in zip(spec.leaves, leaves, strict=True)
+        ]
+        terminated, truncated, mask = (
+            inputs.flag(value, (leading,), name, hint)
+            for name, value in zip(("terminated", "truncated", "mask"), flags, strict=True)
+        )
+        self._check_episode_ends(terminated is not None or truncated is not None, final is not None)
+        closing = None if final is None else inputs.subtree(spec, final, leading, "final", hint)
+        return NewSteps(leaves, terminated, truncated, mask, closing)
+
+    def _check_episode_ends(self, flagged: bool, closes: bool) -> None:
+        if closes and not self.takes_final:
+            raise ValueError(
+                "Steps() has no use for `final`, since no item reads a next observation. Leave it "
+                "out, or use view=Transitions(...)."
+            )
+        if closes and self.rows < 2:
+            raise ValueError("`final` needs rings of at least 2 rows. Raise the capacity.")
+        if not flagged and (closes or self.needs_flags):
+            raise ValueError(
+                "This buffer needs to know where episodes end: pass terminated= and truncated= as "
+                "env.step returned them. For data without episodes, pass terminated=False."
+            )
+
+
+@functools.lru_cache(maxsize=256)
+def _programs(core: Core, spec: Spec) -> Programs:
+    buffer, shards = core.buffer, core.mesh.shards
+    parts = (buffer.view, buffer.sampler, buffer.storage)
+    engine = Engine(core.streams // shards.count, core.rows, spec, *parts, shards)
+    layout = StateLayout.of(core.describe(), spec, engine.geometry)
+    return Programs(engine, layout, core.mesh, buffer.streams is not None, buffer.donate)
+
+
+def _chunks_found(handle: Any) -> bool:
+    """Raises if the store that a handle names is absent. Returns False if that is not known yet."""
+    if isinstance(handle, np.ndarray):
+        _chunks.check(handle)
+    elif handle is None:
+        return True
+    elif isinstance(handle, jax.core.Tracer) or not handle.is_ready():
+        return False  # A program is making it, and waiting for that would stall the caller.
+    elif handle.is_fully_addressable or not handle.is_fully_replicated:
+        for shard in handle.addressable_shards:
+            _chunks.check(np.asarray(shard.data))
+    return True

@@ -1,0 +1,174 @@
+"""The compiled programs of one buffer for one structure of step."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec as P
+
+from jaxbuf import _xla
+from jaxbuf._batch import Draw, Index
+from jaxbuf._runtime.engine import Engine, NewSteps
+from jaxbuf._runtime.mesh import MeshLayout
+from jaxbuf._state import State, StateArrays, StateLayout
+from jaxbuf._step.spec import Leaves
+from jaxbuf._storage.tiered import TieredStorage
+
+Argument = tuple[Any, P]
+"""A value, and how it is split over the shards."""
+
+
+class Programs:
+    """Runs the engine on every shard, under jit. Programs that write donate the state's arrays.
+
+    Those that read return the cursors, the entries that changed and their result, and none of the
+    large arrays. So a call from Python neither copies nor consumes those.
+    """
+
+    def __init__(
+        self, engine: Engine, layout: StateLayout, mesh: MeshLayout, stream_axis: bool, donate: bool
+    ) -> None:
+        self.engine, self.layout, self.mesh, self.spec = engine, layout, mesh, engine.spec
+        self._stream_axis = stream_axis
+        writing: Callable[..., Any] = _donating if donate else jax.jit
+        self.init = jax.jit(self._init)
+        self.clear = writing(self._clear)
+        self.add = writing(self._add)
+        self.extend = writing(self._extend)
+        self.truncate = writing(self._truncate)
+        self.update = writing(self._update)
+        self.update_priorities = writing(self._update_priorities)
+        self.sample = jax.jit(self._sample, static_argnums=(3, 4))
+        self.draw = jax.jit(self._draw, static_argnums=(2, 3))
+        self.read = jax.jit(self._read)
+        self.sample_future = jax.jit(self._sample_future)
+        self.stats = jax.jit(self._stats)
+        self.stat = jax.jit(self._stat, static_argnums=1)
+
+    def state(self, arrays: StateArrays) -> State:
+        """Wraps arrays that one of these programs, or a restore, has made."""
+        return State({self.layout.name: arrays}, self.layout)._trusted()
+
+    @functools.cached_property
+    def shard_shapes(self) -> StateArrays:
+        """The shapes and dtypes of one shard's state."""
+        return jax.eval_shape(self.engine.init, self.mesh.number(0))
+
+    def _init(self) -> StateArrays:
+        mesh = self.mesh
+        numbers = (mesh.number(*range(mesh.shards.count)), mesh.split())
+        specs = mesh.devices and mesh.of_state(self.shard_shapes)
+        return mesh.run(lambda shard: _xla.vary(self.engine.init(shard)), numbers, out=specs)
+
+    def _run(
+        self, operation: Any, arrays: StateArrays, *more: Argument, out: Any, **settings: Any
+    ) -> Any:
+        """Runs an operation on each shard. All shards get the same `settings`."""
+
+        def on_shard(arrays: StateArrays, settings: dict[str, Any], *values: Any) -> Any:
+            # Under the caller's own shard_map, the state differs wherever an argument does.
+            return operation(_xla.vary(arrays, like=(arrays, values)), *values, **settings)
+
+        state = (arrays, self.mesh.of_state(arrays))
+        return self.mesh.run(on_shard, state, (settings, P()), *more, out=out)
+
+    def _writing(self, operation: Any, arrays: StateArrays, *more: Argument) -> StateArrays:
+        def write(arrays: StateArrays, *values: Any) -> StateArrays:
+            return _xla.vary(operation(arrays, *values), like=arrays)
+
+        return self._run(write, arrays, *more, out=self.mesh.of_state(arrays))
+
+    def _reading(
+        self, operation: Any, arrays: StateArrays, axes: int, *more: Argument, **settings: Any
+    ) -> Any:
+        out = (self.mesh.split(), self.mesh.split(), self.mesh.split(axes - 1))
+        return self._run(operation, arrays, *more, out=out, **settings)
+
+    def _clear(self, arrays: StateArrays) -> StateArrays:
+        return self._writing(self.engine.clear, arrays)
+
+    def _add(self, arrays: StateArrays, step: NewSteps) -> StateArrays:
+        return self._extend(arrays, jax.tree.map(lambda x: x[None], step))
+
+    def _extend(self, arrays: StateArrays, steps: NewSteps) -> StateArrays:
+        if not self._stream_axis:
+            steps = jax.tree.map(lambda x: x[:, None], steps)
+        return self._writing(self.engine.extend, arrays, (steps, self.mesh.split(1)))
+
+    def _truncate(self, arrays: StateArrays, mask: Array | None) -> StateArrays:
+        mask = mask if mask is None or self._stream_axis else mask[None]
+        return self._writing(self.engine.truncate, arrays, (mask, self.mesh.split()))
+
+    def _update(self, arrays: StateArrays, index: Index, fields: Leaves, mask: Any) -> StateArrays:
+        split = self.mesh.split(index._slot.ndim - 1)
+        arguments = ((x, split) for x in (index, fields, mask))
+        return self._writing(self.engine.update, arrays, *arguments)
+
+    def _update_priorities(self, arrays: StateArrays, index: Index, priority: Array) -> StateArrays:
+        shape, shards = priority.shape, self.mesh.shards.count
+        if not shape or shape[-1] % shards:  # Pad with an index of -1, which names no item.
+            padding = (0, -math.prod(shape) % shards)
+            index, priority = jax.tree.map(
+                lambda x: jnp.pad(x.ravel(), padding, constant_values=np.int32(-1).astype(x.dtype)),
+                self.mesh.whole((index, priority)),
+            )
+        split = self.mesh.split(priority.ndim - 1)
+        arguments = ((index, split), (priority, split))
+        return self._writing(self.engine.update_priorities, arrays, *arguments)
+
+    def _drawing(self, operation: Any, shape: tuple[int, ...], online: bool) -> Any:
+        own = (*shape[:-1], shape[-1] // self.mesh.shards.count)
+        return functools.partial(operation, shape=own, online=online)
+
+    def _sample(self, arrays: StateArrays, key: Array, gamma: Any, shape: Any, online: bool) -> Any:
+        sample = self._drawing(self.engine.sample, shape, online)
+        return self._reading(sample, arrays, len(shape), (key, P()), gamma=gamma)
+
+    def _draw(self, arrays: StateArrays, key: Array, shape: Any, online: bool) -> Any:
+        draw = self._drawing(self.engine.draw, shape, online)
+        return self._reading(draw, arrays, len(shape), (key, P()))
+
+    def _read(self, arrays: StateArrays, items: Draw | Index, gamma: Any) -> Any:
+        axes = jax.tree.leaves(items)[0].ndim
+        split = self.mesh.split(axes - 1)
+        return self._reading(self.engine.read, arrays, axes, (items, split), gamma=gamma)
+
+    def _sample_future(self, arrays: StateArrays, key: Array, gamma: Any, index: Index) -> Any:
+        axes = index._slot.ndim
+        arguments = ((key, P()), (index, self.mesh.split(axes - 1)))
+        return self._reading(self.engine.sample_future, arrays, axes, *arguments, gamma=gamma)
+
+    def close(self, arrays: StateArrays) -> None:
+        """Frees the chunks from inside a program, after all earlier reads and writes."""
+
+        def close(arrays: StateArrays) -> None:
+            with _xla.ordering(arrays.ring.cursor):
+                TieredStorage.close(arrays.storage)
+
+        if self.engine.storage.offload:
+            self._run(close, arrays, out=None)
+
+    def _stats(self, arrays: StateArrays) -> dict[str, Array]:
+        return self._run(self.engine.stats, arrays, out=P())
+
+    def _stat(self, arrays: StateArrays, name: str) -> Array:
+        return self._stats(arrays)[name]
+
+
+def _donating(function: Callable[..., StateArrays]) -> Callable[..., StateArrays]:
+    """Jits `function` so that it consumes its first argument, unless a transformation is at work.
+
+    An uncompiled `jax.grad` may hand back as a result an array that it has also donated.
+    """
+    keeps, consumes = jax.jit(function), jax.jit(function, donate_argnums=0)
+
+    def call(*arguments: Any) -> StateArrays:
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
+        return (keeps if traced else consumes)(*arguments)
+
+    return call

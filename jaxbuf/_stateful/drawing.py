@@ -1,0 +1,89 @@
+"""One compiled call that samples, transforms, and moves the key on."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbuf._batch import Batch, Draw, Index
+from jaxbuf._buffer import Buffer
+from jaxbuf._state import State
+from jaxbuf._step import checks
+
+Transform = Callable[[Any], Any]
+ReadResult = tuple[dict[int, Array], Array, Any]
+"""The state's leaves that changed, by position; the next key; the batch or the draw."""
+
+
+def first_key(seed: int) -> np.ndarray:
+    """A legacy key that serves as a 64-bit counter. Each seed starts at a place of its own."""
+    seed = checks.integer("seed", seed, 0, 2**64 - 1)
+    return np.random.SeedSequence(seed).generate_state(2)
+
+
+def _next_key(key: Array) -> Array:
+    # Samplers hash their key, so counting does what `jax.random.split` does, without its loop.
+    low = key[1] + np.uint32(1)
+    return jnp.stack([key[0] + (low == 0).astype(np.uint32), low])
+
+
+class ReadPrograms:
+    """The methods that read, on the flat leaves of a state, which jit takes fastest.
+
+    They return only the small leaves that change, so the ring is neither copied nor consumed.
+    """
+
+    def __init__(self, buffer: Buffer, tree: Any, transform: Transform | None) -> None:
+        self._buffer, self._tree, self._transform = buffer, tree, transform
+        self.sample = jax.jit(self._sample, static_argnums=(3, 4))
+        self.draw = jax.jit(self._draw, static_argnums=(2, 3))
+        self.read = jax.jit(self._read)
+        self.sample_future = jax.jit(self._sample_future)
+
+    @staticmethod
+    def of(buffer: Buffer, tree: Any, transform: Transform | None) -> "ReadPrograms":
+        """Equal buffers without a transform share their programs."""
+        return _shared(buffer, tree) if transform is None else ReadPrograms(buffer, tree, transform)
+
+    def _sample(
+        self, leaves: list[Array], key: Array, gamma: Array | None, size: Any, online: bool
+    ) -> ReadResult:
+        state = self._tree.unflatten(leaves)
+        state, batch = self._buffer.sample(state, key, size, gamma=gamma, online=online)
+        return _changed(leaves, state), _next_key(key), self._transformed(batch)
+
+    def _draw(self, leaves: list[Array], key: Array, size: Any, online: bool) -> ReadResult:
+        state, drawn = self._buffer.draw(self._tree.unflatten(leaves), key, size, online=online)
+        return _changed(leaves, state), _next_key(key), drawn
+
+    def _read(
+        self, leaves: list[Array], key: Array, gamma: Array | None, items: Draw | Index
+    ) -> ReadResult:
+        state, batch = self._buffer.read(self._tree.unflatten(leaves), items, gamma=gamma)
+        return _changed(leaves, state), key, self._transformed(batch)
+
+    def _transformed(self, batch: Batch) -> Batch:
+        if self._transform is None:
+            return batch
+        return dataclasses.replace(batch, data=self._transform(batch.data))
+
+    def _sample_future(
+        self, leaves: list[Array], key: Array, gamma: Array | None, index: Index
+    ) -> ReadResult:
+        state = self._tree.unflatten(leaves)
+        state, batch = self._buffer.sample_future(state, key, index, gamma=gamma)
+        return _changed(leaves, state), _next_key(key), batch
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(buffer: Buffer, tree: Any) -> ReadPrograms:
+    return ReadPrograms(buffer, tree, None)
+
+
+def _changed(before: list[Array], state: State) -> dict[int, Array]:
+    return {i: leaf for i, leaf in enumerate(jax.tree.leaves(state)) if leaf is not before[i]}

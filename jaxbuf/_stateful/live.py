@@ -1,0 +1,198 @@
+"""A state that is changed in place: its arrays, the steps that wait, and a bound on its items."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxbuf._batch import Batch, Draw, Index
+from jaxbuf._buffer import Buffer
+from jaxbuf._runtime.core import Core
+from jaxbuf._samplers.online import Online
+from jaxbuf._state import State
+from jaxbuf._stateful.drawing import ReadPrograms, ReadResult, Transform
+from jaxbuf._stateful.staging import AddCall, StepStage
+from jaxbuf._step import inputs
+from jaxbuf._step.spec import as_dicts
+
+_EXACT_LENGTHS = 2
+"""How many lengths of `extend` are compiled as they come. Others are padded to a power of two."""
+
+
+class LiveState:
+    """One state of one buffer. The caller holds a lock around every use."""
+
+    def __init__(self, buffer: Buffer, state: State, transform: Transform | None) -> None:
+        self.buffer, self._core = buffer, Core.of(buffer)
+        self.spec = self._core.open(state)[0].spec
+        self.drains = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
+        """Whether a draw leaves fewer items to draw."""
+        self._tree: Any = jax.tree.structure(state)
+        self._leaves: list[Array] = []
+        self._lent: State | None = None
+        self._keep(state)
+        self._close = self._core.closer(state)
+        self.stage = StepStage(self.spec, self._core.stream_shape)
+        self._drawing = ReadPrograms.of(buffer, self._tree, transform)
+        self._lengths: set[int] = set()
+        # Asking the device for the count would make every call wait for it.
+        self._fewest_items, self._exact = 0, False
+
+    @property
+    def written(self) -> State:
+        """The state without the steps that wait."""
+        return self._core.unflatten(self._tree, self._leaves)
+
+    def state(self) -> State:
+        """The state with every step that was added."""
+        self._flush()
+        return self.written
+
+    def lend(self) -> State:
+        """`state()`, for the user."""
+        self._lent = self.state()
+        return self._lent
+
+    def take_back(self) -> None:
+        """Goes on with what a loader has put into the state that was lent.
+
+        Ctrl-C may have kept the user from assigning the loader's result.
+        """
+        if self._lent is not None and self._core.refilled(self._lent):
+            self._keep(self._lent)
+            self._fewest_items, self._exact = 0, False
+
+    def change(self, method: Callable[..., State], *args: Any, **kwargs: Any) -> None:
+        """Applies a method of the buffer that neither makes nor ends an item."""
+        self._keep(method(self.state(), *args, **kwargs))
+
+    def replace(self, state: State) -> None:
+        """Goes on with any other state of the same steps."""
+        self._keep(state)
+        self._close = self._core.closer(state)
+        self.stage.count, self._fewest_items, self._exact = 0, 0, False
+
+    def closer(self) -> Callable[[], None]:
+        """What frees the present state's chunks, also if a call that failed has consumed it."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            jax.block_until_ready(self._leaves)
+        return self._close
+
+    def add(self, call: AddCall) -> None:
+        """One step, or several, that the stage did not collect."""
+        self._flush()
+        if self.stage.collect(call):
+            return
+        leaves = inputs.flatten(self.spec, call[0], "step")
+        axes = len(self._core.stream_shape) + 1
+        if all(
+            np.ndim(x) == axes + len(leaf.shape)
+            for x, leaf in zip(leaves, self.spec.leaves, strict=True)
+        ):
+            self.extend(call)
+        else:
+            self._write(self.buffer.add, call, 1)
+            self.stage.learn(call)
+
+    def extend(self, call: AddCall) -> None:
+        """Several steps."""
+        self._flush()
+        length = inputs.length(self.spec, inputs.flatten(self.spec, call[0], "steps"))
+        if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
+            self._write(self.buffer.extend, call, length)
+            self._lengths.add(length)
+        else:
+            self._write(self.buffer.extend, self._padded(call, length), length)
+
+    def _padded(self, call: AddCall, length: int) -> AddCall:
+        """Host steps with masked ones after them, so that episodes of any length share programs."""
+        call = as_dicts(call)
+        if any(isinstance(x, Array) for x in jax.tree.leaves(call)):
+            return call
+        steps, terminated, truncated, final, mask = call
+        checked = self._core.check_steps(
+            self.spec, steps, (terminated, truncated, mask), final, True
+        )
+        extra = (1 << max(length - 1, 7).bit_length()) - length
+        mask = checked.mask
+        if mask is None:
+            mask = np.ones((length, *self._core.stream_shape), bool)
+        call = jax.tree.map(np.asarray, (steps, checked.terminated, checked.truncated, final, mask))
+        return jax.tree.map(
+            lambda x: np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)]), call
+        )
+
+    def _flush(self) -> None:
+        if count := self.stage.count:
+            method = self.buffer.add if count == 1 else self.buffer.extend
+            self._write(method, self.stage.waiting(), count)
+            self.stage.count = 0
+
+    def _write(self, method: Callable[..., State], call: AddCall, steps: int) -> None:
+        step, terminated, truncated, final, mask = call
+        flags = {"terminated": terminated, "truncated": truncated, "mask": mask}
+        self._keep(method(self.written, step, final=final, **flags))
+        # A row that is overwritten ends its own item, and those that stack its frame.
+        rows = steps * self._core.streams * (1 if final is None else 2)
+        self._fewest_items -= rows * (1 + self._core.item.lookback)
+        self._exact = False
+
+    def _keep(self, state: State) -> None:
+        leaves = jax.tree.leaves(state)
+        self._refuse_tracer(leaves)
+        self._leaves, self._lent = leaves, None
+
+    def num_items(self) -> int:
+        self._flush()
+        if not self._exact:
+            count = self.buffer.num_items(self.written)
+            self._refuse_tracer([count])
+            self._fewest_items, self._exact = int(count), True
+        return self._fewest_items
+
+    def has_items(self, count: Any) -> bool:
+        """Waits for the device only if the bound does not settle it."""
+        self._flush()
+        return bool(self._fewest_items >= count or self.num_items() >= count)
+
+    def sample(self, key: Any, gamma: Any, size: Any, online: bool) -> tuple[Array, Batch]:
+        """The next key and a batch. `has_items` has written the steps that waited."""
+        return self._counted(self._drawing.sample(self._leaves, key, gamma, size, online), size)
+
+    def draw(self, key: Any, size: Any, online: bool) -> tuple[Array, Draw]:
+        """As `sample`."""
+        return self._counted(self._drawing.draw(self._leaves, key, size, online), size)
+
+    def _counted(self, drawn: ReadResult, size: tuple[int, ...]) -> tuple[Array, Any]:
+        result = self._took(drawn)
+        if self.drains:
+            self._fewest_items -= math.prod(size)
+            self._exact = False
+        return result
+
+    def read(self, key: Any, gamma: Any, items: Draw | Index) -> Batch:
+        self._flush()
+        return self._took(self._drawing.read(self._leaves, key, gamma, items))[1]
+
+    def sample_future(self, key: Any, gamma: Any, index: Any) -> tuple[Array, Batch]:
+        self._flush()
+        return self._took(self._drawing.sample_future(self._leaves, key, gamma, index))
+
+    def _took(self, drawn: ReadResult) -> tuple[Array, Any]:
+        changed, key, batch = drawn
+        self._refuse_tracer([key])
+        for i, leaf in changed.items():
+            self._leaves[i] = leaf
+        return key, batch
+
+    @staticmethod
+    def _refuse_tracer(leaves: list[Any]) -> None:
+        if isinstance(leaves[0], jax.core.Tracer):
+            raise TypeError(
+                "A ReplayBuffer changes in place, so it cannot be used inside jit, scan or vmap. "
+                "Call it outside, or use Buffer, whose methods take and return a state."
+            )

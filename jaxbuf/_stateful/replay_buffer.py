@@ -1,0 +1,423 @@
+"""`ReplayBuffer`: a `Buffer`, its state and a key behind one lock."""
+
+import math
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+import chex
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxbuf import _display
+from jaxbuf._batch import Batch, Draw, Index, Memory
+from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint import format
+from jaxbuf._checkpoint.commit import commit
+from jaxbuf._checkpoint.folder import Directory, Folder, InMemory
+from jaxbuf._checkpoint.snapshot import Snapshot
+from jaxbuf._interrupts import Deferred
+from jaxbuf._runtime.core import Core
+from jaxbuf._samplers.without_replacement import WithoutReplacement
+from jaxbuf._state import State
+from jaxbuf._stateful import saved
+from jaxbuf._stateful.drawing import Transform, first_key
+from jaxbuf._stateful.live import LiveState
+from jaxbuf._stateful.staging import AddCall
+from jaxbuf._step import checks, inputs
+from jaxbuf._step.spec import Spec, Step, show
+
+Size = int | tuple[int, ...]
+
+
+class ReplayBuffer:
+    """The stateful face of a `Buffer`, for Python loops, with RLlib's `ReplayBufferInterface`.
+
+    Its methods mean what they mean on `Buffer`, without the state and the key. Any number of
+    threads may call them, and after Ctrl-C each call has happened wholly or not at all. It can be
+    pickled and deep-copied, with all its steps, and `with` closes it. It cannot be used inside jit.
+
+    >>> replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(1000), batch_size=32)
+    >>> replay.add({"obs": np.ones(3), "reward": 1.0})
+    >>> len(replay), replay.sample().data["obs"].shape
+    (1, (32, 3))
+
+    Args:
+        buffer: The configuration.
+        example: One step, as for `Buffer.init`. Without it the first call fixes the structure: one
+            step for `add`, several for `extend`.
+        batch_size: The default of `sample`, and the size of the batches that iterating yields.
+        seed: Equal seeds and calls give equal batches.
+        transform: A JAX function of `batch.data`, compiled into `sample` and `read`.
+        prefetch: Iterating draws one batch ahead, so that `Disk` fetches it while you train.
+    """
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        example: Step = None,
+        *,
+        batch_size: Size | None = None,
+        seed: int = 0,
+        transform: Transform | None = None,
+        prefetch: bool = False,
+    ) -> None:
+        if not isinstance(buffer, Buffer):
+            raise TypeError(
+                "`buffer` must be a jaxbuf.Buffer, as in ReplayBuffer(jaxbuf.Buffer(100_000)); "
+                f"got {buffer!r:.80}."
+            )
+        if isinstance(example, State):
+            raise TypeError("`example` is one step, not a state. Assign a state to `.state`.")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"`transform` must be a function of batch.data; got {transform!r:.80}.")
+        checks.one_of("prefetch", prefetch, False, True)
+        self._buffer, self._transform, self._prefetch = buffer, transform, prefetch
+        self._ahead: Draw | None = None  # What iterating has drawn, and not yet yielded.
+        self._batch_size = _shape("batch_size", batch_size)
+        self._key: Any = first_key(seed)
+        self._lock = threading.RLock()
+        self._spec: Spec | None = None
+        self._live: LiveState | None = None  # None before the first step, and after `close`.
+        if example is not None:
+            with Deferred():
+                self.state = buffer.init(example)
+
+    @property
+    def buffer(self) -> Buffer:
+        """The configuration."""
+        return self._buffer
+
+    @property
+    def state(self) -> State | None:
+        """The `Buffer`'s state, or None before the first step. The next write consumes it.
+
+        Assign to it to take over a state, such as one from a compiled loop or a dataset. The
+        state that it replaces is yours to close, unless the new one continues it.
+        """
+        with self._lock, Deferred():
+            return None if self._spec is None else self._open().lend()
+
+    @state.setter
+    def state(self, state: State) -> None:
+        spec = Core.of(self._buffer).open(state)[0].spec
+        with self._lock, Deferred():
+            if self._live is not None and self._live.spec == spec:
+                self._live.replace(state)
+            else:
+                self._live = LiveState(self._buffer, state, self._transform)
+            self._spec, self._ahead = self._live.spec, None
+
+    def add(
+        self,
+        batch: Step,
+        *,
+        terminated: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
+        final: Any = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        """Appends one step per stream; or, as in RLlib, several, known by one more leading axis.
+
+        The values are checked and copied at the call. Small NumPy steps then wait on the host, and
+        are written together before anything reads the buffer.
+        """
+        call = (batch, terminated, truncated, final, mask)
+        with self._lock:
+            # Collecting takes effect in its last assignment, so it needs no shield from Ctrl-C.
+            if self._live is not None and self._live.stage.collect(call):
+                return
+            with Deferred():
+                if self._spec is None:
+                    self._begin(call, timed=False)
+                else:
+                    self._open().add(call)
+
+    def extend(
+        self,
+        steps: Step,
+        *,
+        terminated: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
+        final: Any = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        """`add` for `[T, S, ...]`, time first."""
+        call = (steps, terminated, truncated, final, mask)
+        with self._lock, Deferred():
+            if self._spec is None:
+                self._begin(call, timed=True)
+            else:
+                self._open().extend(call)
+
+    def sample(
+        self,
+        num_items: Size | None = None,
+        *,
+        gamma: chex.Numeric | None = None,
+        online: bool = True,
+    ) -> Batch:
+        """Draws `num_items` items, by default `batch_size`. With no items it is a `ValueError`."""
+        size, gamma = self._size(num_items), inputs.gamma(gamma)
+        with self._lock, Deferred():
+            self._key, batch = self._with_items().sample(self._key, gamma, size, online)
+        return batch
+
+    def draw(self, num_items: Size | None = None, *, online: bool = True) -> Draw:
+        """The first half of `sample`: picks items, whose rows `Disk` starts to fetch."""
+        size = self._size(num_items)
+        with self._lock, Deferred():
+            self._key, drawn = self._with_items().draw(self._key, size, online)
+        return drawn
+
+    def read(self, items: Draw | Index, *, gamma: chex.Numeric | None = None) -> Batch:
+        """The second half of `sample`: some items, with their steps as they are now."""
+        gamma, items = inputs.gamma(gamma), inputs.items(items)
+        with self._lock, Deferred():
+            return self._open().read(self._key, gamma, items)
+
+    def sample_future(self, index: Index, *, gamma: chex.Numeric | None = None) -> Batch:
+        """For each item, one later row of its episode. The `transform` is not applied."""
+        gamma, index = inputs.gamma(gamma), inputs.index(index)
+        with self._lock, Deferred():
+            self._key, batch = self._open().sample_future(self._key, gamma, index)
+        return batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Batches of `batch_size`: with `WithoutReplacement` to the epoch's end, else for ever."""
+        epochs, shape = self._has_epochs, self._batch_size or ()
+        if epochs and math.prod(shape[:-1]) > 1:
+            raise ValueError(
+                f"batch_size={shape} draws several batches at once, and some could belong to the "
+                f"next epoch. To iterate over one epoch, use batch_size={shape[-1]}."
+            )
+        while True:
+            batch = self._next()
+            yield batch
+            if epochs and np.asarray(batch.epoch_end).any():
+                return
+
+    @property
+    def _has_epochs(self) -> bool:
+        return isinstance(self._buffer.sampler, WithoutReplacement)
+
+    def _next(self) -> Batch:
+        with self._lock, Deferred():
+            if not self._prefetch and self._ahead is None:
+                return self.sample()
+            if self._ahead is None:
+                self._ahead = self.draw()
+            drawn, following = self._ahead, None
+            # The next epoch is to begin with the items that exist when it is asked for.
+            last = self._has_epochs and np.asarray(drawn.epoch_end).any()
+            if self._prefetch and not last and self.can_sample():
+                following = self.draw()
+            batch, self._ahead = self.read(drawn), following
+            return batch
+
+    def update_priorities(self, index: Index, priorities: ArrayLike) -> None:
+        """Sets the priorities of sampled items."""
+        with self._lock, Deferred():
+            self._open().change(self._buffer.update_priorities, index, priorities)
+
+    def update(self, index: Index, fields: Any, *, mask: ArrayLike | None = None) -> None:
+        """Overwrites some leaves at the steps that were sampled."""
+        with self._lock, Deferred():
+            self._open().change(self._buffer.update, index, fields, mask=mask)
+
+    def truncate(self, mask: ArrayLike | None = None) -> None:
+        """Ends each stream's open episode as truncated."""
+        with self._lock, Deferred():
+            if self._spec is not None:
+                live = self._open()
+                live.replace(self._buffer.truncate(live.state(), mask))
+
+    def clear(self) -> None:
+        """Empties the buffer. The structure stays, and earlier indices go stale."""
+        with self._lock, Deferred():
+            if self._spec is not None:
+                self.state = self._buffer.clear(self._open().state())
+
+    def size(self) -> int:
+        """The stored rows, closing rows included."""
+        with self._lock, Deferred():
+            return 0 if self._spec is None else int(self._buffer.size(self._open().state()))
+
+    def num_items(self) -> int:
+        """The valid items, or with `Online(None)` those that are waiting."""
+        with self._lock, Deferred():
+            return 0 if self._spec is None else self._open().num_items()
+
+    def __len__(self) -> int:
+        return self.num_items()
+
+    def can_sample(self, min_items: int = 1) -> bool:
+        """Whether `len(self) >= min_items`. Unlike `len`, it seldom waits for the device."""
+        with self._lock, Deferred():
+            return min_items <= 0 if self._spec is None else self._open().has_items(min_items)
+
+    def stats(self) -> dict[str, Array]:
+        """Scalars for logging."""
+        with self._lock, Deferred():
+            return self._buffer.stats(self._open().state())
+
+    def memory(self, example: Any = None) -> Memory:
+        """The bytes that the full buffer takes. It needs an `example` until the first step."""
+        return self._buffer.memory(self._known().example() if example is None else example)
+
+    def close(self) -> None:
+        """Frees the steps, if any were added. Only `restore` and `set_state` then reopen it."""
+        with self._lock, Deferred():
+            live, self._live = self._live, None
+            if live is not None:
+                live.closer()()
+
+    def get_state(self) -> dict[str, Any]:
+        """A picklable snapshot of all steps and the key, in memory whatever the storage."""
+        with self._lock, Deferred():
+            if self._spec is None:
+                return {
+                    "format": format.VERSION,
+                    "files": {},
+                    "key": np.asarray(self._key).tolist(),
+                }
+            snapshot, nesting = self._take(), self._spec.positions()
+        snapshot.write(folder := InMemory({}))
+        return {"format": format.VERSION, "files": folder.files, "structure": nesting}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes back to a `get_state()`. Only the storage and the sharding may differ."""
+        if not isinstance(state, dict) or not {"format", "files"} <= state.keys():
+            raise TypeError(f"`state` must come from get_state(); got {type(state).__name__}.")
+        if (version := state["format"]) not in range(1, format.VERSION + 1):
+            raise ValueError(
+                f"The snapshot has format {version}, and this jaxbuf reads up to {format.VERSION}. "
+                "Upgrade jaxbuf."
+            )
+        with self._lock, Deferred():
+            if "key" in state:  # From before the first step.
+                empty = None if self._spec is None else self._buffer.init(self._spec.example())
+                self._replace(empty, np.array(state["key"], np.uint32))
+            else:
+                self._load(InMemory(state["files"]), state["structure"])
+
+    def get_host(self) -> str:
+        """The computer's network name, as in RLlib."""
+        return platform.node()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, with the key, to a new `path`. Other threads go on meanwhile."""
+        commit(path, self._take())
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Replaces the contents with a checkpoint's, from `save` or from `jaxbuf.save`."""
+        with self._lock, Deferred():
+            self._load(Directory(path))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its attributes, with a snapshot in place of the contents."""
+        contents = dict.fromkeys(("_lock", "_spec", "_live", "_ahead", "_key"))
+        return vars(self) | contents | {"_snapshot": ReplayBuffer.get_state(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+        ReplayBuffer.set_state(self, vars(self).pop("_snapshot"))
+
+    def _table(self) -> _display.LeafTable:
+        if (live := self._live) is None:
+            status = "no steps yet" if self._spec is None else "closed"
+            return _display.LeafTable(f"ReplayBuffer: {self._buffer.capacity:,} rows, {status}", [])
+        return Core.of(self._buffer).programs(live.spec).layout.table("ReplayBuffer")
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _size(self, num_items: Size | None) -> tuple[int, ...]:
+        if (size := _shape("num_items", num_items) or self._batch_size) is None:
+            raise ValueError("Say how many items to draw: sample(256), or set batch_size=.")
+        return size
+
+    def _with_items(self) -> LiveState:
+        if self._spec is None or not (live := self._open()).has_items(1):
+            why = f"its view is {self._buffer.view}"
+            if self._live is not None and self._live.drains:
+                why += ", and its queue gives each item only once"
+            raise ValueError(
+                f"There is no item to sample: the buffer holds {self.size():,} rows, {why}. "
+                "Add steps until can_sample() is true."
+            )
+        return live
+
+    def _known(self) -> Spec:
+        if self._spec is None:
+            raise ValueError(
+                "This ReplayBuffer does not know what a step is yet. Add one, or pass an example."
+            )
+        return self._spec
+
+    def _open(self) -> LiveState:
+        if self._live is None:
+            self._known()
+            raise ValueError("This ReplayBuffer is closed. Make a new one, or restore it.")
+        self._live.take_back()
+        return self._live
+
+    def _begin(self, call: AddCall, timed: bool) -> None:
+        """The first write. If it is refused, the structure stays open."""
+        example = _example(call[0], self._buffer, timed)
+        live = LiveState(self._buffer, self._buffer.init(example), self._transform)
+        try:
+            (live.extend if timed else live.add)(call)
+        except BaseException:
+            live.closer()()
+            raise
+        self._live, self._spec = live, live.spec
+
+    def _take(self) -> Snapshot:
+        with self._lock, Deferred():
+            return saved.take(self._buffer, self._open().state(), self._key, self._ahead)
+
+    def _load(self, folder: Folder, structure: Any = None) -> None:
+        example = None if self._spec is None else self._spec.example()
+        self._replace(*saved.read(folder, self._buffer, example, structure))
+
+    def _replace(
+        self, state: State | None, key: np.ndarray | None, ahead: Draw | None = None
+    ) -> None:
+        close_old = None if self._live is None else self._live.closer()
+        self._key = self._key if key is None else key
+        if state is not None:
+            self.state = state
+            self._ahead = ahead
+        if close_old is not None:
+            close_old()
+
+
+def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
+    """One step of one stream."""
+    spec, streams = Spec.of(steps), Core.of(buffer).stream_shape
+    axes = timed + len(streams)
+    for leaf in spec.leaves:
+        if len(leaf.shape) < axes or leaf.shape[timed:axes] != streams:
+            raise ValueError(
+                f"Leaf '{show(leaf.path)}' has shape {leaf.shape}, but "
+                f"{inputs.axes_hint(buffer.streams, timed)}."
+            )
+    return spec.tree.unflatten(jax.ShapeDtypeStruct(x.shape[axes:], x.dtype) for x in spec.leaves)
+
+
+def _shape(name: str, size: Size | None) -> tuple[int, ...] | None:
+    return None if size is None else checks.batch_shape(name, size)

@@ -1,0 +1,301 @@
+"""Checks what a caller passes in, before any state is donated, and brings it to one type.
+
+Host values are copied: on the CPU, JAX may alias a NumPy array and read it after the call returns.
+"""
+
+import functools
+from collections.abc import Container
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbuf._batch import Draw, Index
+from jaxbuf._step.spec import Leaf, Spec, as_dicts, is_key, is_numeric, path_of, show, x64
+
+Shape = tuple[int, ...]
+
+
+def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
+    """The leaves of a pytree that must have the example's structure. Mappings match by key."""
+    leaves, tree = jax.tree.flatten(step)
+    if tree == spec.tree:
+        return leaves
+    step, positions = as_dicts((step, spec.positions()), all_kinds=True)
+    plain: Any = jax.tree.structure(step)
+    if plain == jax.tree.structure(positions):
+        leaves = jax.tree.leaves(step)
+        return [leaves[i] for i in np.argsort(jax.tree.leaves(positions))]
+    given = [path_of(keys) for keys, _ in jax.tree.leaves_with_path(step)]
+    expected = [leaf.path for leaf in spec.leaves]
+    problems = [
+        f"{what} {', '.join(repr(show(path)) for path in paths[:8])}"
+        for what, paths in (
+            ("lacks", [path for path in expected if path not in given]),
+            ("has the unexpected", [path for path in given if path not in expected]),
+        )
+        if paths
+    ]
+    problem = " and ".join(problems) or f"is {tree}, but the example was {spec.tree}"
+    raise ValueError(
+        f"`{argument}` {problem}. Give it the structure of the example passed to init, whose "
+        f"leaves are: {spec.names()}. A list counts as structure; make it an array."
+    )
+
+
+def subtree(spec: Spec, tree: Any, leading: Shape, argument: str, hint: str) -> dict[int, Any]:
+    """Some leaves of a step, checked, by their position."""
+    positions, found = {leaf.path: i for i, leaf in enumerate(spec.leaves)}, {}
+    for keys, value in jax.tree.leaves_with_path(as_dicts(tree)):
+        if (i := positions.get(path_of(keys))) is None:
+            what = f"the leaf '{show(path_of(keys))}'" if keys else "a bare array"
+            raise ValueError(
+                f"`{argument}` has {what}, which the example lacks. Give a part of a step, nested "
+                f"as in the example, whose leaves are: {spec.names()}."
+            )
+        found[i] = conform(spec.leaves[i], value, leading, argument, hint)
+    return found
+
+
+def conform(
+    leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str, by_dtype: bool = False
+) -> Any:
+    """`value` as an array of the leaf's dtype. It must have the shape `leading + leaf.shape`.
+
+    With `by_dtype`, a host value of an unsafe dtype is refused even if it converts exactly.
+    """
+    array, weak = _as_array(value, argument, leaf)
+    if array.shape != leading + leaf.shape:
+        raise ValueError(
+            f"`{argument}` leaf '{show(leaf.path)}' has shape {array.shape}, but "
+            f"{leading + leaf.shape} was expected: {hint}, and in the example it is {leaf.shape}."
+        )
+    on_host = isinstance(array, np.ndarray)
+    if array.dtype == leaf.dtype and not weak:
+        return array.copy() if on_host else array
+    dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
+    if not fits(dtype, leaf.dtype, weak):
+        if on_host and not by_dtype and (cast := exactly(array, leaf.dtype)) is not None:
+            return cast
+        raise TypeError(
+            f"`{argument}` leaf '{show(leaf.path)}' is {array.dtype}, but the buffer stores "
+            f"{leaf.dtype}, and that cast could change a value. Cast it yourself with .astype, or "
+            f"give the example passed to init the dtype {dtype}."
+        )
+    if not on_host:
+        return lax.convert_element_type(array, leaf.dtype)
+    if array.dtype.kind in "iu" and _kind(leaf.dtype) == 1:
+        limits = jnp.iinfo(leaf.dtype)
+        if (outside := (array < int(limits.min)) | (array > int(limits.max))).any():
+            fix = "Give the example passed to init a wider dtype."
+            if leaf.dtype.itemsize == 4 and not x64():
+                fix = (
+                    "JAX stores 64-bit integers in 32 bits unless its x64 mode is on: set "
+                    "jax_enable_x64, and give the example passed to init a 64-bit dtype."
+                )
+            raise ValueError(
+                f"`{argument}` leaf '{show(leaf.path)}' holds {array[outside].flat[0]}, which does "
+                f"not fit the buffer's {leaf.dtype}. {fix}"
+            )
+    return array.astype(leaf.dtype)
+
+
+def exactly(array: np.ndarray, dtype: Any) -> np.ndarray | None:
+    """A host array of real numbers in another dtype, if that changes none of its values."""
+    if is_key(dtype) or not _is_real(array.dtype):
+        return None
+    with np.errstate(all="ignore"):
+        # Some of JAX's dtypes have no cast to each other, but all have one to and from this.
+        wide = array if array.dtype.kind in "iu" and array.itemsize == 8 else array.astype(float)
+        cast = wide.astype(dtype)
+        back = cast.real if cast.dtype.kind == "c" else cast
+        # Large integers can wrap there and back, or meet as floats, but not both.
+        same = (back.astype(wide.dtype) == wide) & (back.astype(float) == wide)
+        return cast if (same | (np.isnan(wide) & np.isnan(back.astype(float)))).all() else None
+
+
+def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any, bool]:
+    """A JAX or NumPy array, and whether it is weakly typed, as Python scalars are."""
+    if isinstance(value, np.ndarray | np.generic):
+        array, weak = np.asarray(value), False
+    elif isinstance(value, Array):
+        return value, getattr(value, "weak_type", False)
+    else:
+        array, weak = np.asarray(value), isinstance(value, int | float | complex)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if not is_numeric(array.dtype):
+        where = f" leaf '{show(leaf.path)}'" if leaf else ""
+        raise TypeError(f"`{argument}`{where} must be an array of numbers; got {value!r:.80}.")
+    return array, weak
+
+
+@functools.cache
+def _kind(dtype: np.dtype) -> int:
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
+    kinds = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return not is_key(dtype) and _kind(dtype) < 3
+
+
+@functools.cache
+def fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
+    """Whether every `source` value is a `target` value; for a weak type, of no higher kind."""
+    if source == target or is_key(source) or is_key(target):
+        return source == target
+    if _kind(source) > _kind(target):
+        return False
+    if weak:
+        return True
+    if _kind(target) == 2 and float(jnp.finfo(target).min) > 0:  # float8_e8m0fnu has no zero.
+        return False
+    if source == np.bool_:
+        return True
+    if _kind(source) == 1:
+        have = jnp.iinfo(source)
+        if _kind(target) == 1:
+            return jnp.iinfo(target).min <= have.min and have.max <= jnp.iinfo(target).max
+        return have.max <= min(2 ** (jnp.finfo(target).nmant + 1), float(jnp.finfo(target).max))
+    narrow, wide = jnp.finfo(source), jnp.finfo(target)
+    return (
+        narrow.nmant <= wide.nmant
+        and narrow.nexp <= wide.nexp
+        and narrow.bits < wide.bits + (_kind(target) == 3)
+    )
+
+
+def flag(value: Any, shapes: tuple[Shape, ...], argument: str, hint: str) -> Any:
+    """A flag or mask of one of `shapes`, or None. A Python bool stands for all of the first."""
+    if value is None:
+        return None
+    if isinstance(value, bool):
+        return np.full(shapes[0], value)
+    array, _ = _as_array(value, argument)
+    if array.shape not in shapes:
+        raise ValueError(
+            f"`{argument}` has shape {array.shape}, but {shapes[0]} was expected: {hint}."
+        )
+    if isinstance(array, Array):
+        return array if array.dtype == np.bool_ else array.astype(bool)
+    if array.dtype != np.bool_ and not ((array == 0) | (array == 1)).all():
+        raise ValueError(f"`{argument}` must hold bools, or 0s and 1s; got {array!r:.80}.")
+    return array.astype(bool)
+
+
+def key(value: Any) -> Any:
+    """One typed or legacy PRNG key."""
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    if dtype is not None and (
+        shape == () if is_key(dtype) else dtype == np.uint32 and shape in ((2,), (4,))
+    ):
+        return value.copy() if isinstance(value, np.ndarray) else value
+    came = repr(value) if dtype is None else f"{dtype} of shape {shape}"
+    raise TypeError(f"`key` must be one PRNG key, such as jax.random.key(0); got {came:.80}.")
+
+
+def gamma(value: Any) -> Any:
+    """A discount as a float32 scalar, or None."""
+    if value is None:
+        return None
+    array, _ = _as_array(value, "gamma")
+    scalar = not array.shape and _is_real(array.dtype)
+    if not scalar or (isinstance(array, np.ndarray) and not 0 <= array <= 1):
+        raise ValueError(f"`gamma` must be one number from 0 to 1; got {value!r:.80}.")
+    return array.astype(np.float32)
+
+
+def index(value: Any) -> Index:
+    """A batch's index, perhaps sliced or reshaped."""
+    if not isinstance(value, Index):
+        raise TypeError(
+            f"`index` must be a batch's index, `batch.index`; got {type(value).__name__}. Slice it "
+            "with jax.tree.map."
+        )
+    return _copied(value)
+
+
+def items(value: Any) -> Draw | Index:
+    """What `draw` returned, or an index; perhaps sliced or reshaped."""
+    if not isinstance(value, Draw | Index):
+        fix = " draw returns (state, drawn): unpack it." if isinstance(value, tuple) else ""
+        raise TypeError(
+            "`items` must be a Draw, from draw, or an Index, such as `batch.index`; got "
+            f"{type(value).__name__}.{fix}"
+        )
+    if len(shapes := {np.shape(x) for x in jax.tree.leaves(value)}) > 1:
+        raise ValueError(
+            f"The arrays of `items` differ in shape: {sorted(shapes)}. Slice all of them alike, "
+            "with jax.tree.map."
+        )
+    return _copied(value)
+
+
+def _copied(tree: Any) -> Any:
+    """`tree`, with copies of its host values."""
+    return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), tree)
+
+
+def priorities(value: Any, shape: Shape) -> Any:
+    """One real number per item."""
+    array, _ = _as_array(value, "priorities")
+    if array.shape != shape:
+        raise ValueError(
+            f"`priorities` has shape {array.shape}, but the index has {shape}. Give one number per "
+            "item; for slices, reduce over the time axis first."
+        )
+    if not _is_real(array.dtype):
+        raise TypeError(f"`priorities` must be real numbers; got {array.dtype}.")
+    return array.astype(np.float32)
+
+
+def axes_hint(streams: int | None, timed: bool) -> str:
+    """What the leading axes of steps are, for an error."""
+    if streams is None:
+        if timed:
+            return "extend takes [T, ...] with one T throughout"
+        return "add takes one step (extend takes many, and streams= adds a stream axis)"
+    if timed:
+        return (
+            f"extend takes [T, {streams}, ...], time first and then streams, with one T throughout"
+        )
+    return f"add takes [{streams}, ...], one step per stream (extend takes many)"
+
+
+def length(spec: Spec, leaves: list[Any]) -> int:
+    """The size of the time axis of several steps."""
+    if not (shape := np.shape(leaves[0])):
+        raise ValueError(
+            f"`steps` leaf '{show(spec.leaves[0].path)}' is a scalar, but extend takes a leading "
+            "time axis. Use add for one step."
+        )
+    return shape[0]
+
+
+def writable(
+    spec: Spec,
+    fields: Any,
+    leading: Shape,
+    hint: str,
+    stacked: Container[int],
+    fixed: Container[int],
+) -> dict[int, Any]:
+    """The `fields` of an update, which may be neither `stacked` nor `fixed`."""
+    paths = {path_of(keys) for keys, _ in jax.tree.leaves_with_path(as_dicts(fields))}
+    for i, leaf in enumerate(spec.leaves):
+        if leaf.path in paths and i in stacked:
+            raise ValueError(
+                f"update cannot write '{show(leaf.path)}': it is stacked, so each of its frames "
+                "belongs to several steps. Store what you write back in a leaf of its own."
+            )
+        if leaf.path in paths and i in fixed:
+            name = leaf.path[0] if len(leaf.path) == 1 else leaf.path
+            raise ValueError(
+                f"update cannot write '{show(leaf.path)}': it moves to sealed chunks, which never "
+                f"change. Keep it on the device by giving the storage resident=[{name!r}]."
+            )
+    return subtree(spec, fields, leading, "fields", hint)

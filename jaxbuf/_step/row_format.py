@@ -1,0 +1,47 @@
+"""How the leaves of one row lie in a column, a chunk or a file."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from jaxbuf._step.spec import Leaf, LeafPath, Spec, is_key, show
+
+_NUMPY_HEADER_LIMIT = 9000
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFormat:
+    """Some leaves of one row, one after the other with no padding."""
+
+    spec: Spec
+    leaves: tuple[int, ...]
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return sum(self.spec.leaves[i].nbytes for i in self.leaves)
+
+    def offset(self, leaf: int) -> int:
+        """The byte at which a leaf begins."""
+        return sum(self.spec.leaves[i].nbytes for i in self.leaves[: self.leaves.index(leaf)])
+
+    def dtype(self) -> np.dtype:
+        """One named field per leaf; or plain bytes, where `numpy.load` would refuse the names."""
+        fields = [_field(self.spec.leaves[i]) for i in self.leaves]
+        names = [name for name, _, _ in fields]
+        if len(set(names)) == len(names) and len(ascii(fields)) < _NUMPY_HEADER_LIMIT:
+            return np.dtype(fields)
+        return np.dtype((np.void, self.nbytes))
+
+
+def field_name(path: LeafPath) -> str:
+    """A leaf's name in a `.npy` file."""
+    return show(path).encode("ascii", "backslashreplace").decode()
+
+
+def _field(leaf: Leaf) -> tuple[str, str, tuple[int, ...]]:
+    name = field_name(leaf.path)
+    if is_key(leaf.dtype):
+        return name, leaf.word.str, (*leaf.shape, leaf.dtype.itemsize // 4)
+    known_to_numpy = leaf.dtype.type.__module__ == "numpy"
+    return name, (leaf.dtype if known_to_numpy else leaf.word).str, leaf.shape

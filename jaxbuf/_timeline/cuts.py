@@ -1,0 +1,46 @@
+"""Keeps track of where each stream's starts pass from one episode to the next."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxbuf import _xla
+from jaxbuf._arrays.fifo import Fifo
+from jaxbuf._timeline.starts import StartsChange
+
+
+@struct.dataclass
+class EpisodeCuts:
+    """A *cut* is the rank, above 0, of a start that is the first of its episode.
+
+    Ranks move whenever a start expires. So the queue holds each cut plus `origin`, a wrapping count
+    of the stream's expired starts, and that sum never changes.
+    """
+
+    queue: Fifo
+    origin: Array
+
+    def advance(self, change: StartsChange) -> "EpisodeCuts":
+        """Returns the cuts after a write."""
+        origin, admitted = self.origin + change.gone, change.admitted().mask
+        assert admitted is not None
+        oldest, exists = self.queue.oldest(change.depth)
+        queue = self.queue.pop(_xla.total(exists & (oldest - origin[None] <= 0), 0))
+        rank = (change.count - _xla.total(admitted, 0))[None] + _xla.sum_before(admitted)
+        opens = admitted & change.opens() & (rank > 0)
+        return EpisodeCuts(queue.push(origin[None] + rank, opens), origin)
+
+    def count(self, starts: Array) -> Array:
+        """Returns how many episodes of each stream hold any of its `starts` starts."""
+        return self.queue.count + (starts > 0).astype(np.int32)
+
+    def ranks(self, starts: Array, stream: Array, episode: Array) -> tuple[Array, Array]:
+        """Returns the first rank and the number of starts of some episodes; 0 is the oldest."""
+
+        def cut(number: Array) -> Array:
+            return self.queue.at(stream, number) - _xla.take(self.origin, stream)
+
+        begin = jnp.where(episode > 0, cut(episode - 1), 0)
+        newest = episode == _xla.take(self.queue.count, stream)
+        return begin, jnp.where(newest, _xla.take(starts, stream), cut(episode)) - begin

@@ -1,0 +1,82 @@
+"""The starts of a view whose items lie within episodes. Each stream queues their slots."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbuf import _xla
+from jaxbuf._arrays.fifo import Fifo
+from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._timeline.ring import Placement, Ring, oldest_with_frames
+from jaxbuf._timeline.starts import EpisodeSoFar, ItemShape, StartsChange, ValidStarts
+
+
+class EpisodeStarts:
+    """The view says how many starts each episode has so far, and each new one joins the queue."""
+
+    def __init__(self, geometry: Geometry, item: ItemShape) -> None:
+        assert item.episodes is not None
+        self.geometry, self.item, self.rule = geometry, item, item.episodes
+
+    def empty(self) -> Fifo:
+        return Fifo.empty(self.geometry)
+
+    def cleared(self, state: Fifo) -> Fifo:
+        return state.cleared()
+
+    def valid(self, state: Fifo, ring: Ring) -> ValidStarts:
+        return ValidStarts(state.count, state.at, often_level=False)
+
+    def advance(
+        self, state: Fifo, old: Ring, ring: Ring, placed: Placement
+    ) -> tuple[Fifo, StartsChange]:
+        """Returns the starts after the write that took `old` to `ring`, and how they changed."""
+        geometry, stream = self.geometry, _xla.iota(self.geometry.streams)[None]
+        usable = oldest_with_frames(geometry, ring, self.item.lookback)
+        depth = placed.limit + self.item.lookback
+        slot, exists = state.oldest(depth)
+        lost = exists & (geometry.age(old.cursor[None], slot) > (usable - placed.count)[None])
+        expired = Rows(stream, slot, lost)
+
+        offset, arrived, first = self._arrivals(old, placed)
+        age = placed.count[None] - offset
+        kept = arrived & (age <= usable[None])
+        admitted = Rows(stream, geometry.back(ring.cursor[None], age), kept)
+        after = state.pop(_xla.total(lost, 0)).push(admitted.slot, kept)
+        gone = state.count - after.count + _xla.total(arrived, 0)
+        change = (after.count, gone, lambda: admitted, lambda: expired, lambda: first, depth)
+        return after, StartsChange(*change)
+
+    def _arrivals(self, old: Ring, placed: Placement) -> tuple[Array, Array, Array]:
+        """Returns the rows that may have become starts, which did, and which begin an episode.
+
+        The rows are offsets from the old cursor: stored rows that were waiting, then the new ones.
+        """
+        rule, stride = self.rule, self.item.stride
+
+        def newest_start(begin: Array, episode: EpisodeSoFar) -> Array:
+            return begin + jnp.maximum((rule.count(episode) - 1) * stride, -1)
+
+        def running(rows: Array) -> EpisodeSoFar:
+            no = jnp.zeros(rows.shape, bool)
+            return EpisodeSoFar(rows, no, no, no)
+
+        # For each step, find the newest start that its episode has when this write is over.
+        ended = placed.ended
+        rows = placed.offset + placed.rows - placed.begin
+        finished = EpisodeSoFar(rows, ended, placed.terminated, ended & placed.closes)
+        still_open = newest_start(placed.open_begin, running(placed.count - placed.open_begin))
+        newest = jnp.where(ended, newest_start(placed.begin, finished), still_open[None])
+        newest = newest if len(newest) == 1 else lax.cummin(newest, reverse=True)
+
+        waiting = _xla.iota(max(1, rule.waiting(placed.limit)))[:, None]
+        position = (rule.count(running(old.open_rows))[None] + waiting) * stride
+        offset = position - old.open_rows[None]
+        arrived, first = (offset < 0) & (offset <= newest[:1]), position == 0
+        if placed.limit >= rule.fewest_rows:
+            position = placed.offset - placed.begin
+            on_stride = _xla.quotient(position, stride) * stride == position
+            fresh = (placed.rows > 0) & on_stride & (placed.offset <= newest)
+            offset = jnp.concatenate([offset, placed.offset])
+            arrived = jnp.concatenate([arrived, fresh])
+            first = jnp.concatenate([first, position == 0])
+        return offset, arrived, first

@@ -1,0 +1,204 @@
+"""Each stream's timeline: where its rows are, and which episode each belongs to.
+
+Every row has a *mark*, which holds its flags and its episode's number. A row that is being written
+is named by its *offset* from the old cursor. No counter grows without limit, so a stream can run
+for 2^32 laps of its ring in int32.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from jaxbuf import _xla
+from jaxbuf._arrays.geometry import Geometry, Rows
+
+# A row's mark is a uint16: four flags, and above them its episode's number modulo 4096.
+TERMINATED, TRUNCATED, FIRST, LAST = 1, 2, 4, 8
+EPISODE_SHIFT = 4
+EPISODE_NUMBERS = 1 << 12
+
+LONG_EPISODE = 1 << 29
+"""An open episode's row count is exact up to here, and beyond it only modulo the stride."""
+
+
+def has(marks: Array, flags: int) -> Array:
+    """Returns whether each mark has any of `flags`."""
+    return marks & flags != 0
+
+
+def is_closing(marks: Array) -> Array:
+    """Returns whether each mark is a closing row's, which is `LAST` but has no other ending."""
+    return marks & (TERMINATED | TRUNCATED | LAST) == LAST
+
+
+@struct.dataclass
+class Ring:
+    """The bookkeeping of all streams. `marks` has one entry per row, the rest one per stream."""
+
+    cursor: Array
+    """The slot that the next row will take."""
+    lap: Array
+    """How often the cursor has come back to slot 0."""
+    size: Array
+    open_rows: Array
+    """The rows of the episode that is still running."""
+    episode: Array
+    """The number of that episode."""
+    marks: Array
+
+    @classmethod
+    def empty(cls, geometry: Geometry) -> "Ring":
+        count = jnp.zeros(geometry.streams, np.int32)
+        marks = jnp.zeros(geometry.capacity, np.uint16)
+        return cls(count, count.astype(np.uint32), count, count, count, marks)
+
+    def replace(self, **fields: Array) -> "Ring":  # Declared for type checkers; flax supplies it.
+        return dataclasses.replace(self, **fields)
+
+    def lap_of(self, stream: Array, slot: Array) -> Array:
+        """Returns the lap in which a slot was last written."""
+        behind = slot >= _xla.take(self.cursor, stream)
+        return _xla.take(self.lap, stream) - behind.astype(np.uint32)
+
+
+class Flags(NamedTuple):
+    """The flags that came with `[T, streams]` steps. Without a `mask` all of the steps count."""
+
+    terminated: Array
+    truncated: Array
+    mask: Array | None
+    given: bool
+    """Whether the caller gave a flag. If not, no episode ends."""
+    closes: bool
+    """Whether a closing row follows each step that ends an episode."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Says where `[T, streams]` steps go, as offsets from the old cursor."""
+
+    offset: Array
+    rows: Array
+    """The rows that a step takes: 0 if it is masked, 2 if it has a closing row, and else 1."""
+    begin: Array
+    """The offset of the first row of the step's episode."""
+    ended: Array
+    terminated: Array
+    closes: bool
+    count: Array
+    """`[streams]`: all rows written."""
+    open_begin: Array
+    """`[streams]`: `begin` of the episode that is open afterwards."""
+    limit: int
+    """The most that `count` can be."""
+
+
+def append(
+    geometry: Geometry, ring: Ring, flags: Flags, stride: int
+) -> tuple[Ring, Placement, list[Rows]]:
+    """Moves the cursors over new steps and writes their marks.
+
+    Also returns the rows of the steps and, if `flags.closes`, those of the closing rows. At most
+    `geometry.rows` rows per stream may be written at once.
+    """
+    shape = flags.terminated.shape
+    live = jnp.ones(shape, bool) if flags.mask is None else flags.mask
+    terminated = flags.terminated & live
+    ended = terminated | (flags.truncated & live)
+    rows = live.astype(np.int32) + (ended.astype(np.int32) if flags.closes else 0)
+    if flags.mask is None and not flags.closes:
+        offset = lax.broadcasted_iota(np.int32, shape, 0)
+    else:
+        offset = _xla.sum_before(rows)
+    count = offset[-1] + rows[-1]
+
+    # An episode begins where the latest one before it ended.
+    ends = jnp.where(ended, offset + rows, -ring.open_rows[None])
+    if flags.given and len(ends) > 1:
+        ends = lax.cummax(ends)
+    begin = jnp.concatenate([-ring.open_rows[None], ends[:-1]])
+    episode = ring.episode[None] + _xla.sum_before(ended)
+    placement = Placement(
+        offset, rows, begin, ended, terminated, flags.closes, count, ends[-1],
+        limit=shape[0] * (1 + flags.closes),
+    )  # fmt: skip
+
+    def flag(where: Array, bits: int) -> Array:
+        return where.astype(np.int32) * bits
+
+    number = episode << EPISODE_SHIFT
+    mark = number | flag(offset == begin, FIRST) | flag(terminated, TERMINATED)
+    mark |= flag(ended & ~terminated, TRUNCATED) | flag(ended, 0 if flags.closes else LAST)
+    stream = lax.broadcasted_iota(np.int32, shape, 1)
+    slot = geometry.forward(ring.cursor[None], offset)
+    written = [Rows(stream, slot, flags.mask)]
+    if flags.closes:
+        written.append(Rows(stream, geometry.forward(slot, 1), ended))
+    marks = ring.marks
+    for at, values in zip(written, (mark, number | LAST), strict=False):
+        marks = _xla.put(
+            marks, geometry.address(stream, at.slot), values.astype(np.uint16), at.mask
+        )
+
+    open_rows = count - ends[-1]
+    shortened = open_rows - LONG_EPISODE // stride * stride
+    ring = Ring(
+        cursor=geometry.forward(ring.cursor, count),
+        lap=ring.lap + (count >= geometry.rows - ring.cursor).astype(np.uint32),
+        size=jnp.minimum(ring.size, geometry.rows - count) + count,
+        open_rows=jnp.where(open_rows > 2 * LONG_EPISODE, shortened, open_rows),
+        episode=(episode[-1] + ended[-1].astype(np.int32)) & (EPISODE_NUMBERS - 1),
+        marks=marks,
+    )
+    return ring, placement, written
+
+
+def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placement]:
+    """Ends the open episodes of the streams in `mask` at their newest row."""
+    ended = mask & (ring.open_rows > 0)
+    mark = ring.episode << EPISODE_SHIFT | TRUNCATED | LAST
+    mark = jnp.where(ring.open_rows == 1, mark | FIRST, mark).astype(np.uint16)
+    newest = geometry.address(_xla.iota(geometry.streams), geometry.back(ring.cursor, 1))
+    open_rows = jnp.where(ended, 0, ring.open_rows)
+    none = jnp.zeros_like(ring.cursor)
+    # To the views this is one step that takes no rows.
+    placement = Placement(
+        none[None], none[None], -ring.open_rows[None], ended[None], jnp.zeros_like(ended)[None],
+        closes=False, count=none, open_begin=-open_rows, limit=0,
+    )  # fmt: skip
+    ring = ring.replace(
+        open_rows=open_rows,
+        episode=(ring.episode + ended.astype(np.int32)) & (EPISODE_NUMBERS - 1),
+        marks=_xla.put(ring.marks, newest, mark, ended),
+    )
+    return ring, placement
+
+
+def read_marks(geometry: Geometry, ring: Ring, stream: Array, slot: Array) -> Array:
+    """Returns the marks of some rows."""
+    return _xla.read(lambda: _xla.take(ring.marks, geometry.address(stream, slot)))
+
+
+def has_frames(geometry: Geometry, ring: Ring, stream: Array, slot: Array, lookback: int) -> Array:
+    """Returns whether each of `[N]` rows still has the earlier frames that its stack needs."""
+    back = _xla.iota(lookback + 1)[None]
+    marks = read_marks(geometry, ring, stream[:, None], geometry.back(slot[:, None], back))
+    needed = jnp.min(jnp.where(has(marks, FIRST), back, lookback), axis=1)
+    age = geometry.age(_xla.take(ring.cursor, stream), slot)
+    return age <= _xla.take(ring.size, stream) - needed
+
+
+def oldest_with_frames(geometry: Geometry, ring: Ring, lookback: int) -> Array:
+    """Returns for each stream the age of the oldest row for which `has_frames` holds."""
+
+    def lacking() -> Array:
+        position = _xla.iota(lookback)[:, None]
+        slot = geometry.forward(geometry.back(ring.cursor, ring.size)[None], position)
+        marks = read_marks(geometry, ring, _xla.iota(geometry.streams)[None], slot)
+        return jnp.min(jnp.where(has(marks, FIRST), position, lookback), axis=0)
+
+    return ring.size - _xla.read(lacking) if lookback else ring.size

@@ -1,0 +1,84 @@
+"""What passes from a view to a sampler, so that neither has to know the other.
+
+A *start* is a row at which an item begins. Within a stream, starts become valid in order and expire
+in order. A sampler can therefore name one by its stream and its *rank*, which is 0 for the oldest.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxbuf._arrays.geometry import Rows
+
+
+class EpisodeSoFar(NamedTuple):
+    """Describes some episodes, finished or not, by arrays of one shape."""
+
+    rows: Array
+    """The number of rows, including a closing row."""
+    ended: Array
+    terminated: Array
+    closed: Array
+    """Whether the episode has a closing row."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EpisodeRule:
+    """Says which rows of an episode are starts: its first `count` rows on the stride."""
+
+    count: Callable[[EpisodeSoFar], Array]
+    """Returns how many starts an episode has so far. That never falls as the episode goes on."""
+    waiting: Callable[[int], int]
+    """Returns the most stored rows that can become starts when so many more rows are written."""
+    fewest_rows: int = 1
+    """The fewest rows that an episode with a start can have."""
+
+
+class ItemShape(NamedTuple):
+    """All that the rest of the package needs to know of a view's items."""
+
+    lookback: int
+    """The most rows before its start that an item reads, for stacked frames."""
+    span: int = 1
+    """The most rows from its start on that an item reads."""
+    stride: int = 1
+    length: int | None = None
+    """The size of the batch's time axis, if it has one."""
+    spacing: int = 1
+    """Every how many starts `Online` queues one, so that its slices do not overlap."""
+    episodes: EpisodeRule | None = None
+    """Without it, every `stride`-th row of a stream is a start as soon as `span` rows exist."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StartsChange:
+    """Says how one write changed the valid starts. The functions spare tracing what nobody uses."""
+
+    count: Array
+    """`[streams]`: the number of valid starts afterwards."""
+    gone: Array
+    """`[streams]`: how far the ranks moved down. Starts that expired as they arrived count too."""
+    admitted: Callable[[], Rows]
+    """Returns the new starts as masked `[N, streams]` rows, oldest first."""
+    expired: Callable[[], Rows] | None
+    """Returns the lost starts likewise. It is None if each of their slots was admitted again."""
+    opens: Callable[[], Array]
+    """Returns which admitted starts lie in another episode than the start before them."""
+    depth: int
+    """The most starts of one stream that can have expired."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ValidStarts:
+    """The valid starts, as a sampler sees them when it draws."""
+
+    count: Array
+    """`[streams]`: how many there are."""
+    slot: Callable[[Array, Array], Array]
+    """Returns the slots of the starts with some streams and ranks."""
+    often_level: bool
+    """Whether all streams usually have the same count."""
+    episodes: Any = None
+    """The `EpisodeCuts` among them, for a sampler that draws by episode."""

@@ -1,0 +1,76 @@
+"""The starts of a view that ignores episodes. They follow from arithmetic on the cursors."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxbuf import _xla
+from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._timeline.ring import EPISODE_SHIFT, Placement, Ring, oldest_with_frames, read_marks
+from jaxbuf._timeline.starts import ItemShape, StartsChange, ValidStarts
+
+
+@struct.dataclass
+class StridedState:
+    count: Array
+    since: Array
+    """The rows written since the newest start became valid. It is negative before the first."""
+
+
+class StridedStarts:
+    """Every `stride`-th row of a stream is a start once `span` rows exist from it on."""
+
+    def __init__(self, geometry: Geometry, item: ItemShape) -> None:
+        self.geometry, self.item = geometry, item
+
+    def empty(self) -> StridedState:
+        zero = jnp.zeros(self.geometry.streams, np.int32)
+        return StridedState(zero, zero + (self.item.stride - self.item.span))
+
+    def cleared(self, state: StridedState) -> StridedState:
+        return self.empty()
+
+    def valid(self, state: StridedState, ring: Ring) -> ValidStarts:
+        def slot(stream: Array, rank: Array) -> Array:
+            oldest = _xla.take(self._oldest(state, ring), stream)
+            return self.geometry.forward(oldest, rank * self.item.stride)
+
+        return ValidStarts(state.count, slot, often_level=True)
+
+    def _oldest(self, state: StridedState, ring: Ring) -> Array:
+        age = self.item.span + state.since + (state.count - 1) * self.item.stride
+        return self.geometry.back(ring.cursor, age)
+
+    def advance(
+        self, state: StridedState, old: Ring, ring: Ring, placed: Placement
+    ) -> tuple[StridedState, StartsChange]:
+        """Returns the starts after the write that took `old` to `ring`, and how they changed."""
+        geometry, (lookback, span, stride, *_) = self.geometry, self.item
+        since = state.since + placed.count
+        arrived = _xla.quotient(jnp.maximum(since, 0), stride)
+        since -= arrived * stride
+        slack = oldest_with_frames(geometry, ring, lookback) - span - since
+        count = jnp.where((slack < 0) | (since < 0), 0, _xla.quotient(slack, stride) + 1)
+        gone = state.count - count + arrived
+        depth, stream = -(-(placed.limit + lookback) // stride), _xla.iota(geometry.streams)[None]
+
+        def admitted() -> Rows:
+            later = arrived[None] - 1 - _xla.iota(max(1, -(-placed.limit // stride)))[:, None]
+            slot = geometry.back(ring.cursor[None], span + since[None] + later * stride)
+            return Rows(stream, slot, (later >= 0) & (later < count[None]))
+
+        def expired() -> Rows:
+            rank = _xla.iota(max(1, depth))[:, None]
+            slot = geometry.forward(self._oldest(state, old)[None], rank * stride)
+            return Rows(stream, slot, rank < jnp.minimum(gone, state.count)[None])
+
+        def opens() -> Array:
+            slot = admitted().slot
+            pair = jnp.stack([slot, geometry.back(slot, stride)])
+            here, before = read_marks(geometry, ring, stream[None], pair)
+            return (here ^ before) >> EPISODE_SHIFT != 0
+
+        every_row = (span, stride, lookback) == (1, 1, 0)
+        change = StartsChange(count, gone, admitted, None if every_row else expired, opens, depth)
+        return StridedState(count, since), change

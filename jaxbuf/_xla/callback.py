@@ -1,0 +1,177 @@
+"""Calls from a compiled program to the host.
+
+There are two ways there. The *native* one is a handler in C that works on XLA's own buffers. It
+serves programs that are compiled for the CPU. The *portable* one is `jax.pure_callback`, which
+copies its operands. It serves all others, and all programs if the handler cannot be built.
+
+Neither has an effect, since any effect slows every call of the program from Python and one failed
+ordered callback breaks all later ones. Callers order them through their operands and results.
+"""
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import mlir
+
+from jaxbuf import _interrupts, _xla
+from jaxbuf._chunks import native
+from jaxbuf._chunks.native import HostFunction, Shapes
+
+TARGET = "jaxbuf_reader"
+# On the CPU, `pure_callback` of JAX 0.10.2 can deadlock on an operand above 100 KiB.
+_SAFE_OPERAND_BYTES = 96 << 10
+
+Route = Callable[..., Sequence[Array]]
+
+
+def either(natively: Route, portably: Route, results: Shapes, *operands: Array) -> list[Array]:
+    """Calls one of two equivalent functions of `operands`, chosen when the program is compiled.
+
+    Only then are its platform and its devices known.
+    """
+    shapes = tuple(jax.core.ShapedArray(*result) for result in results)
+
+    @jax.custom_batching.custom_vmap
+    def call(*operands: Array) -> list[Array]:
+        return _either.bind(*operands, natively=natively, portably=portably, shapes=shapes)
+
+    @call.def_vmap
+    def refuse(*_: Any) -> Any:
+        raise TypeError(
+            "A Host or Disk buffer cannot run under vmap: its chunks have one history, not one per "
+            "lane. Use storage=Device() under vmap; or streams= for parallel environments; or "
+            "pmap or shard_map, with one init per device."
+        )
+
+    return _xla.vary(call(*operands), like=operands)
+
+
+def change(call: Callable[[Array], Array], handle: Array, when: Array | None = None) -> Array:
+    """Returns `call(handle)`, the next handle, or the same one unless `when` holds.
+
+    The call may read large arrays and change the host's chunks, so it runs after all earlier reads
+    and before all later writes.
+    """
+
+    def ordered() -> Array:
+        return call(_xla.after_reads(handle))
+
+    changed = ordered() if when is None else lax.cond(when, ordered, lambda: handle)
+    _xla.wait_for(changed)
+    return changed
+
+
+def call_host(function: HostFunction, results: Shapes, *operands: Array) -> list[Array]:
+    """Runs a module's `function` on the host, by whichever way there is."""
+    natively = functools.partial(call_natively, function, function.__name__, results)
+    return either(natively, functools.partial(call_portably, function, results), results, *operands)
+
+
+def call_natively(
+    function: HostFunction,
+    name: str,
+    results: Shapes,
+    *operands: Array,
+    kind: int = native.PYTHON,
+    **call: Any,
+) -> Sequence[Array]:
+    """Calls the handler, which calls `function` unless it can do this `kind` of work by itself."""
+    given = [(x.shape, x.dtype) for x in operands]
+    key = native.expose(_logged(function), name, given, results)
+    target = jax.ffi.ffi_call(TARGET, [jax.ShapeDtypeStruct(*result) for result in results])
+    return target(*operands, call=native.describe(key, kind, **call))
+
+
+def call_portably(function: HostFunction, results: Shapes, *operands: Array) -> Sequence[Array]:
+    shapes = [jax.ShapeDtypeStruct(*result) for result in results]
+    _interrupts.guard_callbacks()
+
+    def call(cut: bool) -> list[Array]:
+        pieces = [_pieces(x) if cut else [x] for x in operands]
+        layout = [(len(parts), x.shape) for parts, x in zip(pieces, operands, strict=True)]
+
+        def on_host(*flat: Any) -> list[np.ndarray]:
+            _interrupts.guard_callbacks()
+            arrays, inputs = map(np.asarray, flat), []
+            for count, shape in layout:
+                parts = list(itertools.islice(arrays, count))
+                inputs.append((parts[0] if count == 1 else np.concatenate(parts)).reshape(shape))
+            outputs = [np.empty(x.shape, x.dtype) for x in shapes]
+            _logged(function)(inputs, outputs)
+            return outputs
+
+        return jax.pure_callback(on_host, shapes, *itertools.chain(*pieces))
+
+    return lax.platform_dependent(cpu=lambda: call(True), default=lambda: call(False))
+
+
+def call_for_effect(function: Callable[..., Any], results: Any, *operands: Array) -> Any:
+    """Makes a call that the compiler may neither drop nor merge, after all earlier reads."""
+    from jax.experimental import io_callback  # Only here, in case a later JAX moves it.
+
+    def on_host(*arguments: Any) -> Any:
+        _interrupts.guard_callbacks()
+        return function(*arguments)
+
+    return io_callback(on_host, results, *map(_xla.after_reads, operands))
+
+
+def _pieces(operand: Array) -> list[Array]:
+    count = math.ceil(operand.nbytes / _SAFE_OPERAND_BYTES)
+    return jnp.array_split(operand.reshape(-1), count) if count > 1 else [operand]
+
+
+def _logged(function: HostFunction) -> HostFunction:
+    def logged(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+        try:
+            function(operands, results)
+        except Exception as error:
+            # If another shard waits in a collective, the process aborts without this exception.
+            logging.getLogger("jaxbuf").error("%s", error)
+            raise
+
+    return logged
+
+
+@functools.cache
+def _register(library: Any) -> None:
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.jaxbuf_handler), platform="cpu")
+
+
+def _lower(
+    context: Any, *operands: Any, cpu: bool, natively: Route, portably: Route, **_: Any
+) -> Any:
+    # Where XLA partitions a program, it runs a handler on every device, but a callback only once.
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        once = axes.manual_axes == frozenset(axes.mesh.axis_names)
+    else:
+        once = getattr(axes, "num_devices", 1) == 1
+    if library := cpu and once and native.library():
+        _register(library)
+    return mlir.lower_fun(natively if library else portably, multiple_results=True)(
+        context, *operands
+    )
+
+
+def _run(*operands: Array, **parameters: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_either.bind, **parameters))(*operands)
+
+
+_either = jax.extend.core.Primitive("jaxbuf_host_call")
+_either.multiple_results = True
+_either.def_abstract_eval(lambda *_, shapes, **__: shapes)
+_either.def_impl(_run)
+# On a TPU each callback needs a channel of its own, so a lowering must not be used twice.
+mlir.register_lowering(_either, functools.partial(_lower, cpu=False), cacheable=False)
+mlir.register_lowering(_either, functools.partial(_lower, cpu=True), "cpu", cacheable=False)
