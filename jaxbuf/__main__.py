@@ -17,7 +17,7 @@ _SUMMARY = "Inspects and verifies checkpoints, and cleans Disk directories."
 
 
 def _checkpoints(path: str) -> list[Directory]:
-    """The checkpoint at `path`, or those among the items or steps of a `CheckpointManager`."""
+    """Returns the checkpoint at `path`, or those in a `CheckpointManager`'s items or steps."""
     folder = Directory(path)
     if folder.path.is_dir() and not (folder.path / format.MANIFEST).exists():
         return finding.checkpoints_in(folder) or [folder]
@@ -79,12 +79,10 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _clean(arguments: argparse.Namespace) -> int:
-    directory = pathlib.Path(arguments.path)
-    if not directory.is_dir():
-        raise FileNotFoundError(
-            f"{directory} is no folder. Give the directory that Disk was given."
-        )
-    found = _chunks.leftovers(directory)
+    folder = pathlib.Path(arguments.path)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is no folder. Give the directory that Disk was given.")
+    found = _chunks.leftovers(folder)
     dead = [run for run in found if run.certain or arguments.force]
     for run in _display.progress("Removing", "runs", dead):
         _chunks.remove(run.path)
@@ -100,7 +98,6 @@ def _clean(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns the exit status."""
     parser = argparse.ArgumentParser(prog="python -m jaxbuf", description=_SUMMARY)
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, run, path, summary in (

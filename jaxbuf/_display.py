@@ -16,7 +16,7 @@ _QUIET_SECONDS = 1.0
 
 
 def rows(fields: Mapping[str, Any]) -> list[TableLine]:
-    """One row for each leaf of each named pytree. A leaf need not be an array."""
+    """Returns a table line for each leaf of each named pytree. A leaf need not be an array."""
     return [
         (
             show((name, *path_of(keys))),
@@ -29,8 +29,6 @@ def rows(fields: Mapping[str, Any]) -> list[TableLine]:
 
 
 class LeafTable(NamedTuple):
-    """A title over rows of name, shape and dtype."""
-
     title: str
     rows: list[TableLine]
 
@@ -56,7 +54,6 @@ class LeafTable(NamedTuple):
 
 
 def show_bytes(nbytes: int) -> str:
-    """A size as messages spell it."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"

@@ -56,7 +56,7 @@ class Deferred:
 
 
 def pending() -> bool:
-    """Whether a Ctrl-C is waiting for this thread's `Deferred` block to end."""
+    """Returns whether a Ctrl-C is waiting for this thread's `Deferred` block to end."""
     handler = _signal.getsignal(_SIGINT)
     return isinstance(handler, Deferred) and handler._arrived and _on_main_thread()
 
@@ -68,7 +68,7 @@ def check() -> None:
 
 
 def guard_callbacks() -> None:
-    """From now on, a Ctrl-C that lands in a JAX callback waits until the program has returned.
+    """Makes every later Ctrl-C that lands in a JAX callback wait until the program has returned.
 
     Raised inside the callback, it would reach the user as the text of another error. JAX's own
     lines around a callback are out of reach of a `with` block, so this handler stays in place. It

@@ -49,7 +49,7 @@ def _has_index(node: Any) -> bool:
 
 
 def _rows(number: int, tree: Any, first: Any) -> int:
-    """The rows of a tree, which must be like the `first`."""
+    """Checks that `tree` can be mixed with `first`, and returns its number of rows."""
     leaves = jax.tree.leaves_with_path(tree)
     structure: Any = jax.tree.structure(tree)
     if structure != jax.tree.structure(first):

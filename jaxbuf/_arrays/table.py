@@ -1,4 +1,4 @@
-"""Some leaves of every row of a ring, on the device."""
+"""Stores some of a step's leaves on the device, for every row of a ring."""
 
 from collections.abc import Iterable
 
@@ -38,7 +38,6 @@ class Table:
         self._words = [spec.leaves[record.leaves[0]].word for record in self.records]
 
     def shapes(self) -> list[tuple[tuple[int, int], np.dtype]]:
-        """Each column's shape and dtype."""
         pairs = zip(self.records, self._words, strict=True)
         return [((self._rows, record.nbytes // word.itemsize), word) for record, word in pairs]
 
@@ -46,7 +45,7 @@ class Table:
         return tuple(jnp.zeros(*shape) for shape in self.shapes())
 
     def holding(self, leaves: Iterable[int]) -> list[int]:
-        """The columns with any of these leaves."""
+        """Returns the numbers of the columns that hold any of `leaves`."""
         wanted = set(leaves)
         return [c for c, record in enumerate(self.records) if not wanted.isdisjoint(record.leaves)]
 
@@ -59,13 +58,12 @@ class Table:
         )
 
     def overwrite(self, columns: Columns, rows: Rows, leaves: Leaves) -> Columns:
-        """Replaces some leaves."""
+        """Replaces only the given leaves in some rows."""
         address, updated = self.geometry.address(rows.stream, rows.slot), list(columns)
         for i, words in leaves.items():
             for c in self.holding([i]) if words.size else ():
-                updated[c] = _xla.put(
-                    updated[c], address, words, rows.mask, column=self.offset(c, i)
-                )
+                offset = self.offset(c, i)
+                updated[c] = _xla.put(updated[c], address, words, rows.mask, column=offset)
         return tuple(updated)
 
     @property
@@ -78,7 +76,7 @@ class Table:
     def gather(
         self, columns: Columns, rows: Rows, leaves: Iterable[int], unbroken: bool = False
     ) -> dict[int, Array]:
-        """The rows of the columns that hold `leaves`, with zeros where they are masked.
+        """Returns `rows` of each column that holds any of `leaves`, with zeros for masked rows.
 
         `unbroken` promises `[N, L]` rows whose slots count up from each first one.
         """
@@ -95,7 +93,7 @@ class Table:
         return taken if mask is None else {c: _xla.where_rows(mask, x) for c, x in taken.items()}
 
     def unpack(self, gathered: dict[int, Array], leaves: Iterable[int]) -> dict[int, Array]:
-        """Those of `leaves` that are in the gathered columns and are not empty."""
+        """Cuts the words of `leaves` out of the gathered columns. Empty leaves may be left out."""
         return {
             i: gathered[c][..., self.offset(c, i) : self.offset(c, i) + self.spec.leaves[i].words]
             for i in leaves
@@ -103,5 +101,5 @@ class Table:
         }
 
     def offset(self, column: int, leaf: int) -> int:
-        """The word of a column at which a leaf begins."""
+        """Returns the word of a column at which a leaf begins."""
         return self.records[column].offset(leaf) // self._words[column].itemsize

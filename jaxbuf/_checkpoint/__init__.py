@@ -12,7 +12,7 @@ _ORBAX = "orbax.checkpoint"
 
 
 def orbax_module() -> ModuleType:
-    """The module that uses Orbax and registers jaxbuf's handlers. Orbax takes seconds to import."""
+    """Imports the module that registers jaxbuf's handlers. Orbax takes seconds to import."""
     with _interrupts.Deferred():
         return importlib.import_module("jaxbuf._checkpoint.orbax")
 

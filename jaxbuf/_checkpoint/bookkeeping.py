@@ -1,4 +1,4 @@
-"""Turns one shard's cursors, marks, starts and entries into arrays free of any layout, and back."""
+"""Converts all of a shard's state but its steps to arrays free of any layout, and back."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _FLAGS = (1 << EPISODE_SHIFT) - 1
 
 
 class Bookkeeping(NamedTuple):
-    """Everything of a shard but its steps, by name: per row, per stream and for the shard."""
+    """A shard's state without its steps, as named values per row, per stream and per shard."""
 
     rows: list[dict[str, np.ndarray]]
     """The streams may come in several runs. Each array is `[streams of the run, longest stream]`,

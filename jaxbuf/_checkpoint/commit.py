@@ -12,7 +12,6 @@ from jaxbuf._checkpoint.snapshot import Snapshot
 
 
 def commit(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
-    """Writes a folder, which counts as a checkpoint once it is whole and on disk."""
     with _interrupts.Deferred(), contextlib.closing(snapshot):
         target = Directory(path)
         try:
@@ -34,7 +33,7 @@ def _commit_together(target: Directory, snapshot: Snapshot) -> None:
 
 
 def _commit_alone(target: Directory, snapshot: Snapshot) -> None:
-    """Without Orbax, which would wait for the other processes, and count their saves as one."""
+    """Commits without Orbax, which would wait for the other processes and merge their saves."""
     own = target.path / snapshot.process
     names = [x.name for x in target.path.iterdir()] if target.path.exists() else []
     if any(not name.startswith("process-") for name in names) or (own / format.MANIFEST).exists():

@@ -1,4 +1,4 @@
-"""Checks that a shard's arrays make sense. Each function raises `Nonsense` if not.
+"""Checks that a shard's saved arrays are consistent. Each check raises `Nonsense` if not.
 
 They state the format's rules in NumPy, apart from the code that keeps them in a running buffer.
 """
@@ -48,7 +48,7 @@ def check_streams(table: np.ndarray, core: Core, streams: int, size: int) -> Non
 
 
 def check_flags(flags: np.ndarray, table: np.ndarray, core: Core) -> np.ndarray:
-    """Returns how many starts each stream has."""
+    """Checks `flags.npy`, and returns how many starts each stream has."""
     size, open_rows = (table[name].astype(np.int64) for name in ("size", "open_rows"))
     shape = (len(size), size.max())
     need(flags.dtype == np.uint8 and flags.shape == shape, "it does not fit streams.npy")
@@ -101,7 +101,7 @@ def _starts(
     begin: np.ndarray,
     left: np.ndarray,
 ) -> tuple[np.ndarray, Any]:
-    """The rows that can be starts, and where that is certain.
+    """Returns two masks: the rows that can be starts, and the rows for which that is certain.
 
     `begin` is the first row of each row's episode, or -1 if that is gone. `left` counts the
     episode's rows from each row on, at least up to the view's span.
@@ -146,7 +146,7 @@ def check_per_row(values: np.ndarray, flags: np.ndarray, entry: PerRow) -> None:
 def check_segments(
     table: np.ndarray, size: np.ndarray, files: list[dict[str, Any]], leaves: list[dict[str, Any]]
 ) -> None:
-    """Each leaf of each stored row is in exactly one record, and no record serves two rows."""
+    """Checks that each leaf of each stored row is saved exactly once, in a place of its own."""
     need(table.dtype == SEGMENT and table.ndim == 1, "its records are no segments")
     file, stream, first, count, row = (table[name].astype(np.int64) for name in SEGMENT.names or ())
     _within("file", file, 0, len(files) - 1)

@@ -17,15 +17,13 @@ _WRITTEN = re.compile(rf"shard-\d{{5,}}|jaxbuf\.json|replay\.json|{_BEGUN}")
 
 
 def process_folder() -> str:
-    """Where this process saves a state that is its own, if there are several processes."""
+    """Returns the subfolder for this process, for when each process saves a state of its own."""
     return f"process-{jax.process_index():05d}"
 
 
 def uncommitted(path: epath.Path) -> bool:
-    """Whether Orbax began a save in this very folder, and has not finished it.
-
-    On an object store it cannot rename a folder, so it writes in place and then leaves a mark.
-    """
+    """Returns whether Orbax began a save in this very folder, and has not finished it."""
+    # On an object store it cannot rename a folder, so it writes in place and then leaves a mark.
     if not (path / _BEGUN).exists() or (path / _COMMITTED).exists():
         return False
     try:
@@ -35,7 +33,7 @@ def uncommitted(path: epath.Path) -> bool:
 
 
 def replaceable(folder: Directory) -> bool:
-    """Whether an existing folder holds nothing but what a killed `save` left."""
+    """Returns whether an existing folder holds nothing but what a killed `save` left."""
     names = [x.name for x in folder.path.iterdir()] if folder.path.is_dir() else ["a file"]
     if not names:
         return folder.remote
@@ -43,14 +41,14 @@ def replaceable(folder: Directory) -> bool:
 
 
 def _unfinished(path: epath.Path) -> bool:
-    """Also for an item of a manager's step, and for a process's folder in one."""
+    """Returns whether the save of `path`, or of the manager's step around it, is unfinished."""
     above = path.parent.parent if _PROCESS.fullmatch(path.name) else path.parent
     begun = (x for x in (path, path.parent, above) if (x / _BEGUN).exists())
     return any(map(uncommitted, [*begun][:1]))
 
 
 def locate(folder: Directory) -> Directory:
-    """The folder with this process's manifest. Raises if there is none, or it is unfinished."""
+    """Returns the folder with this process's manifest. Raises if it is missing or unfinished."""
     path = folder.path
     if not path.is_dir():
         raise FileNotFoundError(f"There is no checkpoint at {path}: no such folder.")
@@ -78,7 +76,7 @@ def locate(folder: Directory) -> Directory:
 
 
 def checkpoints_in(folder: Directory, depth: int = 2) -> list[Directory]:
-    """The finished checkpoints among the steps or items of a `CheckpointManager`, oldest first.
+    """Returns the finished checkpoints in a `CheckpointManager`'s steps or items, oldest first.
 
     Those that have lost their manifest count too, so that nothing passes over them in silence.
     """

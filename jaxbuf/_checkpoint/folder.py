@@ -17,7 +17,7 @@ _COPY_BYTES = 1 << 22
 
 
 class Folder(abc.ABC):
-    """Files by name. A name may contain `/`."""
+    """A set of files that are read and written by name. A name may contain `/`."""
 
     @abc.abstractmethod
     def write(self, name: str, *parts: Any) -> None:
@@ -25,18 +25,18 @@ class Folder(abc.ABC):
 
     @abc.abstractmethod
     def read(self, name: str) -> np.ndarray:
-        """A file's bytes. Raises `FileNotFoundError`."""
+        """Returns a file's bytes, or raises `FileNotFoundError`."""
 
     @abc.abstractmethod
     def describe(self, name: str) -> str:
-        """A file's name in an error."""
+        """Returns the name by which error messages refer to a file."""
 
     def add(self, name: str, source: pathlib.Path) -> None:
         """Gives `name` the contents of a local file that never changes."""
         self.write(name, source.read_bytes())
 
     def local(self, name: str) -> pathlib.Path | None:
-        """A file's path, if it is on a local filesystem."""
+        """Returns a file's path if it is on a local filesystem, and otherwise None."""
         return None
 
     def sync(self, name: str) -> None:
@@ -50,7 +50,7 @@ class Folder(abc.ABC):
 
 
 class Directory(Folder):
-    """Any path that `etils.epath` supports."""
+    """A folder at any path that `etils.epath` supports, local or remote."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.remote = "://" in str(path)
@@ -144,8 +144,6 @@ class Spooled(Folder):
 
 
 class InMemory(Folder):
-    """`files` maps each name to its bytes."""
-
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
 

@@ -17,7 +17,7 @@ VERSION = 2
 MANIFEST = "jaxbuf.json"
 SEGMENT = np.dtype([("file", "<i4"), *npy.SEGMENT.descr])
 START = 16
-"""In `flags.npy`, above the four flags of a mark: the row starts an item."""
+"""The bit of `flags.npy` that marks a start. It lies above the four flags of a row's mark."""
 _TILE_ROWS = 1 << 18
 _PAGE = 4096
 _EARLIER = "Restore an earlier checkpoint."
@@ -71,7 +71,7 @@ def write_array(
 def read_npy(
     folder: Folder, name: str, entry: dict[str, int], version: int | None
 ) -> tuple[bytes, np.ndarray]:
-    """The header and the other bytes of a `.npy` file. With a format `version` it is verified."""
+    """Returns a `.npy` file's header and body. Given a format `version`, checks its checksum."""
     contents = _contents(folder, name)
     if len(contents) != entry["bytes"]:
         how = "cut short" if len(contents) < entry["bytes"] else "too long"
@@ -85,14 +85,14 @@ def read_npy(
 
 
 def _page_sums(head: bytes, body: np.ndarray) -> int:
-    """Format 1's checksum: the CRC-32 of the header, the sum of each page, and the other bytes."""
+    """Returns format 1's checksum: a CRC-32 of the header, each page's sum, and the remainder."""
     end = len(body) - len(body) % _PAGE
     sums = body[:end].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1, dtype="<u8")
     return zlib.crc32(body[end:].data, zlib.crc32(sums.data, zlib.crc32(head)))
 
 
 def as_array(head: bytes, body: np.ndarray) -> np.ndarray:
-    """What `numpy.load` would give, with no copy."""
+    """Returns the array that `numpy.load` would give, without copying `body`."""
     file = io.BytesIO(head)
     need(np.lib.format.read_magic(file) == (1, 0), "its header has another version")
     shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
@@ -102,7 +102,7 @@ def as_array(head: bytes, body: np.ndarray) -> np.ndarray:
 
 
 class Nonsense(Exception):
-    """Why a file cannot be right, although its checksum is. `blaming` adds the file's name."""
+    """Says why a file is invalid although its checksum matches. `blaming` adds the file's name."""
 
 
 def need(condition: object, otherwise: str) -> None:
@@ -111,14 +111,14 @@ def need(condition: object, otherwise: str) -> None:
 
 
 def whole(name: str, value: Any, low: int, high: int) -> int:
-    """`value`, which must be an integer from `low` to `high`."""
+    """Checks that `value` is an integer from `low` to `high`, and returns it."""
     need(type(value) is int and low <= value <= high, f"{name} is {value!r:.40}, out of range")
     return value
 
 
 @contextlib.contextmanager
 def blaming(folder: Folder, name: str) -> Iterator[None]:
-    """Around code that only looks at a file's contents: any failure is that file's fault."""
+    """Reports any failure in the block as damage to a file, so the block must only check it."""
     try:
         yield
     except Nonsense as error:

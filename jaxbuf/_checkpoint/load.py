@@ -22,7 +22,7 @@ from jaxbuf._step.spec import Spec, show, x64
 
 @contextlib.contextmanager
 def opened(folder: Folder, buffer: Buffer) -> Iterator[Checkpoint]:
-    """The checkpoint to `load` from. A remote one passes through a temporary local folder."""
+    """Opens a checkpoint for `load`. A remote one passes through a temporary local folder."""
     if not isinstance(buffer, Buffer):
         raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(buffer).__name__}.")
     with _interrupts.Deferred(), contextlib.ExitStack() as stack:
@@ -34,16 +34,15 @@ def opened(folder: Folder, buffer: Buffer) -> Iterator[Checkpoint]:
 
 
 def load(checkpoint: Checkpoint, buffer: Buffer, example: Any, nesting: Any = None) -> State:
-    """The state in a checkpoint. Each file that it takes anything from is checked.
+    """Returns the state in a checkpoint, after checking each file that it takes anything from.
 
     Without an `example`, steps are nested as `nesting` is, or else as the manifest says.
     """
     if isinstance(example, State):
         raise TypeError("`example` is one step, as given to init, not a state.")
     spec = Spec.of(_example(checkpoint, nesting) if example is None else example)
-    saved_as = _match(
-        checkpoint, buffer, spec, "this process" if example is None else "the example"
-    )
+    where = "this process" if example is None else "the example"
+    saved_as = _match(checkpoint, buffer, spec, where)
     programs = Core.of(buffer).programs(spec)
     engine = programs.engine
 
@@ -73,16 +72,15 @@ def _example(checkpoint: Checkpoint, nesting: Any) -> Any:
 
 
 def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec, where: str) -> list[int]:
-    """Each leaf's position in the checkpoint, which must be of the same buffer and steps."""
+    """Checks that the checkpoint fits `buffer` and `spec`. Returns each leaf's saved position."""
 
     def fixed(config: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in config.items() if name not in ("storage", "shards")}
 
     theirs = {tuple(x["path"]): f"{x['dtype']}{x['shape']}" for x in checkpoint.manifest["leaves"]}
     ours = {leaf.path: str(leaf) for leaf in spec.leaves}
-    found = differences(
-        fixed(checkpoint.manifest["buffer"]), fixed(Core.of(buffer).describe()), "the checkpoint"
-    )
+    configs = fixed(checkpoint.manifest["buffer"]), fixed(Core.of(buffer).describe())
+    found = differences(*configs, "the checkpoint")
     found += [
         f"leaf '{show(path)}' is {theirs.get(path, 'absent')} in the checkpoint, but "
         f"{ours.get(path, 'absent')} in {where}"
@@ -109,10 +107,9 @@ def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec, where: str) -> li
 
 
 def _gather(checkpoint: Checkpoint, engine: Engine, streams: range, index: int) -> Bookkeeping:
-    """The bookkeeping of some streams, from the shards that they were saved in."""
+    """Collects the bookkeeping of `streams` from the shards that they were saved in."""
     each = checkpoint.shard_streams
     shards = range(streams[0] // each, streams[-1] // each + 1)
-
     rows, tables = [], []
     for shard in shards:
         arrays = checkpoint.arrays(shard)

@@ -37,7 +37,7 @@ def _restore(directory: epath.Path, args: Any) -> State | Unrestored:
 
 
 def _manifest(directory: epath.Path) -> dict[str, Any]:
-    """Orbax also asks for it in the middle of a save, when it may not be there."""
+    """Returns the manifest, or {}: Orbax also asks during a save, before the manifest exists."""
     for folder in (directory, directory / finding.process_folder()):
         if (folder / format.MANIFEST).exists():
             return format.read_json(Directory(folder), format.MANIFEST)
@@ -45,8 +45,6 @@ def _manifest(directory: epath.Path) -> dict[str, Any]:
 
 
 class ReplayHandler(ocp.AsyncCheckpointHandler):
-    """Saves and restores one buffer's state."""
-
     @classmethod
     def typestr(cls) -> str:
         return _TYPE
@@ -70,7 +68,7 @@ class ReplayHandler(ocp.AsyncCheckpointHandler):
 
 
 def _barrier(name: str) -> Callable[[], Awaitable[None]]:
-    """What waits for the other processes that take part in a v1 save."""
+    """Returns a function that waits for the other processes that take part in a v1 save."""
     if jax.process_count() == 1:
         return functools.partial(asyncio.sleep, 0)
     context = sys.modules[ocp.v1.Context.__module__].get_context()  # It has no public name.
@@ -85,7 +83,7 @@ def _barrier(name: str) -> Callable[[], Awaitable[None]]:
 
 
 class CheckpointableHandler:
-    """The same for `orbax.checkpoint.v1`."""
+    """The counterpart of `ReplayHandler` for `orbax.checkpoint.v1`."""
 
     async def save(self, directory: Any, checkpointable: "SaveArgs") -> Awaitable[None]:
         snapshot, wait_for_all = checkpointable._snapshot(), _barrier(str(directory.path))

@@ -22,7 +22,7 @@ class SavedFile(NamedTuple):
 
 
 class Checkpoint:
-    """The manifest, and each shard's index and arrays on demand. Each is checked as it is read."""
+    """Reads the manifest, and each shard's index and arrays on demand, checking each of them."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
@@ -45,7 +45,6 @@ class Checkpoint:
         return self._indices[shard]
 
     def document(self, name: str) -> dict[str, Any]:
-        """One of `documents`."""
         document = format.read_json(self.folder, name)
         with format.blaming(self.folder, name):
             schema.check_replay(document, self.manifest)
@@ -56,7 +55,7 @@ class Checkpoint:
         return {name: SavedFile(f"{prefix}/{name}.npy", entry) for name, entry in entries.items()}
 
     def arrays(self, shard: int) -> dict[str, np.ndarray]:
-        """The bookkeeping, read-only. The first call checks that the whole shard makes sense."""
+        """Returns a shard's bookkeeping, read-only. The first call checks that it is consistent."""
         files, arrays = self._array_files(shard), {}
         for name, file in files.items():
             contents = self.contents(file)
@@ -84,11 +83,8 @@ class Checkpoint:
         check("segments", consistency.check_segments, streams["size"], index["steps"], leaves)
 
     def steps(self, shard: int) -> list[SavedFile]:
-        """The files that hold the steps."""
-        prefix = format.shard_folder(shard)
-        return [
-            SavedFile(f"{prefix}/{entry['file']}", entry) for entry in self.index(shard)["steps"]
-        ]
+        prefix, entries = format.shard_folder(shard), self.index(shard)["steps"]
+        return [SavedFile(f"{prefix}/{entry['file']}", entry) for entry in entries]
 
     def files(self) -> Iterator[SavedFile]:
         for shard in range(self.shards):
@@ -96,7 +92,7 @@ class Checkpoint:
             yield from self.steps(shard)
 
     def contents(self, file: SavedFile) -> tuple[bytes, np.ndarray]:
-        """A file's header and other bytes. The first call for each file checks its checksum."""
+        """Returns a file's header and body. The first call for each file checks its checksum."""
         _interrupts.check()
         version = None if file.name in self._verified else self.manifest["format"]
         head, body = format.read_npy(self.folder, *file, version)
@@ -112,7 +108,7 @@ class Checkpoint:
 
 
 class ShardSteps:
-    """The `SavedSteps` of the steps of some `streams`, whichever shards they were saved from.
+    """Implements `SavedSteps` for some `streams`, whichever shards they were saved from.
 
     `saved_as` gives each leaf's position in the manifest.
     """
@@ -179,7 +175,7 @@ class ShardSteps:
         return self._checkpoint.contents(file)[1].reshape(file.entry["rows"], -1)
 
     def _lookup_of(self, saved: int) -> tuple[np.ndarray, np.ndarray]:
-        """The segments that hold a leaf, sorted by stream and first row, and their keys."""
+        """Returns the segments that hold a leaf, sorted by stream and first row, and their keys."""
         holds = np.array([saved in file.entry["leaves"] for file in self.files])
         table = self._segments[holds[self._segments["file"]]]
         keys = table["stream"].astype(np.int64) << 32 | table["first"]

@@ -102,7 +102,7 @@ def _check_value(name: str, value: Any, entry: PerShard) -> None:
 
 
 def check_fields(dtype: np.dtype, held: list[int], leaves: list[dict[str, Any]]) -> None:
-    """If a steps file names its fields, they are the leaves `held`, in that order."""
+    """Checks that a steps file's field names, if it has any, are the leaves `held`, in order."""
     names = [field_name(tuple(leaves[i]["path"])) for i in held]
     need(dtype.names in (None, tuple(names)), "its fields are not the leaves that index.json gives")
 

@@ -20,7 +20,7 @@ _WRITERS = 3
 
 
 class Snapshot:
-    """This process's shards of a state.
+    """This process's shards of a state, held as they were at one moment.
 
     It takes at most one copy of the device's arrays, and pins the chunks instead of copying them.
     On the CPU it only refers to the arrays, which makes the next donating call copy them.
@@ -43,7 +43,7 @@ class Snapshot:
         }
         alone = getattr(cursor, "is_fully_addressable", True) and jax.process_count() > 1
         self.process = finding.process_folder() if alone else ""
-        """If each process has a state of its own: the subfolder for this one's."""
+        """The subfolder to write to if each process has a state of its own, and otherwise empty."""
         self._shards = programs.mesh.local_shards(shard)
         with _interrupts.Deferred():
             storage, shards = self._engine.storage, self._shards.items()
@@ -65,7 +65,6 @@ class Snapshot:
                 raise
 
     def close(self) -> None:
-        """Lets go of the chunks and the arrays."""
         for files in self._files.values():
             for file in files:
                 file.release()

@@ -21,7 +21,7 @@ _READERS = 2
 
 
 def export(storage: ShardStorage, state: StorageState, ring: Any) -> list[PendingFile]:
-    """Returns every stored row as it is now, whatever is written later."""
+    """Returns files to be written that hold every stored row as it is now, despite later writes."""
     files = []
     if storage.offload:
         fresh = np.minimum(state["fresh"], ring.size)
@@ -33,7 +33,7 @@ def export(storage: ShardStorage, state: StorageState, ring: Any) -> list[Pendin
 
 
 def load(storage: ShardStorage, source: SavedSteps, ring: Any, undo: Any) -> StorageState:
-    """Returns the state that holds the rows of `source`. The `ExitStack` `undo` can free it."""
+    """Builds a storage state from `source`, and adds its cleanup to the `ExitStack` `undo`."""
     size, state = ring.size, {}
     if storage.offload:
         recent, plan, directory = storage.offload
@@ -41,9 +41,8 @@ def load(storage: ShardStorage, source: SavedSteps, ring: Any, undo: Any) -> Sto
         undo.callback(_chunks.close, handle)
         fresh = size - _chunks.load(handle, source, size)
         head = fresh % plan.device_rows
-        rows = _load_rows(
-            recent, source, NewestRows(head, size, np.minimum(size, plan.device_rows))
-        )
+        newest = NewestRows(head, size, np.minimum(size, plan.device_rows))
+        rows = _load_rows(recent, source, newest)
         state = {"head": head, "fresh": fresh, "handed": 0 * fresh, "recent": rows, HANDLE: handle}
     everything = NewestRows(ring.cursor, size, size)
     return state | {"columns": _load_rows(storage.resident, source, everything)}
@@ -53,12 +52,10 @@ class NewestRows:
     """The newest `count` of each stream's `size` rows, which end at `cursor`."""
 
     def __init__(self, cursor: Array, size: Array, count: Array | np.ndarray) -> None:
-        self.cursor, self.size, self.count = (
-            np.asarray(x, np.int64) for x in (cursor, size, count)
-        )
+        self.cursor, self.size, self.count = np.array([cursor, size, count], np.int64)
 
     def stretches(self, row_bytes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each stream's first row and row count, for about one file's worth at a time."""
+        """Yields each stream's first row and row count, for about one file's worth at a time."""
         # Addresses take 8 bytes a row, several times over, and are to stay small too.
         step = max(1, npy.FILE_BYTES // (max(row_bytes, 64) * len(self.size)))
         for begin in range(0, int(self.count.max()), step):
@@ -68,7 +65,7 @@ class NewestRows:
 def _export_rows(
     table: Table, columns: Sequence[np.ndarray], span: NewestRows
 ) -> list[PendingFile]:
-    """The rows of `span`, one column and one stretch of time per piece."""
+    """Returns the rows of `span` as one pending file per column and stretch of time."""
 
     def rows(column: np.ndarray, first: np.ndarray, count: np.ndarray) -> np.ndarray:
         address = _addresses(table, span, *_expand(first, count))
@@ -78,10 +75,7 @@ def _export_rows(
         PendingFile(
             record,
             npy.segments(
-                stream=np.arange(len(count)),
-                first=first,
-                count=count,
-                row=count.cumsum() - count,
+                stream=np.arange(len(count)), first=first, count=count, row=count.cumsum() - count
             ),
             functools.partial(rows, column, first, count),
         )
@@ -91,7 +85,6 @@ def _export_rows(
 
 
 def _load_rows(table: Table, source: SavedSteps, span: NewestRows) -> tuple[np.ndarray, ...]:
-    """Columns that hold the rows of `span`."""
     columns = tuple(np.zeros(*shape) for shape in table.shapes())
 
     def fill(column: np.ndarray, record: RowFormat, stretch: tuple[np.ndarray, ...]) -> None:
@@ -115,6 +108,6 @@ def _addresses(table: Table, span: NewestRows, stream: np.ndarray, row: np.ndarr
 
 
 def _expand(first: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The stream and number of each of `count[stream]` rows from `first[stream]` on."""
+    """Returns the stream and number of each of `count[stream]` rows from `first[stream]` on."""
     stream = np.repeat(np.arange(len(count)), count)
     return stream, np.arange(len(stream)) + (first - (count.cumsum() - count))[stream]

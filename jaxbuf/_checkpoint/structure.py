@@ -1,4 +1,4 @@
-"""A step and a buffer as JSON, and back."""
+"""Describes a step's structure as JSON, and rebuilds steps and buffers from their JSON."""
 
 import collections
 from typing import Any
@@ -34,14 +34,14 @@ def describe_leaves(spec: Spec) -> list[dict[str, Any]]:
 
 
 def like(leaf: dict[str, Any]) -> jax.ShapeDtypeStruct:
-    """The shape and dtype of one of `describe_leaves`."""
+    """Returns the shape and dtype of one entry of `describe_leaves`."""
     kind = KEY_KINDS.get(leaf["dtype"])
     dtype = jax.random.key(0, impl=kind).dtype if kind else jnp.dtype(leaf["dtype"])
     return jax.ShapeDtypeStruct(tuple(leaf["shape"]), dtype)
 
 
 def describe_nesting(spec: Spec) -> Any:
-    """How a step is nested, or None if it has a container that only a pickle could name."""
+    """Returns a step's nesting as JSON, or None if only a pickle could name a container in it."""
     try:
         return _to_json(spec.positions())
     except TypeError:
@@ -60,7 +60,7 @@ def _to_json(node: Any) -> Any:
 
 
 def nesting(node: Any) -> Any:
-    """From `describe_nesting`: a step whose leaves are their positions."""
+    """Inverts `describe_nesting`: returns a step whose leaves are their own positions."""
     if not isinstance(node, dict):
         return node
     ((kind, items),) = node.items()
@@ -70,7 +70,7 @@ def nesting(node: Any) -> Any:
 
 
 def buffer_of(config: dict[str, Any]) -> Buffer:
-    """A buffer on one device with the described rings, view and sampler. Its own checks apply."""
+    """Builds an unsharded buffer from its saved description, which checks the arguments too."""
     view, sampler = _part(config["view"]), _part(config["sampler"])
     return Buffer(config["capacity"], streams=config["streams"], view=view, sampler=sampler)
 

@@ -7,6 +7,7 @@ A *block* is a run of rows of one stream: what the device hands over. A *chunk* 
 blocks, of any streams: what the host allocates, writes and deletes. A step's leaves are split into
 *groups*, each stored in its own way, and a chunk has one *part* for each group.
 """
+# ruff: noqa: F401
 
 from jaxbuf._chunks import native
 from jaxbuf._chunks.plan import ChunkPlan
@@ -24,23 +25,3 @@ from jaxbuf._chunks.registry import (
     receive,
 )
 from jaxbuf._chunks.run_folder import leftovers, prepare, remove
-
-__all__ = [
-    "HANDLE_SHAPE",
-    "ChunkPlan",
-    "LeafRead",
-    "WantedRows",
-    "check",
-    "close",
-    "create",
-    "drain",
-    "export",
-    "gather",
-    "leftovers",
-    "load",
-    "native",
-    "prefetch",
-    "prepare",
-    "receive",
-    "remove",
-]

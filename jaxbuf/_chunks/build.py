@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 120
 
 
 def load() -> ctypes.CDLL:
-    """The library, built unless the cache has it. Raises an `OSError` that says why not."""
+    """Loads the library, building it unless it is cached. Raises an `OSError` that says why not."""
     include = pathlib.Path(jax.ffi.include_dir())
     try:
         command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
@@ -40,7 +40,7 @@ def load() -> ctypes.CDLL:
 
 
 def _build(command: list[str], path: pathlib.Path) -> None:
-    """Gives `path` the whole library or nothing, so any number of processes may build at once."""
+    """Compiles the library to `path` atomically, so any number of processes may build at once."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=path.parent)

@@ -1,4 +1,4 @@
-"""A chunk, and the protocol by which a group of leaves keeps its part of one."""
+"""A chunk, and the interfaces through which each group of leaves stores its part of it."""
 
 import abc
 import pathlib
@@ -17,26 +17,26 @@ class ChunkPart(abc.ABC):
 
     @abc.abstractmethod
     def put(self, at: int, columns: Sequence[np.ndarray], source: np.ndarray) -> None:
-        """Stores from position `at` on the blocks `source` of `[N, rows, bytes]` columns."""
+        """Appends at position `at` the blocks `source` of `columns`, each `[N, rows, bytes]`."""
 
     @abc.abstractmethod
     def contents(self) -> np.ndarray | None:
-        """The `[blocks, rows, bytes]` array, if it can be read without opening a file."""
+        """Returns the `[blocks, rows, bytes]` array, or None if a file must be opened first."""
 
     @abc.abstractmethod
     def open(self) -> np.ndarray:
-        """The contents, from the file if need be. Raises an `OSError` that names a bad file."""
+        """Returns the contents, mapping the file if needed. An `OSError` names a bad file."""
 
     @abc.abstractmethod
     def write(self, path: pathlib.Path, old: "ChunkPart | None", keep_open: bool) -> None:
-        """Gives the full part a file: `path`, or that of the dead `old`, which is else deleted.
+        """Writes the full part to `path` and deletes the dead part `old`, or reuses its file.
 
-        It needs a pin, not the lock. With `keep_open`, `contents` go on without a call of `open`.
+        It needs a pin, not the lock. With `keep_open`, it maps the file at once, as `open` would.
         """
 
     @abc.abstractmethod
     def release(self) -> object:
-        """Lets go of its memory. The result keeps that alive until no reader can be using it."""
+        """Gives up its memory, and returns an object to hold until no reader can be using it."""
 
     @abc.abstractmethod
     def delete(self) -> None:
@@ -44,25 +44,25 @@ class ChunkPart(abc.ABC):
 
     @abc.abstractmethod
     def saved_rows(self, blocks: int) -> np.ndarray:
-        """The `[rows, bytes]` of its first blocks, for a checkpoint. Needs a pin, not the lock."""
+        """Returns its first `blocks` as `[rows, bytes]`, for a save. Needs a pin, not the lock."""
 
     @abc.abstractmethod
     def saved_file(self) -> SealedFile | None:
-        """Its file, if it has one, for a checkpoint to link to. Needs a pin, not the lock."""
+        """Returns its file, if any, for a checkpoint to link to. Needs a pin, not the lock."""
 
 
 class LeafGroup(abc.ABC):
-    """One way to store some leaves, in one store."""
+    """The way in which one store keeps a group of leaves. It makes their part of each chunk."""
 
     record: RowFormat
 
     @abc.abstractmethod
     def new_part(self, file: SealedFile | None = None) -> ChunkPart:
-        """An empty part; or one that takes over a checkpoint's `file`."""
+        """Returns an empty part, or one that takes over a checkpoint's `file`."""
 
 
 class Chunk:
-    """Blocks are appended and never changed. The store's lock guards every attribute."""
+    """A chunk, whose blocks are appended and never changed. The store's lock guards it."""
 
     def __init__(self, number: int, blocks: int, parts: list[ChunkPart]) -> None:
         self.number, self.parts = number, parts
@@ -71,7 +71,7 @@ class Chunk:
         self.filled = 0
         self.live = 0
         self.pins = 0
-        """The saves and writes that need it, whether or not a block is live."""
+        """How many saves and file writes need the chunk kept, even if it has no live block."""
         self.in_memory = True
 
     @property

@@ -1,4 +1,4 @@
-"""Where each stream's blocks are."""
+"""The index that says which chunk holds each block of each stream."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from jaxbuf._chunks.plan import ChunkPlan
 
 
 class BlockIndex:
-    """Each stream's blocks are numbered in order, modulo 2^32.
+    """Finds a block by its stream and its number, which counts up modulo 2^32 in each stream.
 
     There is one *cell* for each stream and each number modulo `plan.cells`. The native reader's
     `tables`, one per group, follow every change. The store's lock guards everything here.
@@ -32,13 +32,13 @@ class BlockIndex:
         return cells // self._cells
 
     def find(self, stream: np.ndarray, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each block's chunk number, which is negative if it is absent, and its position there."""
+        """Returns each block's chunk number (negative if absent) and position in the chunk."""
         cells = self.cell(stream.astype(np.int64), number)
         home = np.where(self.number[cells] == number, self._home[cells], -1)
         return np.divmod(home, self._plan.chunk_blocks)
 
     def live(self, chunk: Chunk) -> np.ndarray:
-        """The positions of a chunk's live blocks."""
+        """Returns the positions in `chunk` of the blocks that the index still points to."""
         homes = chunk.number * self._plan.chunk_blocks + np.arange(chunk.filled)
         return (self._home[chunk.cells[: chunk.filled]] == homes).nonzero()[0]
 

@@ -39,16 +39,13 @@ def _unmap(process: int, address: int, size: int) -> None:
 
 
 def map_file(path: pathlib.Path, size: int) -> np.ndarray:
-    """The bytes of a file that must have `size` of them.
-
-    Unlike `numpy.memmap` this keeps no descriptor open, and asks the kernel not to read ahead.
-    """
+    """Maps a file read-only as a byte array. Raises an `OSError` unless it has `size` bytes."""
+    # Unlike `numpy.memmap` this keeps no descriptor open, and asks the kernel not to read ahead.
     with open(path, "rb", buffering=0) as file:
         found = os.fstat(file.fileno()).st_size
         if found != size:
-            raise OSError(
-                f"it is {'cut short' if found < size else 'too long'}: {found} bytes of {size}"
-            )
+            how = "cut short" if found < size else "too long"
+            raise OSError(f"it is {how}: {found} bytes of {size}")
         address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -61,7 +58,7 @@ def map_file(path: pathlib.Path, size: int) -> np.ndarray:
 
 
 def request(begin: np.ndarray, end: np.ndarray) -> None:
-    """Starts reading from each address `begin` to its `end`. Adjacent reads are one."""
+    """Asks the kernel to read the address ranges from `begin` to `end`, merging adjacent ones."""
     if not len(begin):
         return
     begin, end = np.sort(begin) & -mmap.PAGESIZE, np.sort(end)
@@ -73,6 +70,6 @@ def request(begin: np.ndarray, end: np.ndarray) -> None:
 
 
 def disk_reads() -> int:
-    """A count that grows whenever this thread reads from a disk."""
+    """Returns a count that grows whenever this thread reads from a disk."""
     usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
     return usage.ru_majflt + usage.ru_inblock

@@ -16,10 +16,10 @@ import numpy as np
 from jaxbuf._chunks import build
 
 PYTHON, GATHER, PREFETCH = range(3)
-"""What the handler tries by itself before it calls the Python function: nothing, or one of two."""
+"""The kinds of call. The handler tries the last two in C before it falls back to Python."""
 
 HostFunction = Callable[[list[np.ndarray], list[np.ndarray]], None]
-"""Takes the operands and fills the results. Neither outlives the call."""
+"""A function that reads the operands and fills the results. It must not keep either."""
 Shapes = Sequence[tuple[tuple[int, ...], Any]]
 
 _POINTER, _NAME, _NUMBER = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int64
@@ -35,7 +35,7 @@ _loading = threading.Lock()
 
 
 def library() -> ctypes.CDLL | None:
-    """The native reader, or None where it cannot be built or `JAXBUF_NATIVE` is 0."""
+    """Returns the native reader, or None if it cannot be built or `JAXBUF_NATIVE` is 0."""
     with _loading:
         return _load()
 
@@ -85,7 +85,7 @@ _exposed: dict[int, _Exposed] = {}
 
 
 def expose(function: HostFunction, name: str, operands: Shapes, results: Shapes) -> int:
-    """Lets the handler call `function`, and returns the key by which it does.
+    """Registers `function` for the C handler to call, and returns the key that identifies it.
 
     Functions of one `name` must do the same. The key is then the same in every process, which a
     program from JAX's persistent cache relies on.
@@ -119,13 +119,13 @@ def _call_python(key: int, addresses: Any, message: int, size: int) -> None:
 def describe(
     key: int, kind: int, group: int = 0, rows: int = 0, columns: int = 0, reads: Any = ()
 ) -> np.ndarray:
-    """A `Call` of `reader.c`. Each of `reads` has the fields of its `LeafRead`."""
+    """Encodes the `Call` struct of `reader.c`. Each of `reads` is a `LeafRead`."""
     fields = (field for read in reads for field in read)
     return np.array([key, kind, group, rows, columns, len(reads), *fields], np.int64)
 
 
 def join(out: np.ndarray, columns: Sequence[np.ndarray], source: np.ndarray) -> None:
-    """Fills `[N, rows, bytes]` with the blocks at the positions `source` of some such columns."""
+    """Fills `out`, `[N, rows, bytes]`, with the blocks `source` of `columns`, side by side."""
     if (loaded := library()) and all(x.flags.c_contiguous for x in columns):
         table = np.array([(x.ctypes.data, x.shape[2]) for x in columns], np.int64).tobytes()
         blocks = source.astype(np.int64, copy=False).tobytes()
@@ -143,7 +143,7 @@ class AddressTable:
             raise MemoryError("There is no memory for the index of the chunks.")
 
     def point(self, blocks: np.ndarray, contents: np.ndarray | None) -> None:
-        """Says where in a part's `contents` some blocks are, or with None that they are nowhere.
+        """Records where some blocks lie in a part's `contents`, or with None that they are gone.
 
         `blocks` is `[3, N]` int64: cells, block numbers and positions. The contents must live until
         their blocks have been pointed elsewhere, or the table is closed.
@@ -152,7 +152,7 @@ class AddressTable:
         self._library.jaxbuf_point(self._name, self._group, blocks.tobytes(), blocks.shape[1], base)
 
     def gather(self, reads: Any, wanted: Any, columns: Any, outs: Any) -> bool:
-        """Fills `outs`, unless a block is missing."""
+        """Fills `outs` and returns True, or returns False if a block is missing."""
         return self._run(self._library.jaxbuf_gather, reads, wanted, columns, outs)
 
     def prefetch(self, reads: Any, wanted: Any) -> None:

@@ -1,4 +1,4 @@
-"""The `.npy` files in which rows lie, and how they pass between a store and a checkpoint."""
+"""The `.npy` files that hold rows, and the types that pass them to and from a checkpoint."""
 
 import dataclasses
 import pathlib
@@ -15,10 +15,8 @@ FILE_BYTES = 1 << 25
 
 
 def header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
-    """What precedes an array's bytes in its `.npy` file.
-
-    A chunk's header is compared byte for byte, so its spelling must not follow NumPy's version.
-    """
+    """Returns the header that precedes an array's bytes in its `.npy` file."""
+    # A chunk's header is compared byte for byte, so its spelling must not follow NumPy's version.
     descr, shape = np.lib.format.dtype_to_descr(dtype), tuple(map(int, shape))
     text = ascii({"descr": descr, "fortran_order": False, "shape": shape})
     text += " " * (-(len(text) + 11) % 64) + "\n"
@@ -26,24 +24,22 @@ def header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
-    """A flat uint8 view of a contiguous array."""
     return array.reshape(-1).view(np.uint8)
 
 
 def checksum(head: bytes, body: np.ndarray) -> int:
-    """The checksum of a `.npy` file with this header and these flat bytes."""
     digest = xxhash.xxh3_64(head)
     digest.update(body.data)
     return digest.intdigest()
 
 
 SEGMENT = np.dtype([("stream", "<i4"), ("first", "<i4"), ("count", "<i4"), ("row", "<i4")])
-"""`count` rows of a file from `row` on are those of `stream` from `first` on. A stream's oldest
-stored row is number 0."""
+"""A segment says that `count` rows of a file, from `row` on, are the rows of `stream` from number
+`first` on. A stream's oldest stored row is number 0."""
 
 
 def segments(**columns: np.ndarray) -> np.ndarray:
-    """A `SEGMENT` array from its columns, without the empty segments."""
+    """Builds a `SEGMENT` array from its columns, and leaves out the empty segments."""
     table = np.empty(len(columns["count"]), SEGMENT)
     for name, values in columns.items():
         table[name] = values
@@ -60,24 +56,24 @@ class SealedFile(NamedTuple):
 
 @dataclasses.dataclass
 class PendingFile:
-    """One file's worth of steps on their way into a checkpoint."""
+    """The steps that a checkpoint is about to write to, or link as, one file."""
 
     record: RowFormat
     segments: np.ndarray
     rows: Callable[[], np.ndarray]
-    """Gives the `[rows, record.nbytes]` bytes."""
+    """Returns the `[rows, record.nbytes]` bytes."""
     sealed: Callable[[], SealedFile | None] = lambda: None
     block_rows: int = 0
     """For a chunk, the rows in each of its blocks."""
     release: Callable[[], object] = lambda: None
-    """Ends the checkpoint's need for it."""
+    """Tells the store that the checkpoint no longer needs these steps."""
 
 
 class SavedSteps(Protocol):
     """One shard's steps in a checkpoint. Streams are numbered within the shard."""
 
     def read(self, leaves: Sequence[int], stream: np.ndarray, row: np.ndarray) -> list[np.ndarray]:
-        """The `[N, leaf.nbytes]` bytes of each leaf at `[N]` rows."""
+        """Returns each leaf's `[N, leaf.nbytes]` bytes at the `[N]` given streams and rows."""
 
     def chunks(self, record: RowFormat, block_rows: int) -> list[tuple[SealedFile, np.ndarray]]:
-        """The verified chunk files with their segments, if they have this form; else none."""
+        """Returns the verified chunk files and their segments, or [] if their form differs."""

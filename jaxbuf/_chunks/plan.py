@@ -7,9 +7,9 @@ from jaxbuf._chunks import npy
 from jaxbuf._step.row_format import RowFormat
 
 MAX_CHUNKS = 4096
-"""For a buffer whose streams advance together. It bounds the files and the memory maps."""
+"""The limit per store if streams advance together. It bounds the files and the memory maps."""
 MAX_MAPS = 32_768
-"""The same for all of a process's devices together. Linux allows it 65,530 maps of any kind."""
+"""The limit for all stores of a process together. Linux allows it 65,530 maps of any kind."""
 IN_FLIGHT = 2
 """The chunks that may wait for a healthy disk before the program has to wait too."""
 BACKLOG = 8
@@ -18,7 +18,7 @@ BACKLOG = 8
 
 @dataclasses.dataclass(frozen=True)
 class ChunkPlan:
-    """For `streams` rings of `rows` rows, with one record for each group of leaves."""
+    """The sizes for `streams` rings of `rows` rows, with a `RowFormat` for each group of leaves."""
 
     streams: int
     rows: int
@@ -35,7 +35,7 @@ class ChunkPlan:
 
     @classmethod
     def of(cls, streams: int, rows: int, share: int, records: tuple[RowFormat, ...]) -> "ChunkPlan":
-        """With about `share` rows of each stream on the device."""
+        """Chooses the sizes so that about `share` rows of each stream stay on the device."""
         across = streams * sum(record.nbytes for record in records)
         # A hand-over is an eighth of the device share at most, which bounds temporary memory, and
         # a sixteenth of the capacity, which bounds dead rows on disk. But a step and its closing
@@ -49,7 +49,7 @@ class ChunkPlan:
         return cls(streams, rows, records, block, device_rows, grace, handovers * streams)
 
     def among(self, stores: int) -> "ChunkPlan":
-        """With chunks so large that this many such stores stay within `MAX_MAPS`."""
+        """Returns the plan with chunks large enough that `stores` stores stay within `MAX_MAPS`."""
         chunks = max(MAX_MAPS // (stores * len(self.records)), 1)
         blocks = -(-self.rows // (self.block_rows * chunks)) * self.streams
         return dataclasses.replace(self, chunk_blocks=max(self.chunk_blocks, blocks))
@@ -60,16 +60,14 @@ class ChunkPlan:
 
     @property
     def write_rows(self) -> int:
-        """The most rows per stream in one write: a block, or as many small ones as make 4 MiB.
-
-        The device's ring keeps one block for the rows that do not fill one yet.
-        """
+        """The most rows per stream in one write: a block, or as many small ones as make 4 MiB."""
+        # The device's ring keeps one block for the rows that do not fill one yet.
         blocks = max(2**22 // (self.streams * self.block_rows * self.row_bytes), 1)
         return min(blocks * self.block_rows, self.device_rows - self.block_rows)
 
     @functools.cached_property
     def cells(self) -> int:
-        """Index entries per stream: a power of two, so that block numbers may wrap."""
+        """The number of index entries per stream: a power of two, so block numbers may wrap."""
         return 1 << (-(-self.rows // self.block_rows) + self.grace_blocks).bit_length()
 
     @property
@@ -83,7 +81,7 @@ class ChunkPlan:
 
     @property
     def stored_bytes(self) -> int:
-        """All chunks of a full buffer whose streams advance together."""
+        """The bytes in all chunks of a full buffer whose streams advance together."""
         blocks = -(-(self.rows - self.device_rows) // self.block_rows) + self.grace_blocks + 1
         return -(-self.streams * blocks // self.chunk_blocks) * self.chunk_bytes
 

@@ -1,4 +1,4 @@
-"""The group whose leaves are stored as they are: first in memory, then perhaps in a `.npy` file."""
+"""Stores leaves uncompressed: in memory, and for `Disk` then in a `.npy` file."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from jaxbuf._step.row_format import RowFormat
 
 
 class RawGroup(LeafGroup):
-    """It uses the memory of old parts again, since fresh pages are slow to touch."""
+    """Makes `RawPart`s. It reuses the memory of old parts, since fresh pages are slow to touch."""
 
     def __init__(self, plan: ChunkPlan, record: RowFormat, files: bool) -> None:
         self.record, self.shape = record, (plan.chunk_blocks, plan.block_rows, record.nbytes)
@@ -56,7 +56,7 @@ class RawPart(ChunkPart):
         return contents
 
     def _map(self) -> np.ndarray:
-        """A new map of the file, checked against what was written."""
+        """Maps the file anew, and checks its size and header against what was written."""
         assert self.file is not None
         path, rows, _ = self.file
         head = self._group.header(rows)
@@ -90,10 +90,8 @@ class RawPart(ChunkPart):
                 self._mapped = self._map()
 
     def _reusable(self, size: int) -> bool:
-        """Whether a dead part's file can be overwritten: nobody else has ever had it.
-
-        That keeps its name, its cached pages and its map, which cost more than its bytes do.
-        """
+        """Returns whether this dead part's file can be overwritten, as nobody else ever had it."""
+        # Reuse keeps the file's name, cached pages and map, which cost more than its bytes do.
         assert self.file is not None
         try:
             found = os.stat(self.file.path)

@@ -2,7 +2,7 @@
 //
 // Python owns the chunks. For each group of leaves it keeps a Table here up to date with the
 // address of every block, and it takes an address out before the memory behind it goes. A reader
-// holds the table's lock while it copies, so once jaxbuf_point or jaxbuf_close has returned, nothing
+// holds the table's lock while it copies, so once jaxbuf_point or jaxbuf_close returns, nothing
 // uses the addresses that it replaced. Whatever cannot be done here, such as mapping a file or
 // explaining why a block is gone, is left to a Python function that gets the same operands.
 
@@ -25,16 +25,16 @@ typedef struct {
   int64_t begin, count;   // Which of the call's rows it reads.
   int64_t offset, width;  // The leaf's bytes within a row of a block.
   int64_t column, column_width, column_offset;  // The same in the device's ring; or -1 for none.
-} Read;
+} LeafRead;
 
 typedef struct {
   int64_t function;  // The key of the Python function.
   int64_t kind, group, rows, columns, reads;
-  Read read[];
+  LeafRead read[];
 } Call;
 
-// A call's buffers: the store's handle; the arrays that `Wanted` in reading.py explains; the columns
-// of the device's ring; and one result for each read.
+// A call's buffers: the store's handle; the arrays of `WantedRows` in reading.py; the columns of
+// the device's ring; and one result for each read.
 enum { HANDLE, ROWS, HEAD, FRESH, HANDED, COLUMNS };
 
 // Tables
@@ -166,7 +166,7 @@ static uintptr_t page;
 
 static char *page_of(const char *address) { return (char *)((uintptr_t)address & ~(page - 1)); }
 
-// A count that grows whenever this thread reads from a disk.
+// Returns a count that grows whenever this thread reads from a disk.
 static long disk_reads(void) {
   struct rusage usage;
 #ifdef RUSAGE_THREAD
@@ -177,7 +177,7 @@ static long disk_reads(void) {
   return usage.ru_majflt + usage.ru_inblock;
 }
 
-// Whether one of about `probes` rows is not cached.
+// Probes about `probes` of the rows, and returns whether any of them is not in the page cache.
 static int any_absent(const char **rows, int64_t count, int probes) {
   for (int64_t i = 0; i < count; i += rows[i] ? count / probes + 1 : 1) {
     unsigned char cached = 1;
@@ -187,7 +187,7 @@ static int any_absent(const char **rows, int64_t count, int probes) {
   return 0;
 }
 
-// Whether rows are likely to be on the disk: a recent batch was, or one of a few probed rows is.
+// Returns whether the rows are likely to be on the disk, as a recent batch or a probed row was.
 // Requesting a row takes a system call, which costs more than reading it from the page cache.
 static int seem_cold(Table *table, const char **rows, int64_t count) {
   if (!table->files || table->wary) return table->wary;
@@ -215,10 +215,10 @@ static void advise(const char **rows, int64_t count, int64_t offset, int64_t wid
   if (begin) madvise((void *)begin, end - begin, advice);
 }
 
-// Starts the disk on all that a call reads. Neighbouring leaves of the same rows go together.
+// Asks the kernel for all that a call reads. Neighbouring leaves of the same rows go together.
 static void request(const Call *call, const char **rows, int advice) {
-  for (const Read *read = call->read, *end = read + call->reads; read < end;) {
-    const Read *first = read++;
+  for (const LeafRead *read = call->read, *end = read + call->reads; read < end;) {
+    const LeafRead *first = read++;
     int64_t width = first->width;
     while (read < end && read->begin == first->begin && read->offset == first->offset + width)
       width += read++->width;
@@ -228,7 +228,7 @@ static void request(const Call *call, const char **rows, int advice) {
 
 // Copying
 
-// Joins the rows of some columns into records. Each of `columns` is an address and a width. The
+// Joins the rows of some columns side by side. Each of `columns` is an address and a width. The
 // `count` blocks at the positions `source` of the columns go to `out`, one after the other.
 void jaxbuf_join(char *out, const int64_t *source, int64_t count, int64_t block_rows,
                  const int64_t (*columns)[2], int64_t number) {
@@ -253,7 +253,7 @@ static void warm(const char **rows, int64_t count, int64_t width) {
 }
 
 // Fills one result. A row that is neither in a block nor in a column is zeros.
-static inline void copy(Read read, int64_t width, const char **rows, const intptr_t *near,
+static inline void copy(LeafRead read, int64_t width, const char **rows, const intptr_t *near,
                         const char *column, char *out) {
   for (int64_t i = read.begin, end = i + read.count; i < end; i++, out += width) {
     if (width > SHORT_ROW && i + AHEAD < end) __builtin_prefetch(rows[i + AHEAD]);
@@ -281,7 +281,7 @@ int jaxbuf_gather(const Call *call, void *const *buffers) {
       table->wary--, table->fetched = 0;
     }
     for (int64_t i = 0; i < call->reads; i++) {
-      Read read = call->read[i];
+      LeafRead read = call->read[i];
       const char *column = read.column < 0 ? NULL : buffers[COLUMNS + read.column];
       char *out = buffers[COLUMNS + call->columns + i];
       switch (read.width) {  // With a constant width, memcpy is one instruction.
@@ -366,7 +366,7 @@ static void *run(void *argument) {
   return NULL;
 }
 
-// Python raises KeyboardInterrupt on its main thread, at any line, and XLA runs some programs there.
+// Python raises KeyboardInterrupt on its main thread, at any line. XLA runs some programs there.
 static void run_off_main_thread(Job *job) {
   pthread_t thread;
   if ((uintptr_t)pthread_self() == main_thread && !pthread_create(&thread, NULL, run, job))

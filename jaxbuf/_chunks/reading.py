@@ -20,25 +20,25 @@ _WARY_BATCHES = 16
 
 
 class WantedRows(NamedTuple):
-    """Some rows of a state, and what it takes to find them. All are int32 arrays."""
+    """The rows to read, and the counters from the state that locate them. All are int32 arrays."""
 
     rows: Any
     """`[2, N]`: each row's stream, or -1 for a row of zeros, and its age: 1 for the newest."""
     head: Any
     """Per stream: the cursor of the device's ring, which has the newest `plan.device_rows` rows."""
     fresh: Any
-    """Per stream: how many of those rows the store has not got."""
+    """Per stream: how many rows of the device's ring have not been handed over yet."""
     handed: Any
-    """Per stream: the number of the next block that the store is to get."""
+    """Per stream: the number of the next block to be handed over."""
 
 
 class LeafRead(NamedTuple):
-    """One leaf at some of the wanted rows, from number `begin` on. Other sizes are in bytes."""
+    """A read of one leaf at `rows` of the wanted rows, from `begin` on. Other sizes are bytes."""
 
     begin: int
     rows: int
     offset: int
-    """Where the leaf is in its group's record."""
+    """Where the leaf begins within a row of its group."""
     width: int
     column: int = -1
     """Which of the device's columns holds the rows that are in no block. With -1 they are zeros."""
@@ -47,8 +47,6 @@ class LeafRead(NamedTuple):
 
 
 class StoreReader:
-    """All reads of one store."""
-
     def __init__(self, store: ChunkStore) -> None:
         self.store, self._wary = store, 1
         self._hints: collections.deque[WantedRows] = collections.deque(maxlen=_MOST_HINTS)
@@ -80,7 +78,7 @@ class StoreReader:
                 raise MemoryError("There is no memory to read a batch.")
 
     def prefetch(self, wanted: WantedRows) -> None:
-        """Starts to bring whole rows into memory. Of the hints that wait, the oldest give way."""
+        """Starts to load whole rows into memory. If too many requests wait, drops the oldest."""
         with self._hints_lock:  # Each hint that waits has one task.
             idle = len(self._hints) < _MOST_HINTS
             self._hints.append(WantedRows(*map(np.array, wanted)))
@@ -93,20 +91,19 @@ class StoreReader:
         self.store.close()
 
     def _locate(self, wanted: WantedRows) -> tuple[np.ndarray, np.ndarray, bool]:
-        """Each row's chunk number or -1, its row there, and whether any row's block is gone."""
+        """Returns each row's chunk number or -1, its row in it, and whether any block is gone."""
         (stream, age), plan = wanted.rows, self.store.plan
         far = (stream >= 0) & (stream < plan.streams) & (age > plan.device_rows)
         stream = stream * far
         far_enough = age > wanted.fresh[stream]
         blocks, back = np.divmod(age.astype(np.int64) - wanted.fresh[stream] - 1, plan.block_rows)
-        owner, at = self.store.index.find(
-            stream, (wanted.handed[stream] - 1 - blocks).astype(np.int32)
-        )
+        number = (wanted.handed[stream] - 1 - blocks).astype(np.int32)
+        owner, at = self.store.index.find(stream, number)
         missing = bool(((owner < 0) | ~far_enough)[far].any())
         return np.where(far, owner, -1), (at + 1) * plan.block_rows - 1 - back, missing
 
     def _open_all(self) -> None:
-        """From a store's first read on, its files are mapped, so that later reads find them."""
+        """Maps all files at the store's first read, and has the writer map later ones at once."""
         if (writer := self.store.writer) and not writer.keep_open:
             writer.keep_open = True
             for chunk in self.store.chunks.values():
@@ -125,7 +122,7 @@ class StoreReader:
         byte: np.ndarray,
         outs: Sequence[np.ndarray],
     ) -> None:
-        """What the native reader does, in Python."""
+        """Copies the rows into `outs` in Python, for when there is no native reader."""
         files = self.store.writer is not None
         before = mapping.disk_reads() if files else 0
         if files and self._wary:
@@ -142,7 +139,7 @@ class StoreReader:
             self._wary = _WARY_BATCHES
 
     def _fetch(self) -> None:
-        """Errors stay in this thread's future: the read that follows meets them itself."""
+        """Serves the oldest prefetch. Errors are dropped: the read that follows meets them too."""
         with self._hints_lock:
             store, wanted = self.store, self._hints.popleft()
         for group, record in enumerate(store.plan.records):

@@ -1,7 +1,8 @@
 """Finds a state's store from the handle in the state. These are the functions that XLA calls.
 
 A handle is the store's random 64-bit name and its version. Each change of the store needs the
-current version and yields the next, so of two futures of one state only the first can offload.
+current version and yields the next, so if two writes start from one state, only the first can hand
+blocks over.
 """
 
 import atexit
@@ -25,7 +26,7 @@ _readers: dict[int, StoreReader] = {}
 
 
 def _forget_in_child() -> None:
-    """A forked child, such as an environment's worker, has no writer thread, and no claim."""
+    """Drops the stores in a forked child, which has no writer thread and does not own them."""
     for reader in _readers.values():
         if reader.store.writer:
             reader.store.writer.folder.disown()
@@ -37,7 +38,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def create(plan: ChunkPlan, directory: pathlib.Path | None, devices: int = 1) -> np.ndarray:
-    """Returns the handle of a new, empty store, of which the process may have one per device."""
+    """Creates an empty store and returns its handle. The process may have `devices` of them."""
     name = secrets.randbits(64) | 1 << 63
     native.library()  # If it is required and missing, that is raised before a folder is made.
     folder = None if directory is None else RunFolder(directory, name)
@@ -63,7 +64,7 @@ def check(handles: np.ndarray) -> None:
 
 
 def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
-    """Takes blocks, and drops old ones. The result is the next handle.
+    """Stores new blocks and drops old ones. It writes the next handle into `results`.
 
     The operands are the handle; for each stream the blocks that it gives, the blocks to keep, and
     the row at which the given ones begin; and columns with equally many rows of each stream.
@@ -81,7 +82,7 @@ def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
 def gather(
     reads: Mapping[int, Sequence[LeafRead]], operands: list[np.ndarray], results: list[np.ndarray]
 ) -> None:
-    """Fills a result for each read of each group, from the handle, `WantedRows` and any columns."""
+    """Fills one result per read. The operands are the handle, `WantedRows` and any columns."""
     handle, wanted, columns = operands[0], WantedRows(*operands[1:5]), operands[5:]
     reader, outs = find(handle), iter(results)
     for group, some in reads.items():
@@ -89,7 +90,7 @@ def gather(
 
 
 def prefetch(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
-    """Starts to fetch some rows, from the handle and `WantedRows`. The result is 0."""
+    """Starts to fetch rows. The operands are the handle and `WantedRows`, and the result is 0."""
     handle, *wanted = operands
     results[0][...] = 0
     if (reader := _readers.get(_name(handle))) is not None:
@@ -97,17 +98,17 @@ def prefetch(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
 
 
 def export(handle: np.ndarray, handed: np.ndarray, rows: np.ndarray) -> list[PendingFile]:
-    """Each stream's last `rows` rows before block number `handed`, held for a checkpoint."""
+    """Pins and returns, for a save, each stream's last `rows` rows before block `handed`."""
     return saving.export(find(handle).store, handed, rows)
 
 
 def load(handle: np.ndarray, source: SavedSteps, size: np.ndarray) -> np.ndarray:
-    """Gives a new store each stream's older rows of `size`, and returns how many."""
+    """Loads the older of each stream's `size` saved rows into a new store, and returns how many."""
     return saving.load(find(handle).store, source, size)
 
 
 def close(handles: np.ndarray) -> None:
-    """Takes one handle, or an array of them."""
+    """Closes the store of one handle, or of each in an array of them."""
     with _interrupts.Deferred():
         for handle in handles.reshape(-1, *HANDLE_SHAPE[0]):
             if (reader := _readers.pop(_name(handle), None)) is not None:

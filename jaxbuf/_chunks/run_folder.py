@@ -47,7 +47,7 @@ class RunFolder:
         return self.path / f"chunk-{number:08d}{f'-{group}' if group else ''}.npy"
 
     def disown(self) -> None:
-        """In a forked child: closes its copy of the lock, which would outlive the run."""
+        """Closes a forked child's copy of the lock, which would otherwise outlive the run."""
         self._owner.close()
 
     def remove(self) -> None:
@@ -104,7 +104,7 @@ class Leftover(NamedTuple):
 
 
 def leftovers(directory: pathlib.Path) -> list[Leftover]:
-    """The folders in `directory` that no live run is known to own."""
+    """Returns the folders in `directory` that no live run is known to own."""
     found = []
     for path in sorted(directory.iterdir()):
         if not _FOLDER.fullmatch(path.name) or path.is_symlink():

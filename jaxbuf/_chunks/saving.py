@@ -49,21 +49,20 @@ def _pin(store: ChunkStore, chunk: Chunk, group: int, segments: np.ndarray) -> P
         return part.saved_file()
 
     rows = functools.partial(part.saved_rows, chunk.filled)
-    piece = PendingFile(plan.records[group], segments, rows, sealed, plan.block_rows)
-    # The collector may drop an unwritten piece in the middle of a read, under this thread's
+    pending = PendingFile(plan.records[group], segments, rows, sealed, plan.block_rows)
+    # The collector may drop an unwritten file in the middle of a read, under this thread's
     # lock. So its finalizer frees nothing, and only leaves a note.
-    note = weakref.finalize(piece, store.released.append, chunk)
+    note = weakref.finalize(pending, store.released.append, chunk)
 
     def release() -> None:
         note()
         store.unpin_released()
 
-    piece.release = release
-    return piece
+    pending.release = release
+    return pending
 
 
 def load(store: ChunkStore, source: SavedSteps, size: np.ndarray) -> np.ndarray:
-    """Gives the store each stream's older rows of `size`, and returns how many."""
     plan, rows = store.plan, np.zeros_like(size)
     chunks = _linkable(store, source)
     for _, segments in chunks:
@@ -79,7 +78,7 @@ def load(store: ChunkStore, source: SavedSteps, size: np.ndarray) -> np.ndarray:
 
 
 def _in_blocks(segments: np.ndarray, rows: np.ndarray, block: int) -> bool:
-    """Whether each segment is a block of its stream's oldest `rows`, or the end of the first."""
+    """Returns whether each segment is a whole block of `rows`, or the end of the oldest block."""
     stream, first, count, row = (segments[x] for x in ("stream", "first", "count", "row"))
     after = rows[stream] - first - count
     aligned = (after >= 0) & (after % block == 0) & ((row + count) % block == 0)
@@ -87,7 +86,7 @@ def _in_blocks(segments: np.ndarray, rows: np.ndarray, block: int) -> bool:
 
 
 def _linkable(store: ChunkStore, source: SavedSteps) -> list[tuple[list[SealedFile], np.ndarray]]:
-    """Each saved chunk's files and segments, if the chunks have this store's form; else none."""
+    """Returns each saved chunk's files and segments, or [] unless all have this store's form."""
     if not store.writer:
         return []
     plan = store.plan

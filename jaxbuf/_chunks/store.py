@@ -37,7 +37,7 @@ ABSENT = (
 
 
 class ChunkStore:
-    """Without a namespace, chunks stay in memory."""
+    """Holds the blocks of one state in chunks. Without a `folder`, the chunks stay in memory."""
 
     def __init__(self, name: int, plan: ChunkPlan, folder: RunFolder | None) -> None:
         self.plan, self.lock, self.version = plan, threading.Condition(), 0
@@ -67,7 +67,7 @@ class ChunkStore:
     ) -> int:
         """Takes `gives` blocks from each stream, keeps its newest `keeps`, and returns the version.
 
-        `columns` are `[blocks, rows, bytes]`: a ring per stream, whose blocks from `first` on go.
+        Each column is `[blocks, rows, bytes]`: one ring per stream, taken from block `first` on.
         """
         with self.lock:
             self.unpin_released()
@@ -92,7 +92,7 @@ class ChunkStore:
             return self.version
 
     def insert(self, stream: np.ndarray, number: np.ndarray, columns: Sequence[np.ndarray]) -> None:
-        """For a restore: adds blocks, whose numbers count back from 0."""
+        """Adds restored blocks. Their numbers are negative, so that the next new block is 0."""
         with self.lock:
             if self.writer:
                 self.writer.make_room()
@@ -102,7 +102,7 @@ class ChunkStore:
     def adopt(
         self, files: Sequence[SealedFile], stream: np.ndarray, number: np.ndarray, at: np.ndarray
     ) -> None:
-        """For a restore: adds the blocks at some positions of one file per group, now its own."""
+        """Takes over one restored file per group as a chunk, with live blocks at positions `at`."""
         with self.lock:
             chunk = self._new_chunk(files)
             chunk.in_memory, chunk.live = False, len(at)
@@ -111,7 +111,7 @@ class ChunkStore:
             np.add.at(self.index.held, stream, 1)
 
     def open(self, chunk: Chunk) -> list[np.ndarray]:
-        """The contents of each of a chunk's parts, which the native reader can then find too."""
+        """Returns the contents of a chunk's parts, and tells the native reader where they are."""
         closed = any(part.contents() is None for part in chunk.parts)
         contents = [part.open() for part in chunk.parts]
         if closed:
@@ -134,13 +134,12 @@ class ChunkStore:
                 self.unpin(self.released.popleft())
 
     def drain(self) -> None:
-        """Waits for the files that are being written or deleted."""
         with self.lock:
             if self.writer:
                 self.writer.drain()
 
     def close(self) -> None:
-        """Frees everything; what a save still needs, when that save ends."""
+        """Frees every chunk. Those that a running save needs are freed when that save ends."""
         with self.lock:
             self.unpin_released()
             self._closed, self._open = True, None
@@ -163,7 +162,7 @@ class ChunkStore:
         columns: Sequence[np.ndarray],
         source: np.ndarray,
     ) -> None:
-        """Stores the blocks at the positions `source` of `columns`, which make up all records."""
+        """Stores the blocks `source` of `columns`, which together hold the leaves of all groups."""
         plan, done = self.plan, 0
         while done < len(stream):
             if self._open is None:
@@ -181,7 +180,6 @@ class ChunkStore:
                     self.writer.write(chunk)
 
     def _drop(self, count: np.ndarray) -> None:
-        """Forgets each stream's `count` oldest blocks."""
         for number, lost in collections.Counter(self.index.drop(count).tolist()).items():
             chunk = self.chunks[number]
             chunk.live -= lost
@@ -232,7 +230,7 @@ class ChunkStore:
 
 
 def _take(columns: Iterator[np.ndarray], nbytes: int) -> Iterator[np.ndarray]:
-    """The next columns, which together are `nbytes` wide."""
+    """Yields the next columns, until together they are `nbytes` wide."""
     while nbytes:
         yield (column := next(columns))
         nbytes -= column.shape[2]

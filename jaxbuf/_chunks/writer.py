@@ -15,7 +15,7 @@ _IDLE_SECONDS = 0.1
 
 
 class ChunkWriter:
-    """A thread that exists while there is work. Call every method with `lock` held.
+    """Runs a writing thread while there is work. Call every method with `lock` held.
 
     Each new chunk takes the place of a dead one, if there is one. The other dead chunks are deleted
     when the thread runs out of work. `unpin` is called, with the lock, after each attempt to write
@@ -40,7 +40,7 @@ class ChunkWriter:
         self._lock.notify_all()
 
     def forget(self, chunk: Chunk) -> None:
-        """Does not write `chunk` after all."""
+        """Cancels the write of `chunk`, if it is still waiting."""
         if chunk in self._waiting:
             self._waiting.remove(chunk)
             self._lock.notify_all()
@@ -54,13 +54,11 @@ class ChunkWriter:
         self._lock.wait_for(lambda: len(self._waiting) < plan.IN_FLIGHT or self._failure)
         if len(self._waiting) < plan.BACKLOG:
             return
-        tried = self._attempts
+        stale = self._attempts + 1
         self._lock.notify_all()
         # An attempt may be under way that began before room came back, so wait for the next too.
         self._lock.wait_for(
-            lambda: (
-                len(self._waiting) < plan.BACKLOG or (self._failure and self._attempts > tried + 1)
-            )
+            lambda: len(self._waiting) < plan.BACKLOG or (self._failure and self._attempts > stale)
         )
         if len(self._waiting) >= plan.BACKLOG:
             raise OSError(
@@ -78,10 +76,7 @@ class ChunkWriter:
             self._draining -= 1
 
     def wait_for(self, chunk: Chunk) -> None:
-        """Waits until `chunk` has its files, if it is to get any and the disk works.
-
-        Unlike `drain`, this ends even if training keeps the writer busy for ever.
-        """
+        """Waits for one chunk's write, or a disk failure. `drain` may never end while training."""
         self._lock.wait_for(lambda: chunk not in self._waiting or self._failure)
 
     def _start(self) -> None:
@@ -122,9 +117,8 @@ class ChunkWriter:
             failure = f"Cannot write the chunk {path}: {getattr(error, 'strerror', None) or error}"
             if self._failure is None:
                 with contextlib.suppress(Warning):  # A filter may turn it into an exception.
-                    warnings.warn(
-                        f"{failure}. It waits in memory and is tried again.", stacklevel=1
-                    )
+                    message = f"{failure}. It waits in memory and is tried again."
+                    warnings.warn(message, stacklevel=1)
         with self._lock:
             self._failure, self._attempts = failure, self._attempts + 1
             if failure is None:

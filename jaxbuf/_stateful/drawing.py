@@ -1,4 +1,4 @@
-"""One compiled call that samples, transforms, and moves the key on."""
+"""The compiled programs with which `ReplayBuffer` samples, transforms and advances its key."""
 
 import dataclasses
 import functools
@@ -17,11 +17,11 @@ from jaxbuf._step import checks
 
 Transform = Callable[[Any], Any]
 ReadResult = tuple[dict[int, Array], Array, Any]
-"""The state's leaves that changed, by position; the next key; the batch or the draw."""
+"""The state's changed leaves by position, the next key, and the batch or the draw."""
 
 
 def first_key(seed: int) -> np.ndarray:
-    """A legacy key that serves as a 64-bit counter. Each seed starts at a place of its own."""
+    """Returns a legacy PRNG key to use as a 64-bit counter. Each seed starts somewhere else."""
     seed = checks.integer("seed", seed, 0, 2**64 - 1)
     return np.random.SeedSequence(seed).generate_state(2)
 
@@ -33,7 +33,7 @@ def _next_key(key: Array) -> Array:
 
 
 class ReadPrograms:
-    """The methods that read, on the flat leaves of a state, which jit takes fastest.
+    """The buffer's reading methods, jitted over a state's flat leaves, which jit takes fastest.
 
     They return only the small leaves that change, so the ring is neither copied nor consumed.
     """
@@ -47,7 +47,7 @@ class ReadPrograms:
 
     @staticmethod
     def of(buffer: Buffer, tree: Any, transform: Transform | None) -> "ReadPrograms":
-        """Equal buffers without a transform share their programs."""
+        """Returns the programs of `buffer`. Equal buffers without a transform share them."""
         return _shared(buffer, tree) if transform is None else ReadPrograms(buffer, tree, transform)
 
     def _sample(

@@ -1,4 +1,4 @@
-"""A state that is changed in place: its arrays, the steps that wait, and a bound on its items."""
+"""A state that changes in place: its arrays, its staged steps and a lower bound on its items."""
 
 import contextlib
 import math
@@ -44,62 +44,57 @@ class LiveState:
 
     @property
     def written(self) -> State:
-        """The state without the steps that wait."""
+        """The state without the steps that are still staged on the host."""
         return self._core.unflatten(self._tree, self._leaves)
 
     def state(self) -> State:
-        """The state with every step that was added."""
+        """Writes the staged steps, and returns the state."""
         self._flush()
         return self.written
 
     def lend(self) -> State:
-        """`state()`, for the user."""
+        """Returns the state for the user, and remembers it for `take_back`."""
         self._lent = self.state()
         return self._lent
 
     def take_back(self) -> None:
-        """Goes on with what a loader has put into the state that was lent.
-
-        Ctrl-C may have kept the user from assigning the loader's result.
-        """
+        """Adopts the arrays that a dataset loader has put into the state from `lend`, if any."""
+        # Ctrl-C may have kept the user from assigning the loader's result.
         if self._lent is not None and self._core.refilled(self._lent):
             self._keep(self._lent)
             self._fewest_items, self._exact = 0, False
 
     def change(self, method: Callable[..., State], *args: Any, **kwargs: Any) -> None:
-        """Applies a method of the buffer that neither makes nor ends an item."""
+        """Applies a method of the buffer that leaves the number of items as it is."""
         self._keep(method(self.state(), *args, **kwargs))
 
     def replace(self, state: State) -> None:
-        """Goes on with any other state of the same steps."""
+        """Switches to another state with the same step structure, and drops the staged steps."""
         self._keep(state)
         self._close = self._core.closer(state)
         self.stage.count, self._fewest_items, self._exact = 0, 0, False
 
     def closer(self) -> Callable[[], None]:
-        """What frees the present state's chunks, also if a call that failed has consumed it."""
+        """Returns a function that frees the state's chunks, even if a failed call consumed it."""
         with contextlib.suppress(RuntimeError, ValueError):
             jax.block_until_ready(self._leaves)
         return self._close
 
     def add(self, call: AddCall) -> None:
-        """One step, or several, that the stage did not collect."""
+        """Adds one step, or several, that the stage has declined to collect."""
         self._flush()
         if self.stage.collect(call):
             return
         leaves = inputs.flatten(self.spec, call[0], "step")
         axes = len(self._core.stream_shape) + 1
-        if all(
-            np.ndim(x) == axes + len(leaf.shape)
-            for x, leaf in zip(leaves, self.spec.leaves, strict=True)
-        ):
+        pairs = zip(leaves, self.spec.leaves, strict=True)
+        if all(np.ndim(x) == axes + len(leaf.shape) for x, leaf in pairs):
             self.extend(call)
         else:
             self._write(self.buffer.add, call, 1)
             self.stage.learn(call)
 
     def extend(self, call: AddCall) -> None:
-        """Several steps."""
         self._flush()
         length = inputs.length(self.spec, inputs.flatten(self.spec, call[0], "steps"))
         if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
@@ -109,14 +104,13 @@ class LiveState:
             self._write(self.buffer.extend, self._padded(call, length), length)
 
     def _padded(self, call: AddCall, length: int) -> AddCall:
-        """Host steps with masked ones after them, so that episodes of any length share programs."""
+        """Pads NumPy steps with masked ones, so that episodes of any length share programs."""
         call = as_dicts(call)
         if any(isinstance(x, Array) for x in jax.tree.leaves(call)):
             return call
         steps, terminated, truncated, final, mask = call
-        checked = self._core.check_steps(
-            self.spec, steps, (terminated, truncated, mask), final, True
-        )
+        flags = (terminated, truncated, mask)
+        checked = self._core.check_steps(self.spec, steps, flags, final, True)
         extra = (1 << max(length - 1, 7).bit_length()) - length
         mask = checked.mask
         if mask is None:
@@ -155,16 +149,16 @@ class LiveState:
         return self._fewest_items
 
     def has_items(self, count: Any) -> bool:
-        """Waits for the device only if the bound does not settle it."""
+        """Returns whether there are `count` items. It waits for the device only if it must."""
         self._flush()
         return bool(self._fewest_items >= count or self.num_items() >= count)
 
     def sample(self, key: Any, gamma: Any, size: Any, online: bool) -> tuple[Array, Batch]:
-        """The next key and a batch. `has_items` has written the steps that waited."""
+        """Returns the next key and a batch. Call `has_items` first, to write the staged steps."""
         return self._counted(self._drawing.sample(self._leaves, key, gamma, size, online), size)
 
     def draw(self, key: Any, size: Any, online: bool) -> tuple[Array, Draw]:
-        """As `sample`."""
+        """Returns the next key and a draw. Call `has_items` first, as for `sample`."""
         return self._counted(self._drawing.draw(self._leaves, key, size, online), size)
 
     def _counted(self, drawn: ReadResult, size: tuple[int, ...]) -> tuple[Array, Any]:

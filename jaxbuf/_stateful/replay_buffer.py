@@ -280,11 +280,8 @@ class ReplayBuffer:
         """A picklable snapshot of all steps and the key, in memory whatever the storage."""
         with self._lock, Deferred():
             if self._spec is None:
-                return {
-                    "format": format.VERSION,
-                    "files": {},
-                    "key": np.asarray(self._key).tolist(),
-                }
+                key = np.asarray(self._key).tolist()
+                return {"format": format.VERSION, "files": {}, "key": key}
             snapshot, nesting = self._take(), self._spec.positions()
         snapshot.write(folder := InMemory({}))
         return {"format": format.VERSION, "files": folder.files, "structure": nesting}
@@ -325,7 +322,7 @@ class ReplayBuffer:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Its attributes, with a snapshot in place of the contents."""
+        """Returns the attributes to pickle, with a snapshot in place of the contents."""
         contents = dict.fromkeys(("_lock", "_spec", "_live", "_ahead", "_key"))
         return vars(self) | contents | {"_snapshot": ReplayBuffer.get_state(self)}
 
@@ -376,7 +373,7 @@ class ReplayBuffer:
         return self._live
 
     def _begin(self, call: AddCall, timed: bool) -> None:
-        """The first write. If it is refused, the structure stays open."""
+        """Makes the first write, which fixes the step structure unless the write is refused."""
         example = _example(call[0], self._buffer, timed)
         live = LiveState(self._buffer, self._buffer.init(example), self._transform)
         try:
@@ -407,7 +404,7 @@ class ReplayBuffer:
 
 
 def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
-    """One step of one stream."""
+    """Returns the shapes and dtypes of one step of one stream, without the leading axes."""
     spec, streams = Spec.of(steps), Core.of(buffer).stream_shape
     axes = timed + len(streams)
     for leaf in spec.leaves:

@@ -1,4 +1,4 @@
-"""What a `ReplayBuffer` saves: a checkpoint's files, and one more with its key."""
+"""Saves and loads a `ReplayBuffer`: a checkpoint's files, and one more that holds its key."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _FILE = "replay.json"
 
 
 def take(buffer: Buffer, state: State, key: Any, ahead: Draw | None) -> Snapshot:
-    """A state, a key and the batch that was drawn ahead as they are now, to be written later."""
+    """Returns a snapshot of a state, a key and the draw made ahead, to be written later."""
     document = {"format": format.VERSION, "key": np.asarray(key).tolist()}
     if ahead is not None:
         document["ahead"] = [np.asarray(x).tolist() for x in jax.tree.leaves(ahead)]
@@ -32,7 +32,7 @@ class Loaded(NamedTuple):
 
 
 def read(folder: Folder, buffer: Buffer, example: Any, nesting: Any = None) -> Loaded:
-    """Without an `example`, steps are nested as `nesting` is, or else as the files say."""
+    """Loads what `take` saved. `example` and `nesting` mean what they do for `load`."""
     with opened(folder, buffer) as checkpoint:
         document = checkpoint.document(_FILE) if _FILE in checkpoint.documents else {}
         if nesting is None:  # Format 1 has it here, and later ones in the manifest.

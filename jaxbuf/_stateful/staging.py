@@ -24,7 +24,7 @@ AddCall = tuple[Any, Any, Any, Any, Any]
 
 
 class _Columns(NamedTuple):
-    """For each leaf of calls of one structure, an array with a leading axis of steps."""
+    """One array per leaf, with a leading axis of steps, for the calls of one structure."""
 
     tree: Any
     arrays: list[np.ndarray]
@@ -53,7 +53,7 @@ class StepStage:
         self._forms: dict[Any, _Form] = {}
 
     def collect(self, call: AddCall) -> bool:
-        """Copies a call's values, unless its form is unknown or the waiting steps must go first."""
+        """Stages a call, or returns False if `learn` saw none like it or a flush is due first."""
         leaves, tree = jax.tree_util.tree_flatten(call)
         form, row = self._forms.get(_signature(leaves, tree)), self.count
         if form is None or (row and (row == self._length or form.columns is not self._current)):
@@ -113,7 +113,7 @@ class StepStage:
         self._forms[_signature(leaves, tree)] = _Form(columns, narrowed, doubtful)
 
     def waiting(self) -> AddCall:
-        """The waiting steps as a call of `add` if there is one, else as a masked `extend`."""
+        """Returns the staged steps as arguments of `add` if there is one, else of `extend`."""
         assert self._current is not None
         tree, arrays = self._current
         if self.count == 1:

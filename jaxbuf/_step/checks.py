@@ -33,7 +33,6 @@ def real(name: str, value: Any, minimum: float = 0.0, maximum: float = math.inf)
 
 
 def one_of(name: str, value: Any, *choices: Any) -> None:
-    """Refuses a `value` that is none of the `choices`."""
     if not isinstance(value, Hashable) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 
 
 def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
-    """The leaves of a pytree that must have the example's structure. Mappings match by key."""
+    """Checks the structure of `step`, and returns its leaves. Mappings match by key."""
     leaves, tree = jax.tree.flatten(step)
     if tree == spec.tree:
         return leaves
@@ -46,7 +46,7 @@ def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
 
 
 def subtree(spec: Spec, tree: Any, leading: Shape, argument: str, hint: str) -> dict[int, Any]:
-    """Some leaves of a step, checked, by their position."""
+    """Checks a pytree that holds some of a step's leaves, and returns them by their position."""
     positions, found = {leaf.path: i for i, leaf in enumerate(spec.leaves)}, {}
     for keys, value in jax.tree.leaves_with_path(as_dicts(tree)):
         if (i := positions.get(path_of(keys))) is None:
@@ -62,7 +62,7 @@ def subtree(spec: Spec, tree: Any, leading: Shape, argument: str, hint: str) -> 
 def conform(
     leaf: Leaf, value: Any, leading: Shape, argument: str, hint: str, by_dtype: bool = False
 ) -> Any:
-    """`value` as an array of the leaf's dtype. It must have the shape `leading + leaf.shape`.
+    """Casts `value` to the leaf's dtype, after checking that its shape is `leading + leaf.shape`.
 
     With `by_dtype`, a host value of an unsafe dtype is refused even if it converts exactly.
     """
@@ -103,7 +103,7 @@ def conform(
 
 
 def exactly(array: np.ndarray, dtype: Any) -> np.ndarray | None:
-    """A host array of real numbers in another dtype, if that changes none of its values."""
+    """Casts a real NumPy array to `dtype`, or returns None if that would change any value."""
     if is_key(dtype) or not _is_real(array.dtype):
         return None
     with np.errstate(all="ignore"):
@@ -117,7 +117,7 @@ def exactly(array: np.ndarray, dtype: Any) -> np.ndarray | None:
 
 
 def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any, bool]:
-    """A JAX or NumPy array, and whether it is weakly typed, as Python scalars are."""
+    """Returns a JAX or NumPy array, and whether it is weakly typed, as Python scalars are."""
     if isinstance(value, np.ndarray | np.generic):
         array, weak = np.asarray(value), False
     elif isinstance(value, Array):
@@ -134,7 +134,7 @@ def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any,
 
 @functools.cache
 def _kind(dtype: np.dtype) -> int:
-    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
+    """Returns 0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
     kinds = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
 
@@ -145,7 +145,7 @@ def _is_real(dtype: np.dtype) -> bool:
 
 @functools.cache
 def fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
-    """Whether every `source` value is a `target` value; for a weak type, of no higher kind."""
+    """Returns whether `target` holds every `source` value. If `weak`, only the kinds count."""
     if source == target or is_key(source) or is_key(target):
         return source == target
     if _kind(source) > _kind(target):
@@ -170,7 +170,7 @@ def fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
 
 
 def flag(value: Any, shapes: tuple[Shape, ...], argument: str, hint: str) -> Any:
-    """A flag or mask of one of `shapes`, or None. A Python bool stands for all of the first."""
+    """Checks a flag or mask against `shapes`. A Python bool is broadcast to the first shape."""
     if value is None:
         return None
     if isinstance(value, bool):
@@ -188,7 +188,7 @@ def flag(value: Any, shapes: tuple[Shape, ...], argument: str, hint: str) -> Any
 
 
 def key(value: Any) -> Any:
-    """One typed or legacy PRNG key."""
+    """Checks that `value` is one typed or legacy PRNG key, and returns it."""
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
     if dtype is not None and (
         shape == () if is_key(dtype) else dtype == np.uint32 and shape in ((2,), (4,))
@@ -199,7 +199,7 @@ def key(value: Any) -> Any:
 
 
 def gamma(value: Any) -> Any:
-    """A discount as a float32 scalar, or None."""
+    """Checks a discount and returns it as a float32 scalar. None passes through."""
     if value is None:
         return None
     array, _ = _as_array(value, "gamma")
@@ -210,7 +210,7 @@ def gamma(value: Any) -> Any:
 
 
 def index(value: Any) -> Index:
-    """A batch's index, perhaps sliced or reshaped."""
+    """Checks that `value` is an `Index`, and returns it with its host values copied."""
     if not isinstance(value, Index):
         raise TypeError(
             f"`index` must be a batch's index, `batch.index`; got {type(value).__name__}. Slice it "
@@ -220,7 +220,7 @@ def index(value: Any) -> Index:
 
 
 def items(value: Any) -> Draw | Index:
-    """What `draw` returned, or an index; perhaps sliced or reshaped."""
+    """Checks that `value` is a `Draw` or an `Index`, and returns it with host values copied."""
     if not isinstance(value, Draw | Index):
         fix = " draw returns (state, drawn): unpack it." if isinstance(value, tuple) else ""
         raise TypeError(
@@ -236,12 +236,11 @@ def items(value: Any) -> Draw | Index:
 
 
 def _copied(tree: Any) -> Any:
-    """`tree`, with copies of its host values."""
     return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), tree)
 
 
 def priorities(value: Any, shape: Shape) -> Any:
-    """One real number per item."""
+    """Checks that `value` has one real number per item, and returns it as float32."""
     array, _ = _as_array(value, "priorities")
     if array.shape != shape:
         raise ValueError(
@@ -254,7 +253,7 @@ def priorities(value: Any, shape: Shape) -> Any:
 
 
 def axes_hint(streams: int | None, timed: bool) -> str:
-    """What the leading axes of steps are, for an error."""
+    """Describes the leading axes that `add` or, if `timed`, `extend` takes, for an error."""
     if streams is None:
         if timed:
             return "extend takes [T, ...] with one T throughout"
@@ -267,7 +266,7 @@ def axes_hint(streams: int | None, timed: bool) -> str:
 
 
 def length(spec: Spec, leaves: list[Any]) -> int:
-    """The size of the time axis of several steps."""
+    """Returns the size of the leading time axis of the steps given to `extend`."""
     if not (shape := np.shape(leaves[0])):
         raise ValueError(
             f"`steps` leaf '{show(spec.leaves[0].path)}' is a scalar, but extend takes a leading "
@@ -284,7 +283,7 @@ def writable(
     stacked: Container[int],
     fixed: Container[int],
 ) -> dict[int, Any]:
-    """The `fields` of an update, which may be neither `stacked` nor `fixed`."""
+    """Checks an update's `fields` as `subtree` does, and refuses `stacked` and `fixed` leaves."""
     paths = {path_of(keys) for keys, _ in jax.tree.leaves_with_path(as_dicts(fields))}
     for i, leaf in enumerate(spec.leaves):
         if leaf.path in paths and i in stacked:

@@ -12,7 +12,7 @@ _NUMPY_HEADER_LIMIT = 9000
 
 @dataclasses.dataclass(frozen=True)
 class RowFormat:
-    """Some leaves of one row, one after the other with no padding."""
+    """The byte layout of some leaves of one row: one after the other, with no padding."""
 
     spec: Spec
     leaves: tuple[int, ...]
@@ -22,11 +22,10 @@ class RowFormat:
         return sum(self.spec.leaves[i].nbytes for i in self.leaves)
 
     def offset(self, leaf: int) -> int:
-        """The byte at which a leaf begins."""
         return sum(self.spec.leaves[i].nbytes for i in self.leaves[: self.leaves.index(leaf)])
 
     def dtype(self) -> np.dtype:
-        """One named field per leaf; or plain bytes, where `numpy.load` would refuse the names."""
+        """Returns a dtype with a field per leaf, or raw bytes if `numpy.load` would refuse it."""
         fields = [_field(self.spec.leaves[i]) for i in self.leaves]
         names = [name for name, _, _ in fields]
         if len(set(names)) == len(names) and len(ascii(fields)) < _NUMPY_HEADER_LIMIT:
@@ -35,7 +34,7 @@ class RowFormat:
 
 
 def field_name(path: LeafPath) -> str:
-    """A leaf's name in a `.npy` file."""
+    """Returns a leaf's name in a `.npy` file."""
     return show(path).encode("ascii", "backslashreplace").decode()
 
 

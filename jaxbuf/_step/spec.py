@@ -20,12 +20,12 @@ Leaves = Mapping[int, Array]
 
 
 def path_of(keys: Any) -> LeafPath:
-    """A JAX key path as strings, so that a dict key and an attribute of one name are equal."""
+    """Converts a JAX key path to strings, so a dict key and an attribute of one name are equal."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
 def show(path: LeafPath) -> str:
-    """A path as errors, tables and files spell it."""
+    """Formats a path for errors, tables and files."""
     return "/".join(path) or "step"
 
 
@@ -46,18 +46,16 @@ def as_dicts(tree: Any, all_kinds: bool = False) -> Any:
 
 
 def x64() -> bool:
-    """Whether JAX's x64 mode is on."""
     return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
 
 def is_key(dtype: Any) -> bool:
-    """Whether `dtype` is that of a typed PRNG key."""
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 @functools.cache
 def is_numeric(dtype: np.dtype) -> bool:
-    """Whether `dtype` holds bools or numbers. NumPy counts durations as numbers; JAX does not."""
+    """Returns whether `dtype` holds bools or numbers. As in JAX, durations are not numbers."""
     return dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.number) and dtype.kind != "m")
 
 
@@ -76,12 +74,10 @@ class Leaf:
 
     @property
     def word(self) -> np.dtype:
-        """The dtype of the words."""
         return np.dtype(f"u{min(self.dtype.itemsize, 4)}")
 
     @property
     def words(self) -> int:
-        """The number of words."""
         return self.nbytes // self.word.itemsize
 
     @property
@@ -95,7 +91,7 @@ class Leaf:
         return not is_key(self.dtype) and self.dtype.kind in "iuf" and self.dtype.itemsize <= 4
 
     def encode(self, value: Array) -> Array:
-        """`[N, *shape]` as `[N, words]`."""
+        """Converts `[N, *shape]` values to `[N, words]` words."""
         if is_key(self.dtype):
             value = jax.random.key_data(value)
         elif self.dtype.kind == "c":
@@ -105,7 +101,7 @@ class Leaf:
         return value.astype(self.word).reshape(len(value), self.words)
 
     def decode(self, words: Array) -> Array:
-        """`[..., words]` as `[..., *shape]`."""
+        """Converts `[..., words]` words back to `[..., *shape]` values."""
         shape = (*words.shape[:-1], *self.shape)
         if is_key(self.dtype):
             data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, self.dtype))
@@ -131,14 +127,12 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """The structure of a step."""
-
     tree: Any
     leaves: tuple[Leaf, ...]
 
     @classmethod
     def of(cls, example: Any) -> "Spec":
-        """From one step of arrays, Python scalars or `ShapeDtypeStruct`s."""
+        """Returns the spec of one step of arrays, Python scalars or `ShapeDtypeStruct`s."""
         flat, tree = jax.tree.flatten_with_path(as_dicts(example))
         if not flat:
             raise ValueError(
@@ -148,7 +142,7 @@ class Spec:
         return cls(tree, tuple(_leaf(path_of(keys), value) for keys, value in flat))
 
     def find(self, path: LeafPath, argument: str) -> tuple[int, ...]:
-        """The positions of the leaves at or under `path`, which `argument` named."""
+        """Returns the positions of the leaves at or under `path`. An error names `argument`."""
         found = tuple(i for i, leaf in enumerate(self.leaves) if leaf.path[: len(path)] == path)
         if not found:
             raise ValueError(
@@ -158,15 +152,13 @@ class Spec:
         return found
 
     def names(self) -> str:
-        """All leaves' paths, for an error."""
         return ", ".join(show(leaf.path) for leaf in self.leaves)
 
     def positions(self) -> Any:
-        """One step whose leaves are their positions."""
+        """Returns a step in which each leaf is its own position in `leaves`."""
         return self.tree.unflatten(range(len(self.leaves)))
 
     def example(self) -> Any:
-        """One step of `ShapeDtypeStruct`s."""
         return self.tree.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves)
 
 

@@ -18,7 +18,7 @@ from jaxbuf._xla import callback
 
 
 class Fetcher:
-    """For the states of a `TieredStorage` storage, whose short ring is the table `recent`."""
+    """Reads rows for a `TieredStorage`, whose short ring is the table `recent`."""
 
     def __init__(self, geometry: Geometry, plan: ChunkPlan, recent: Table) -> None:
         self.geometry, self.plan, self.recent, self.spec = geometry, plan, recent, recent.spec
@@ -32,7 +32,7 @@ class Fetcher:
     def gather(
         self, state: StorageState, ring: Ring, requests: Sequence[RowRequest]
     ) -> list[dict[int, Array]]:
-        """The words of each request's leaves that move, from one call of the host."""
+        """Returns the words of each request's leaves that are not resident, fetched together."""
         found: list[dict[int, Array]] = [{} for _ in requests]
         asked, results, begin = [], [], 0
         for into, (leaves, rows, *_) in zip(found, requests, strict=True):
@@ -64,7 +64,7 @@ class Fetcher:
     def _fetch(
         self, state: StorageState, wanted: WantedRows, reads: list[tuple[int, LeafRead]]
     ) -> list[Array]:
-        """The `[count, words]` of each leaf and its read. They come in the order of the groups."""
+        """Returns `[count, words]` for each (leaf, read) pair. `reads` must be sorted by group."""
         leaves, short = [self.spec.leaves[i] for i, _ in reads], self.recent.geometry
         results = [((x.rows, y.words), y.word) for (_, x), y in zip(reads, leaves, strict=True)]
         groups: dict[int, list[LeafRead]] = {}

@@ -21,14 +21,14 @@ from jaxbuf._xla import callback
 
 
 class TieredStorage(ShardStorage):
-    """Each stream has a short ring on the device, made of blocks.
+    """Keeps each stream's newest rows in a short ring on the device, and older ones on the host.
 
-    Before a write would overrun rows that the host has not got, every stream hands over its oldest
-    such blocks: as many as the fullest stream must, if it has them. The state's entries, beside the
-    resident columns:
+    Before a write would overwrite rows that were not handed over, each stream hands over its oldest
+    blocks: as many as the fullest stream must, if it has them. Beside the resident columns, the
+    state has these entries:
 
     - `recent`, `head`: the short ring's columns and cursors. Masked rows read its blank last row.
-    - `fresh`: how many of its rows the host has not got.
+    - `fresh`: how many of the short ring's rows have not been handed over.
     - `handed`: how many blocks the host was given, which numbers them; it wraps.
     - `HANDLE`: the name of the host's store, and how often that has changed.
     """
@@ -44,9 +44,8 @@ class TieredStorage(ShardStorage):
         self._fetcher = Fetcher(geometry, plan, self.recent)
 
     def empty(self) -> StorageState:
-        create = functools.partial(
-            _chunks.create, self.plan, self.directory, jax.local_device_count()
-        )
+        devices = jax.local_device_count()
+        create = functools.partial(_chunks.create, self.plan, self.directory, devices)
         zero = jnp.zeros(self.geometry.streams, np.int32)
         # Two calls of `init` must not be merged into one.
         handle = callback.call_for_effect(create, jax.ShapeDtypeStruct(*HANDLE_SHAPE))
@@ -80,7 +79,7 @@ class TieredStorage(ShardStorage):
     def _hand_over(
         self, state: StorageState, staying: Array, gives: Array, most: int, handle: Array
     ) -> Array:
-        """Gives the host `gives` blocks of each stream, never over `most`. Returns the handle.
+        """Hands over `gives` blocks of each stream, at most `most`, and returns the next handle.
 
         The host drops the blocks that hold none of the newest `staying` rows.
         """
@@ -125,5 +124,4 @@ class TieredStorage(ShardStorage):
 
     @staticmethod
     def close(state: StorageState) -> None:
-        """Frees the store that the state's handle names."""
         callback.call_for_effect(lambda x: _chunks.close(np.asarray(x)), None, state[HANDLE])

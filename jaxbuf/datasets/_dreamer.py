@@ -68,7 +68,7 @@ def load_dreamer(
 
 
 def _chains(folder: pathlib.Path) -> list[list[_DreamerFile]]:
-    """Each worker's chunks in order, the oldest chain first."""
+    """Returns each worker's files in order, as a chain. The oldest chain comes first."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no DreamerV3 replay at {folder}: no such folder.")
     chunks: dict[str, _DreamerFile] = {}

@@ -1,4 +1,4 @@
-"""What every format is turned into: episodes whose rows are read on demand."""
+"""The form that every dataset is converted to: episodes whose rows are read on demand."""
 
 import bisect
 import functools
@@ -11,21 +11,21 @@ import numpy as np
 from jaxbuf._step.spec import LeafPath, path_of
 
 RowReader = Callable[[int, int], Any]
-"""The rows from one position up to another, as a pytree of NumPy arrays."""
+"""A function that returns the rows from one position up to another, as a pytree of NumPy arrays."""
 
 
 class SavedEpisode(NamedTuple):
-    """`steps` steps, of which the last ends the episode."""
+    """An episode of `steps` steps in a dataset."""
 
     steps: int
     terminated: bool
     closed: bool
-    """Whether row `steps` can be read too: the final observation. One dataset has one answer."""
+    """Whether row `steps`, the final observation, can be read too. It is alike across a dataset."""
     read: RowReader
 
 
 def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> RowReader:
-    """Reads a timeline whose block i, `load(i)`, holds the rows from `bounds[i]` to the next."""
+    """Returns a reader over blocks, where `load(i)` has the rows `bounds[i]:bounds[i + 1]`."""
 
     def read(begin: int, end: int) -> Any:
         def part(i: int) -> Any:
@@ -41,14 +41,14 @@ def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> RowReader:
 def split(
     read: RowReader, last: np.ndarray, terminal: np.ndarray, reward: LeafPath | None
 ) -> list[SavedEpisode]:
-    """The episodes of a timeline. One that is still open at its end counts as truncated.
+    """Splits a timeline into episodes. One that is still open at its end counts as truncated.
 
     Args:
         read: The timeline.
         last: For each row, whether it is an episode's last.
         terminal: For each such row, whether the episode terminated.
-        reward: If rows hold the reward that arrived with their observation: where. It then moves
-            one row back, and each episode's last row becomes its closing row.
+        reward: The reward's path, if rows hold the reward that arrived with their observation. It
+            then moves one row back, and each episode's last row becomes its closing row.
     """
     ends = [*(np.flatnonzero(last[:-1]) + 1).tolist(), len(last)]
     closed = reward is not None
@@ -79,5 +79,4 @@ def _read_episode(
 
 
 def damaged(what: object, cause: object) -> ValueError:
-    """The error for a part of a dataset that cannot be read."""
     return ValueError(f"{what} is damaged: {cause}. Get a fresh copy of it, or leave it out.")

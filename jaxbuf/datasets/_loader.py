@@ -77,7 +77,7 @@ class Loader:
             )
 
     def load(self, groups: Iterable[EpisodeRun], steps: int | None) -> State:
-        """Writes all `groups`, of which it holds about one per stream at a time."""
+        """Writes all `groups` and returns the state. It holds about one per stream at a time."""
         with _interrupts.Deferred():
             try:
                 self._load(groups, steps)
@@ -95,9 +95,8 @@ class Loader:
 
     def _load(self, groups: Iterable[EpisodeRun], steps: int | None) -> None:
         heap, queues = self._heap(), [_Queue() for _ in range(self.streams)]
-        with _display.progress(
-            "Loading", "steps", total=steps, disable=not self._progress
-        ) as progress:
+        progress = _display.progress("Loading", "steps", total=steps, disable=not self._progress)
+        with progress:
             for group in groups:
                 self._stop_if_asked()
                 queue = queues[self._deal(heap, group)]
@@ -110,7 +109,7 @@ class Loader:
                 progress.update(self._write(queues))
 
     def _stop_if_asked(self) -> None:
-        """Ctrl-C stops the work, unless steps that the given state held could not be put back."""
+        """Lets a waiting Ctrl-C stop the load, unless that would lose the given state's steps."""
         if not (self._uses_up_given and any(self._sizes) and self._state is not self._given):
             _interrupts.check()
         elif _interrupts.pending() and not self._warned:
@@ -138,7 +137,7 @@ class Loader:
         return sorted((size, stream) for stream, size in enumerate(self._sizes))
 
     def _deal(self, heap: list[tuple[int, int]], group: EpisodeRun) -> int:
-        """The emptiest stream, which now counts as holding `group`."""
+        """Returns the emptiest stream, and adds the rows of `group` to its size in `heap`."""
         size, stream = heap[0]
         rows = sum(x.steps + (x.closed and self.core.takes_final) for x in group)
         if size + rows > self.core.rows and not self._overwrite:
@@ -162,7 +161,7 @@ class Loader:
         self._begun = True
 
     def _leaves(self, episode: SavedEpisode, begin: int, end: int) -> list[np.ndarray]:
-        """Some rows, transformed and checked. A dtype that may fail later fails at the first."""
+        """Returns some rows, transformed and checked. An unsafe dtype fails on the first rows."""
         leaves = inputs.flatten(self._spec, self._transform(episode.read(begin, end)), "dataset")
         hint = f"{end - begin} rows were read, and a transform keeps that leading axis"
         return [
@@ -215,7 +214,7 @@ class _Queue:
     episodes: collections.deque[SavedEpisode] = dataclasses.field(default_factory=collections.deque)
     steps: int = 0
     written: int = 0
-    """Of the first episode."""
+    """How many steps of the first episode have been taken."""
 
     def extend(self, group: EpisodeRun) -> None:
         self.episodes.extend(group)

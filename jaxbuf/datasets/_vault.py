@@ -109,18 +109,17 @@ class _Vault:
         if len(rows) != 1 or length < 0:
             raise damaged(f"The Vault {folder}", f"it has {length} steps in {sorted(rows)} rows")
         self.rows = rows.pop() if length else 0
-        sizes = (
-            math.prod(x.shape[2:]) * x.dtype.numpy_dtype.itemsize for x in self.leaves.values()
-        )
+        leaves = self.leaves.values()
+        sizes = (math.prod(x.shape[2:]) * x.dtype.numpy_dtype.itemsize for x in leaves)
         self.bounds = [*range(0, length, max(16, PIECE_BYTES // streams // sum(sizes, 1))), length]
 
     def read(self, stores: Any, row: int, block: int) -> Any:
-        """One block of a pytree of stores."""
+        """Reads one block of timeline `row` from a pytree of stores."""
         begin, end = self.bounds[block : block + 2]
         return jax.tree.map(self._wait, jax.tree.map(lambda x: x[row, begin:end].read(), stores))
 
     def find(self, argument: str, name: Name) -> LeafPath:
-        """The path of a leaf, or of several."""
+        """Checks that `name` names a leaf or a subtree of the Vault, and returns its path."""
         path = checks.leaf_path(argument, name)
         if not any(leaf[: len(path)] == path for leaf in self.leaves):
             raise ValueError(
@@ -130,7 +129,7 @@ class _Vault:
         return path
 
     def flag(self, argument: str, flag: Flag | None, row: int, block: int) -> np.ndarray:
-        """`[T, agents]`."""
+        """Returns a flag for one block of timeline `row`, as `[T, agents]` bools."""
         steps = self.bounds[block + 1] - self.bounds[block]
         if flag is None or flag is False:
             return np.zeros((steps, 1), bool)
