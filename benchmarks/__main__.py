@@ -11,16 +11,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import (  # noqa: F401
-    compiled,
-    devices,
-    disk,
-    harness,
-    operations,
-    python_calls,
-    report,
-    training,
-)
+from benchmarks import compiled, devices, disk, harness, operations, python_calls, report, training  # noqa: F401
 from benchmarks.harness import CASES
 
 

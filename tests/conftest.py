@@ -9,10 +9,10 @@ import pathlib
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jaxbuf._replay import drawing
 
 import jaxbuf
 from jaxbuf._chunks import native
-from jaxbuf._replay import drawing
 
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 2)

@@ -9,21 +9,12 @@ import zlib
 import jax
 import numpy as np
 import pytest
-from disk_rig import (
-    DEVICE,
-    DISK,
-    EXAMPLE,
-    HOST,
-    ROWS,
-    WORK,
-    Run,
-    start,
-)
+from disk_rig import DEVICE, DISK, EXAMPLE, HOST, ROWS, WORK, Run, start
+from jaxbuf._records import Record
+from jaxbuf._spec import Spec
 
 from jaxbuf import _chunks
 from jaxbuf._chunks import native, reading
-from jaxbuf._records import Record
-from jaxbuf._spec import Spec
 from jaxbuf._storage import callback
 
 pytestmark = pytest.mark.skipif(

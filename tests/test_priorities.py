@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxbuf._random import Seed
 from numbered import EXAMPLE, draw, key, rows, steps, write
 
 import jaxbuf
-from jaxbuf._random import Seed
 from jaxbuf._samplers import tree
 
 ROOT = jaxbuf.Buffer(8, sampler=jaxbuf.Prioritized(0.5, eps=0.0))

@@ -25,10 +25,10 @@ from disk_rig import (
     steps_named,
 )
 from flax import serialization
+from jaxbuf._spec import Spec
 
 import jaxbuf
 from jaxbuf._chunks import namespace, registry
-from jaxbuf._spec import Spec
 
 both = pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
 COPIES = [lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy]

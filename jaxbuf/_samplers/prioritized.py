@@ -11,13 +11,7 @@ from jaxbuf import _xla
 from jaxbuf._arrays.entries import Entries, PerShard
 from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._arrays.sum_tree import Masses
-from jaxbuf._samplers.base import (
-    DrawRequest,
-    Picks,
-    Sampler,
-    SamplerContext,
-    SamplerState,
-)
+from jaxbuf._samplers.base import DrawRequest, Picks, Sampler, SamplerContext, SamplerState
 from jaxbuf._step import checks
 from jaxbuf._timeline.starts import StartsChange, ValidStarts
 
