@@ -30,9 +30,10 @@ test-all: $(call needs,test-peers)
 
 # Tests with the `path` fixture take both paths anyway. These others run again without the reader.
 test-portable: $(call needs,test)
-	JAXBUF_NATIVE=0 $(PYTEST) tests/test_dtypes.py tests/test_checkpoint.py -k "host or disk" $(ARGS)
+	JAXBUF_NATIVE=0 $(PYTEST) tests/step/test_dtypes.py tests/checkpoint/test_checkpoint.py \
+		-k "host or disk" $(ARGS)
 
-SANITIZED = $(RUN) -m pytest -q -s tests/test_native.py tests/test_offload.py \
+SANITIZED = $(RUN) -m pytest -q -s tests/chunks/test_native.py tests/storage/test_offload.py \
 	-k "(race or any_numbers or warm or group or wrap or dropped or background) and not portable"
 sanitize: $(call needs,test)
 	JAXBUF_NATIVE=1 CC="gcc -g -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \

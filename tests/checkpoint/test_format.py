@@ -1,0 +1,123 @@
+"""The checkpoints of format 1 in `stored/` open whole, on every storage and with NumPy."""
+
+import json
+import re
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jaxbuf
+from jaxbuf.__main__ import main
+from tests.checkpoint.stored.write import KINDS, buffer_of, step, storage_of
+from tests.support import ROOT
+from tests.support.disk_rig import ROWS, WORK, Run, assert_same, files_in, flip
+
+FOLDER = ROOT / "tests/checkpoint/stored/format-1"
+DRAWN = json.loads((FOLDER / "drawn.json").read_text())
+LAST_12 = [base + time for base in (100, 200) for time in range(3, 15)]
+WITH_CLOSING_ROWS = [5, 6, 7, 1007, 8, 9, 10, 11, 1011, 12, 13, 14]
+every_storage = pytest.mark.parametrize("storage", KINDS)
+
+
+def sampled(kind, storage, size, tmp_path):
+    # A copy, so that the restore makes no links into the repository.
+    buffer, path = buffer_of(kind, storage_of(storage, WORK)), tmp_path / kind
+    state = jaxbuf.restore(shutil.copytree(FOLDER / kind, path), buffer, step(0))
+    state, batch = buffer.sample(state, jax.random.key(1), size)
+    stats = jax.device_get(buffer.stats(state))
+    buffer.close(state)
+    assert stats["size"] == 24
+    return jax.device_get(batch), stats
+
+
+@every_storage
+def test_priorities_and_closing_rows(storage, tmp_path):
+    batch, stats = sampled("device", storage, 256, tmp_path)
+    names, starts = batch.data.first["name"], [x for x in LAST_12 if 5 <= x % 100 < 14]
+    assert sorted(set(names)) == starts
+    assert_same(batch.data.first, step(names))
+    np.testing.assert_allclose(batch.probability, names / sum(starts), rtol=1e-6)
+    assert stats["max_priority"] == 213
+
+    terminated, truncated = names % 100 == 7, names % 100 == 11
+    following = step(names + np.where(terminated | truncated, 1000, 1))
+    following["reward"][terminated | truncated] = 0
+    assert_same(batch.data.next, following)
+    assert_same((batch.terminated, batch.truncated), (terminated, truncated))
+    np.testing.assert_array_equal(batch.first, np.isin(names % 100, [8, 12]))
+
+
+@every_storage
+def test_a_queue_goes_on(storage, tmp_path):
+    batch, stats = sampled("host", storage, 8, tmp_path)
+    assert DRAWN["host"] == [[104, 105], [204, 205], [106, 107]]
+    starts = np.array([206, 108, 208, 110, 210, 112, 212])
+    assert batch.mask.all(1).tolist() == [True] * 7 + [False]
+    assert_same(jax.tree.map(lambda x: x[:7], batch.data), step(starts[:, None] + np.arange(2)))
+    assert (stats["queued"], stats["dropped"]) == (0, 4)
+
+
+@every_storage
+def test_an_epoch_goes_on(storage, tmp_path):
+    batch, _ = sampled("disk", storage, 24, tmp_path)
+    data = jax.tree.map(lambda x: x[batch.mask], batch.data)
+    assert sorted(data["name"].tolist() + DRAWN["disk"]) == LAST_12
+    assert_same(data, step(data["name"]))
+    assert np.flatnonzero(batch.epoch_end).tolist() == [20]
+
+
+@pytest.fixture(scope="module")
+def read_steps():
+    """The reader in the documentation."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.DOTALL)
+    (source,), namespace = [x for x in blocks if "def read_steps" in x], {}
+    assert not re.search("import jax|from jax", source)
+    exec(source, namespace)
+    return namespace["read_steps"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_documented_reader_reads_format_1(kind, read_steps):
+    streams = read_steps(FOLDER / kind)
+    for base, (stream, flags) in zip((100, 200), streams, strict=True):
+        names = base + np.array(WITH_CLOSING_ROWS if kind == "device" else range(3, 15))
+        np.testing.assert_array_equal(stream["name"], names)
+        np.testing.assert_array_equal(stream["obs"], step(names)["obs"].view(np.uint16))
+        np.testing.assert_array_equal(flags["final"], names > 1000)
+
+
+def test_the_documented_reader_reads_and_checks_a_new_checkpoint(read_steps, tmp_path):
+    saved = Run().advance([2 * ROWS + 3, ROWS, 7, 0]).save(tmp_path / "saved")
+    names = np.concatenate([stream["name"] for stream, _ in read_steps(saved.path)])
+    np.testing.assert_array_equal(np.sort(names), saved.expected())
+    flip(saved.path / "shard-00000/steps-00001.npy", 1000)
+    with pytest.raises(ValueError, match="steps-00001"):
+        read_steps(saved.path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_format_1_passes_verify_and_saves_again_as_format_2(kind, tmp_path):
+    path, buffer = (
+        shutil.copytree(FOLDER / kind, tmp_path / kind),
+        buffer_of(kind, storage_of("disk", WORK)),
+    )
+    with pytest.raises(ValueError, match=r"format 1\. Pass an example"):
+        jaxbuf.restore(path, buffer)
+    states = [jaxbuf.restore(path, buffer, step(0))]
+    jaxbuf.save(tmp_path / "again", buffer, states[0])
+    assert main(["verify", str(tmp_path)]) == 0
+    states.append(jaxbuf.restore(tmp_path / "again", buffer))
+    assert_same(*(buffer.sample(x, jax.random.key(0), 24)[1] for x in states))
+    for state in states:
+        buffer.close(state)
+
+
+def test_a_checkpoint_names_no_path_and_no_host(tmp_path):
+    run = Run().advance(ROWS)
+    owner = json.loads((run.folder / "owner.json").read_text())
+    assert {file.suffix for file in files_in(FOLDER)} == {".json", ".npy"}
+    for file in files_in(run.save(tmp_path / "saved").path) + files_in(FOLDER):
+        if file.suffix == ".json":
+            assert "/" not in file.read_text() and f'"{owner["host"]}"' not in file.read_text()

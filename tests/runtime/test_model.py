@@ -1,0 +1,190 @@
+"""Random sequences of calls give what the model in `support/model.py` says."""
+
+import itertools
+
+import jax
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+import jaxbuf
+from jaxbuf import Episodes, Online, Prioritized, Slices, Stack, Steps, Transitions, Uniform
+from tests.support.lockstep import BATCH, Calls, Lockstep
+
+FIRST, ZEROS = {"obs": Stack(3)}, {"obs": Stack(2, fill="zeros", axis=0)}
+BOTH = {"obs": Stack(4, fill="zeros"), "reward": Stack(2)}
+
+# Each view, and its `stack` again for the model.
+VIEWS = {
+    "steps": (Steps(), {}),
+    "steps_stacked": (Steps(stack=BOTH), BOTH),
+    "slices": (Slices(3), {}),
+    "slices_of_one": (Slices(1), {}),
+    "slices_padded": (Slices(5, stride=2, pad=True, stack=ZEROS), ZEROS),
+    "slices_sparse": (Slices(2, stride=3, pad=False), {}),
+    "crossing": (Slices(4, cross_episodes=True), {}),
+    "crossing_strided": (Slices(3, stride=2, cross_episodes=True, stack=FIRST), FIRST),
+    "crossing_sparse": (Slices(2, stride=5, cross_episodes=True), {}),
+    "episodes": (Episodes(5), {}),
+    "episodes_stacked": (Episodes(3, stack=FIRST), FIRST),
+    "one_step": (Transitions(gamma=0.9), {}),
+    "two_steps": (Transitions(2, gamma=0.5, stack=FIRST), FIRST),
+    "long": (Slices(16, cross_episodes=True), {}),
+    "long_padded": (Slices(16, pad=True), {}),
+    "three_steps": (Transitions(3, gamma=0.5, stack=BOTH), BOTH),
+}
+SAMPLERS = {
+    "uniform": Uniform(),
+    "by_episode": Uniform(over="episodes"),
+    "prioritized": Prioritized(0.7, eps=0.01),
+    "epochs": jaxbuf.WithoutReplacement(),
+    "online": Online(),
+    "online_by_episode": Online(Uniform(over="episodes")),
+    "online_prioritized": Online(Prioritized(1.0, eps=0.01)),
+    "fifo": Online(None),
+}
+WRITING = ["write"] * 9 + ["sample"] * 8 + ["truncate", "update_priorities", "update_priorities"]
+EVERYTHING = WRITING * 2 + ["update", "sample_future", "read"] * 3 + ["clear"]
+
+# One program each for writing and for sampling.
+FEW_CALLS = Calls(lengths=(27,), shapes=((2, BATCH // 2),), halves=True)
+
+
+@pytest.fixture
+def quick_compiles():
+    """Compiling takes most of these tests' time."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def hold_to_model(folder, view, sampler, storage, rows, streams, calls, operations, runs):
+    view, stack = VIEWS[view]
+    # Host and Disk keep 8 rows of each stream on the device.
+    storage = {
+        "device": jaxbuf.Device(),
+        "host": jaxbuf.Host(device_steps=1, resident=["note"]),
+        "disk": jaxbuf.Disk(folder / "chunks", device_steps=1, resident=["note"]),
+    }[storage]
+    buffer = jaxbuf.Buffer(
+        rows * (streams or 1),
+        streams=streams,
+        view=view,
+        sampler=SAMPLERS[sampler],
+        storage=storage,
+    )
+    some = st.lists(st.sampled_from(operations), min_size=20, max_size=30)
+    supplied = []
+
+    @settings(max_examples=runs, phases=[Phase.generate])
+    @given(some, some, st.integers(0, 2**32))
+    def run(before, after, seed):
+        both = Lockstep(buffer, stack, calls, folder, seed)
+        both.run([*before, "checkpoint", *after, "sample"])
+        supplied.append(both.supplied)
+
+    run()
+    assert sum(supplied) > 10 * runs
+
+
+COVERING = [
+    ("steps", "prioritized", "disk", 24, 3, Calls(mask=(False,), halves=True)),
+    ("slices", "by_episode", "device", 13, 2, Calls(final=(False,))),
+    ("slices_padded", "online_prioritized", "host", 25, 3, Calls(online=(True, False))),
+    ("crossing_strided", "online", "disk", 24, None, Calls()),
+    ("episodes", "fifo", "device", 11, 4, Calls()),
+    (
+        "three_steps",
+        "epochs",
+        "host",
+        24,
+        2,
+        Calls(final=(True, False), gammas=(0.8, 1.0), halves=True),
+    ),
+]
+
+
+def name(value):
+    return "" if isinstance(value, Calls) else None
+
+
+@pytest.mark.parametrize("view, sampler, storage, rows, streams, calls", COVERING, ids=name)
+def test_every_call(view, sampler, storage, rows, streams, calls, tmp_path, quick_compiles):
+    hold_to_model(tmp_path, view, sampler, storage, rows, streams, calls, EVERYTHING, runs=8)
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize(
+    "view, rows, sampler",
+    [
+        ("one_step", 2, "prioritized"),
+        ("slices", 3, "online_by_episode"),
+        full("steps", 1, "epochs"),
+        full("steps_stacked", 4, "prioritized"),
+        full("slices_of_one", 2, "by_episode"),
+        full("slices_padded", 6, "online_prioritized"),
+        full("slices_sparse", 2, "epochs"),
+        full("crossing", 4, "online_prioritized"),
+        full("crossing_strided", 5, "online_by_episode"),
+        full("crossing_sparse", 2, "online_by_episode"),
+        full("episodes", 5, "prioritized"),
+        full("episodes_stacked", 5, "by_episode"),
+        full("three_steps", 7, "online_prioritized"),
+    ],
+)
+def test_the_tightest_ring(view, rows, sampler, tmp_path, quick_compiles):
+    calls = Calls(lengths=(None, 9), shapes=((BATCH,),))
+    hold_to_model(tmp_path, view, sampler, "device", rows, 3, calls, EVERYTHING, runs=8)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "view, sampler, streams, runs",
+    [("one_step", "fifo", 7, 8), ("slices_padded", "prioritized", 200, 1)],
+    ids=["a long round of turns", "a deep tree"],
+)
+def test_many_streams(view, sampler, streams, runs, tmp_path, quick_compiles):
+    calls = Calls(lengths=(None, 4), shapes=((2, 40),))
+    hold_to_model(tmp_path, view, sampler, "device", 21, streams, calls, WRITING, runs)
+
+
+@pytest.mark.parametrize("view", ["long", full("long_padded")])
+def test_long_slices_that_seldom_pass_the_rings_end(view, tmp_path, quick_compiles):
+    calls = Calls(lengths=(27,), shapes=((3,),))
+    hold_to_model(tmp_path, view, "uniform", "device", 48, 2, calls, WRITING, runs=4)
+
+
+# Each kind of view with each kind of sampler on each storage. A kind's variants take turns.
+VIEW_KINDS = [
+    ("steps", "steps_stacked"),
+    ("slices", "slices_padded", "slices_sparse", "slices_of_one"),
+    ("crossing", "crossing_strided"),
+    ("episodes", "episodes_stacked"),
+    ("one_step", "two_steps", "three_steps"),
+]
+SAMPLER_KINDS = [
+    ("uniform", "by_episode", "by_episode"),
+    ("prioritized",),
+    ("epochs",),
+    ("online_prioritized", "fifo", "online_by_episode", "online"),
+]
+GRID = [
+    (views[(j + k) % len(views)], samplers[(i + k) % len(samplers)], storage)
+    for (i, views), (j, samplers), (k, storage) in itertools.product(
+        enumerate(VIEW_KINDS), enumerate(SAMPLER_KINDS), enumerate(("device", "host", "disk"))
+    )
+]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "view, sampler, storage, path",
+    [(*x, path) for x in GRID for path in ("native", "portable")[: 1 + (x[2] != "device")]],
+    indirect=["path"],
+)
+def test_the_grid(view, sampler, storage, path, tmp_path, quick_compiles):
+    hold_to_model(tmp_path, view, sampler, storage, 24, 3, FEW_CALLS, WRITING, runs=4)
