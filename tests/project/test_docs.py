@@ -1,11 +1,14 @@
-"""The Python blocks of the README and of each page in docs/ run as they stand."""
+"""The Python blocks of the README and of docs/, and the docstrings' examples, run as they stand."""
 
+import ast
 import doctest
 import importlib
+import pathlib
 import re
 import runpy
 
 import jax
+import numpy as np
 import pytest
 
 import jaxbuf
@@ -44,11 +47,39 @@ def test_the_api_reference_is_current_and_complete():
     assert documented == {*jaxbuf.__all__, "datasets"}
 
 
-def test_the_example_in_the_buffers_docstring_runs():
-    names = {"jaxbuf": jaxbuf, "jax": jax, "jnp": jax.numpy}
-    example = doctest.DocTestParser().get_doctest(jaxbuf.Buffer.__doc__, names, "Buffer", None, 0)
-    result = doctest.DocTestRunner().run(example)
+def docstrings():
+    """Each string with a `>>>` in the package's files.
+
+    They are read from the source, since `doctest` misses those of attributes and inner functions.
+    """
+    package = pathlib.Path(jaxbuf.__file__).parent
+    for file in sorted(package.rglob("*.py")):
+        parts = file.relative_to(package.parent).with_suffix("").parts
+        module = ".".join(parts).removesuffix(".__init__")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            text = isinstance(node, ast.Expr) and getattr(node.value, "value", None)
+            if isinstance(text, str) and ">>>" in text:
+                yield pytest.param(module, node.lineno, text, id=f"{module}:{node.lineno}")
+
+
+DOCSTRINGS = list(docstrings())
+
+
+@pytest.mark.parametrize(("module", "line", "text"), DOCSTRINGS)
+def test_a_docstrings_examples_run(module, line, text, tmp_path, monkeypatch):
+    """They may use their module's names, and `jaxbuf`, `jax`, `jnp` and `np`."""
+    monkeypatch.chdir(tmp_path)
+    found = importlib.import_module(module)
+    names = vars(found) | {"jaxbuf": jaxbuf, "jax": jax, "jnp": jax.numpy, "np": np}
+    examples = doctest.DocTestParser().get_doctest(text, names, module, found.__file__, line - 1)
+    result = doctest.DocTestRunner(verbose=False).run(examples)
     assert result.attempted and not result.failed
+
+
+def test_the_search_for_examples_misses_none():
+    files = pathlib.Path(jaxbuf.__file__).parent.rglob("*.py")
+    prompts = sum(x.read_text(encoding="utf-8").count(">>> ") for x in files)
+    assert sum(x.values[2].count(">>> ") for x in DOCSTRINGS) == prompts > 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
