@@ -4,6 +4,7 @@ A copy shows as temporary memory in the compiled program, so these tests allocat
 """
 
 import functools
+import itertools
 
 import chex
 import jax
@@ -15,10 +16,14 @@ import jaxbuf
 from jaxbuf import Episodes, Online, Prioritized, Slices, Steps, Transitions, Uniform
 from jaxbuf._chunks import native
 
-STREAMS, CAPACITY, BATCH = 4, 2**22, 8
+pytestmark = pytest.mark.optimized
+
+STREAMS, CAPACITY, BATCH = 4, 2**24, 8
 EXAMPLE = {"obs": jnp.zeros(80), "h": jnp.zeros(2, jnp.bfloat16), "reward": 0.0}
-# The smallest array that grows with the capacity is the priority tree's second level.
-SMALLEST_COPY = CAPACITY // 4
+SHARE = CAPACITY // 20
+# The top level of the priority tree has at most this many entries. All larger arrays grow with the
+# capacity or the device share; here the smallest, the level below, has 256 KiB.
+BOUNDED = 4096
 
 VIEWS = {
     "steps": Steps(),
@@ -80,10 +85,27 @@ def apply(buffer, name, key, state, batch):
     return getattr(buffer, name)(state), batch
 
 
-def temporary_bytes(buffer, *order):
-    """For a donated scan whose body is `order`. A name that ends in ? is under `lax.cond`."""
+def large_arrays(state):
+    """From the smallest to the largest."""
+    return sorted((x for x in jax.tree.leaves(state) if x.size > BOUNDED), key=bytes_of)
+
+
+def bytes_of(array):
+    return array.size * array.dtype.itemsize
+
+
+def smallest_copy(buffer):
+    return bytes_of(large_arrays(jax.eval_shape(buffer.init, EXAMPLE))[0])
+
+
+def temporary_bytes(buffer, *order, copied=None):
+    """For a donated scan whose body is `order`. A name that ends in ? is under `lax.cond`.
+
+    `copied` numbers one of the `large_arrays`, which the body is then forced to copy.
+    """
 
     def body(carry, key):
+        before = large_arrays(carry[0])
         for number, name in enumerate(order):
             step = functools.partial(
                 apply, buffer, name.rstrip("?"), jax.random.fold_in(key, number)
@@ -92,6 +114,10 @@ def temporary_bytes(buffer, *order):
                 carry = jax.lax.cond(jax.random.bernoulli(key), step, lambda *x: x, *carry)
             else:
                 carry = step(*carry)
+        if copied is not None:  # A read of the old array that has to wait for the new one.
+            old, new = before[copied], large_arrays(carry[0])[copied]
+            found = old[new[jax.random.randint(key, (), 0, 9)].sum().astype(np.int32)].sum()
+            carry = carry[0], carry[1].replace(probability=jnp.full(BATCH, found, np.float32))
         return carry, None
 
     keys = jax.random.split(jax.random.key(0), 3)
@@ -107,8 +133,8 @@ def make(view="steps", sampler="uniform", **more):
 
 @pytest.mark.parametrize(("view", "sampler"), GRID)
 def test_a_training_loop_copies_nothing(view, sampler):
-    order = ("sample", "add", "prioritize", "update", "add")
-    assert temporary_bytes(make(view, sampler), *order) < SMALLEST_COPY
+    buffer, order = make(view, sampler), ("sample", "add", "prioritize", "update", "add")
+    assert temporary_bytes(buffer, *order) < smallest_copy(buffer)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +153,8 @@ def test_a_training_loop_copies_nothing(view, sampler):
     [("steps", "uniform"), pytest.param("transitions", "online", marks=pytest.mark.full)],
 )
 def test_no_order_copies(order, view, sampler):
-    assert temporary_bytes(make(view, sampler), *order.split()) < SMALLEST_COPY
+    buffer = make(view, sampler)
+    assert temporary_bytes(buffer, *order.split()) < smallest_copy(buffer)
 
 
 def test_the_measure_sees_a_copy():
@@ -141,13 +168,52 @@ def test_the_measure_sees_a_copy():
     assert temporary_bytes(Late(CAPACITY, streams=STREAMS), "sample") > CAPACITY
 
 
-@pytest.mark.parametrize("order", ["add sample", "sample add", "ahead add", "sample? extend?"])
-def test_disk_needs_under_a_quarter_of_its_device_share(order, tmp_path):
+def offloading(view, sampler, storage, directory):
     if not native.library():
         pytest.skip("on the CPU, the portable callback copies its operands again")
-    share = CAPACITY // 20
-    buffer = make(storage=jaxbuf.Disk(tmp_path, device_steps=share))
-    assert temporary_bytes(buffer, *order.split()) < share * 328 / 4
+    kind = jaxbuf.Host if storage == "host" else functools.partial(jaxbuf.Disk, directory)
+    return make(view, sampler, storage=kind(device_steps=SHARE, resident=["h"]))
+
+
+ADD_FIRST, SAMPLE_FIRST = "add sample prioritize update", "sample prioritize update add"
+QUICK_OFFLOADING = [
+    ("steps", "uniform", "disk", "ahead add"),
+    ("steps", "uniform", "disk", "sample? extend?"),
+    ("stacked", "epochs", "host", ADD_FIRST),
+    ("slices", "by_episode", "host", SAMPLE_FIRST),
+    ("episodes", "prioritized", "disk", ADD_FIRST),
+    ("transitions", "online", "disk", SAMPLE_FIRST),
+]
+OFFLOADING = [
+    *itertools.product(VIEWS, SAMPLERS, ("host", "disk"), (ADD_FIRST, SAMPLE_FIRST)),
+    *(
+        (*pair, storage, order)
+        for pair in (("steps", "uniform"), ("transitions", "online"))
+        for storage in ("host", "disk")
+        for order in ("add sample", "sample add", "ahead add", "sample? extend?")
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("view", "sampler", "storage", "order"),
+    [pytest.param(*x, marks=() if x in QUICK_OFFLOADING else pytest.mark.full) for x in OFFLOADING],
+)
+def test_offloading_copies_nothing(view, sampler, storage, order, tmp_path):
+    buffer = offloading(view, sampler, storage, tmp_path)
+    assert temporary_bytes(buffer, *order.split()) < smallest_copy(buffer)
+
+
+@pytest.mark.parametrize(
+    "copied", [0, *(pytest.param(x, marks=pytest.mark.full) for x in range(1, 8))]
+)
+def test_the_measure_sees_a_copy_of_each_array(copied, tmp_path):
+    buffer = offloading("slices", "prioritized", "disk", tmp_path)
+    # The marks, the starts, three levels of the tree, a resident column, and the short ring's two.
+    arrays = large_arrays(jax.eval_shape(buffer.init, EXAMPLE))
+    assert len(arrays) == 8
+    found = temporary_bytes(buffer, "add", copied=copied)
+    assert found >= bytes_of(arrays[copied]) >= smallest_copy(buffer)
 
 
 def test_calls_from_python_keep_the_ring_where_it_is():
