@@ -55,7 +55,7 @@ bench: $(call needs,$(PEERS))
 # The tests, then the benchmarks, on JAX's default device.
 accelerator: $(call needs,test-peers bench)
 	$(RUN) -c "import jax; print(jax.devices()[0].device_kind, 'x', jax.device_count())"
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -q -m "not notebook"; tests=$$?; \
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -q -m "not notebook" --optimized; tests=$$?; \
 	$(RUN) -m benchmarks $(ARGS) && exit $$tests
 
 api: $(call needs,test)

@@ -1,5 +1,6 @@
-"""Two CPU devices, strict JAX rules, seeded Hypothesis, and the `--full` option."""
+"""Two CPU devices, strict JAX rules, seeded Hypothesis, `--full` and `--optimized`."""
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, settings
 import jaxbuf
 from jaxbuf._chunks import native
 from jaxbuf._replay import drawing
+from tests.support import compiler
 
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 2)
@@ -31,13 +33,26 @@ _TESTS = itertools.count()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the full grids")
+    parser.addoption("--full", action="store_true", help="also run the full grids, optimized")
+    parser.addoption("--optimized", action="store_true", help="compile with all optimizations")
+
+
+def pytest_configure(config):
+    if not (config.getoption("--full") or config.getoption("--optimized")):
+        compiler.economize()
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
         items[:] = [x for x in items if not x.get_closest_marker("full")]
+
+
+@pytest.fixture(autouse=True)
+def optimized_if_marked(request):
+    marked = request.node.get_closest_marker("optimized")
+    with compiler.optimized() if marked else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -45,6 +45,7 @@ def test_it_is_stored_with_its_plots(path):
 
 
 @pytest.mark.notebook
+@pytest.mark.optimized
 @each_notebook
 def test_it_runs(path, tmp_path, monkeypatch):
     for name in ("nbclient", "ipykernel", "matplotlib", *NEEDS[path.stem]):

@@ -10,6 +10,8 @@ from jaxbuf._random import Seed
 from jaxbuf._samplers import tree
 from tests.support.numbered import EXAMPLE, draw, key, rows, steps, write
 
+pytestmark = pytest.mark.optimized
+
 ROOT = jaxbuf.Buffer(8, sampler=jaxbuf.Prioritized(0.5, eps=0.0))
 
 

@@ -12,6 +12,8 @@ from flax import struct
 import jaxbuf
 from tests.support.numbered import key
 
+pytestmark = pytest.mark.optimized
+
 CAPACITY, WRITTEN = 24, 30
 NAMES = """bool int2 int4 int8 int16 int32 uint2 uint4 uint8 uint16 uint32 float4_e2m1fn float8_e3m4
 float8_e4m3 float8_e4m3fn float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2 float8_e5m2fnuz
