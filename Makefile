@@ -30,9 +30,10 @@ test-all: $(call needs,test-peers)
 
 # Tests with the `path` fixture take both paths anyway. These others run again without the reader.
 test-portable: $(call needs,test)
-	JAXBUF_NATIVE=0 $(PYTEST) tests/test_dtypes.py tests/test_checkpoint.py -k "host or disk" $(ARGS)
+	JAXBUF_NATIVE=0 $(PYTEST) tests/step/test_dtypes.py tests/checkpoint/test_checkpoint.py \
+		-k "host or disk" $(ARGS)
 
-SANITIZED = $(RUN) -m pytest -q -s tests/test_native.py tests/test_offload.py \
+SANITIZED = $(RUN) -m pytest -q -s tests/chunks/test_native.py tests/storage/test_offload.py \
 	-k "(race or any_numbers or warm or group or wrap or dropped or background) and not portable"
 sanitize: $(call needs,test)
 	JAXBUF_NATIVE=1 CC="gcc -g -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \
@@ -54,7 +55,7 @@ bench: $(call needs,$(PEERS))
 # The tests, then the benchmarks, on JAX's default device.
 accelerator: $(call needs,test-peers bench)
 	$(RUN) -c "import jax; print(jax.devices()[0].device_kind, 'x', jax.device_count())"
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -q -m "not notebook"; tests=$$?; \
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -q -m "not notebook" --optimized; tests=$$?; \
 	$(RUN) -m benchmarks $(ARGS) && exit $$tests
 
 api: $(call needs,test)

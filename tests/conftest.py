@@ -1,5 +1,6 @@
-"""Two CPU devices, strict JAX rules, seeded Hypothesis, and the `--full` option."""
+"""Two CPU devices, strict JAX rules, seeded Hypothesis, `--full` and `--optimized`."""
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -9,10 +10,11 @@ import pathlib
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
-from jaxbuf._replay import drawing
 
 import jaxbuf
 from jaxbuf._chunks import native
+from jaxbuf._stateful import drawing
+from tests.support import compiler
 
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 2)
@@ -31,13 +33,26 @@ _TESTS = itertools.count()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the full grids")
+    parser.addoption("--full", action="store_true", help="also run the full grids, optimized")
+    parser.addoption("--optimized", action="store_true", help="compile with all optimizations")
+
+
+def pytest_configure(config):
+    if not (config.getoption("--full") or config.getoption("--optimized")):
+        compiler.economize()
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
         items[:] = [x for x in items if not x.get_closest_marker("full")]
+
+
+@pytest.fixture(autouse=True)
+def optimized_if_marked(request):
+    marked = request.node.get_closest_marker("optimized")
+    with compiler.optimized() if marked else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +74,7 @@ def lenient():
 
 _PORTABLE = {
     (module, name): functools.cache(getattr(module, name).__wrapped__)
-    for module, name in ((jaxbuf._buffer, "_programs"), (drawing, "_shared"))
+    for module, name in ((jaxbuf._runtime.core, "_programs"), (drawing, "_shared"))
 }
 
 

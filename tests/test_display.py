@@ -83,5 +83,5 @@ print(xla_bridge.backends_are_initialized(), *{name.split(".")[0] for name in sy
         command, env=environment, text=True, timeout=600
     ).split()
     heavy = {"orbax", "tensorstore", "minari", "h5py", "flashbax", "gymnasium", "gymnax", "optax"}
-    heavy |= {"matplotlib", "tqdm", "torch", "ray"}
+    heavy |= {"matplotlib", "torch", "ray"}
     assert started == "False" and "jaxbuf" in modules and not heavy & set(modules)

@@ -57,7 +57,7 @@ def _writes(method: Callable[..., StateArrays]) -> Callable[..., StateArrays]:
     def ordered(self: "Engine", arrays: StateArrays, *arguments: Any) -> StateArrays:
         with _xla.ordering(arrays.ring.cursor) as order:
             arrays = method(self, arrays, *arguments)
-        return arrays.changed(order.carried_by(arrays.ring.cursor), {})
+        return arrays.changed(order.added_to(arrays.ring.cursor), {})
 
     return ordered
 
@@ -69,7 +69,7 @@ def _reads(method: Callable[..., tuple[SamplerState, Any]]) -> Callable[..., Any
     def ordered(self: "Engine", arrays: StateArrays, *arguments: Any, **options: Any) -> Any:
         with _xla.ordering(arrays.ring.cursor) as order:
             changed, result = method(self, arrays, *arguments, **options)
-        return order.carried_by(arrays.ring.cursor), entries.stored(self.entries, changed), result
+        return order.added_to(arrays.ring.cursor), entries.stored(self.entries, changed), result
 
     return ordered
 
@@ -230,7 +230,7 @@ class Engine:
         valid = self.view._is_start(reader)
         if self.item.lookback:
             valid &= rings.has_frames(self.geometry, arrays.ring, *at[:2], self.item.lookback)
-        valid = (reader := reader.only(valid)).valid
+        valid = (reader := reader.masked(valid)).valid
         if isinstance(items, Draw):
             probability, epoch_end = items.probability.reshape(-1), items.epoch_end.reshape(-1)
         else:

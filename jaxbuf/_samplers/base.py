@@ -37,12 +37,13 @@ class DrawRequest(NamedTuple):
     seed: Seed
     shape: tuple[int, int]
     online: bool = True
+    """The argument of `Buffer.sample`."""
     skip: Array | None = None
-    """`[shape[0], 1]`: how many items at the front of each batch the caller will discard."""
+    """`[shape[0], 1]`: how many items at the front of each batch `Online` will fill itself."""
 
 
 class Picks(NamedTuple):
-    """The drawn starts, as arrays of the request's shape. Only `valid` ones need mean anything."""
+    """The drawn starts, as arrays of the request's shape. The last two fields go into `Batch`."""
 
     stream: Array
     slot: Array
@@ -52,10 +53,10 @@ class Picks(NamedTuple):
 
 
 class Sampler(abc.ABC):
-    """A sampler is a frozen dataclass. Only `_draw` is required, and all methods are traced."""
+    """A sampler is a frozen dataclass. Its state is kept for it, and only `_draw` is required."""
 
     _by_episode = False
-    """Whether it uses `ValidStarts.episodes`, for which `add` needs the episodes' ends."""
+    """Whether it uses `ValidStarts.episodes`, so that users must pass episode flags to `add`."""
 
     def _entries(self, geometry: Geometry) -> Entries:
         """Declares the sampler's state."""
@@ -75,12 +76,12 @@ class Sampler(abc.ABC):
         starts: ValidStarts,
         request: DrawRequest,
     ) -> tuple[SamplerState, Picks]:
-        """Picks starts. It may not change a `PerRow` entry, since `sample` consumes no state."""
+        """Picks starts. It must leave `PerRow` entries alone: `sample` would have to copy them."""
 
     def _prioritize(
         self, context: SamplerContext, state: SamplerState, at: Rows, priorities: Array
     ) -> SamplerState:
-        """Takes the priorities of some rows. It is called only if the sampler declares `Masses`."""
+        """Takes the priorities of some rows. It is called only if an entry is a sum tree."""
         return {}
 
     def _stats(

@@ -30,7 +30,7 @@ class TieredStorage(ShardStorage):
     - `recent`, `head`: the short ring's columns and cursors. Masked rows read its blank last row.
     - `fresh`: how many of the short ring's rows have not been handed over.
     - `handed`: how many blocks the host was given, which numbers them; it wraps.
-    - `HANDLE`: the name of the host's store, and how often that has changed.
+    - `HANDLE`: the name of the host's store, and the version of its contents.
     """
 
     def __init__(self, geometry: Geometry, plan: ChunkPlan, directory: pathlib.Path | None) -> None:
@@ -57,6 +57,7 @@ class TieredStorage(ShardStorage):
     ) -> StorageState:
         state = super().write(state, ring, count, writes)
         short, block = self.recent.geometry, self.plan.block_rows
+        # `due`, `gives` and `most` count blocks; `excess` and `staying` count rows.
         excess = jnp.max(state["fresh"] + count) - short.rows
         due = _xla.quotient(jnp.maximum(excess + block - 1, 0), block)
         gives = jnp.minimum(_xla.quotient(state["fresh"], block), due)
@@ -90,7 +91,7 @@ class TieredStorage(ShardStorage):
         counts = jnp.stack([gives, keeps + self.plan.grace_blocks, begins])
 
         def portably(handle: Array, counts: Array, *columns: Array) -> Sequence[Array]:
-            # The host gets these blocks, not the whole ring.
+            # The host gets just these blocks, not the whole ring, so they begin at row 0.
             slot = short.forward(counts[2][:, None], _xla.iota(most * block)[None])
             rows = Rows(lax.broadcasted_iota(np.int32, slot.shape, 0), slot, None)
             blocks = self.recent.gather(columns, rows, self._moved).values()
@@ -116,6 +117,7 @@ class TieredStorage(ShardStorage):
         return self._fetcher.prefetch(state, ring, rows())
 
     def cleared(self, state: StorageState) -> StorageState:
+        # The counters go on: no read reaches beyond the ring's size, which is now 0.
         def keep_nothing(handle: Array) -> Array:
             counts = jnp.zeros((3, self.geometry.streams), np.int32)
             return callback.call_host(_chunks.receive, [HANDLE_SHAPE], handle, counts)[0]

@@ -31,15 +31,15 @@ class EpisodeStarts:
     ) -> tuple[Fifo, StartsChange]:
         """Returns the starts after the write that took `old` to `ring`, and how they changed."""
         geometry, stream = self.geometry, _xla.iota(self.geometry.streams)[None]
-        usable = oldest_with_frames(geometry, ring, self.item.lookback)
-        depth = placed.limit + self.item.lookback
+        max_age = oldest_with_frames(geometry, ring, self.item.lookback)
+        depth = placed.limit + self.item.lookback  # At most so many starts can have expired.
         slot, exists = state.oldest(depth)
-        lost = exists & (geometry.age(old.cursor[None], slot) > (usable - placed.count)[None])
+        lost = exists & (geometry.age(old.cursor[None], slot) > (max_age - placed.count)[None])
         expired = Rows(stream, slot, lost)
 
         offset, arrived, first = self._arrivals(old, placed)
         age = placed.count[None] - offset
-        kept = arrived & (age <= usable[None])
+        kept = arrived & (age <= max_age[None])
         admitted = Rows(stream, geometry.back(ring.cursor[None], age), kept)
         after = state.pop(_xla.total(lost, 0)).push(admitted.slot, kept)
         gone = state.count - after.count + _xla.total(arrived, 0)
@@ -47,20 +47,22 @@ class EpisodeStarts:
         return after, StartsChange(*change)
 
     def _arrivals(self, old: Ring, placed: Placement) -> tuple[Array, Array, Array]:
-        """Returns the rows that may have become starts, which did, and which begin an episode.
+        """Returns candidate rows, a mask of the new starts, and a mask of episodes' first rows.
 
-        The rows are offsets from the old cursor: stored rows that were waiting, then the new ones.
+        The candidates are offsets from the old cursor: stored rows of the open episode, then steps.
         """
         rule, stride = self.rule, self.item.stride
 
         def newest_start(begin: Array, episode: EpisodeSoFar) -> Array:
-            return begin + jnp.maximum((rule.count(episode) - 1) * stride, -1)
+            return begin + jnp.maximum((rule.count(episode) - 1) * stride, -1)  # -1 if none.
 
         def running(rows: Array) -> EpisodeSoFar:
             no = jnp.zeros(rows.shape, bool)
-            return EpisodeSoFar(rows, no, no, no)
+            return EpisodeSoFar(rows, ended=no, terminated=no, closed=no)
 
-        # For each step, find the newest start that its episode has when this write is over.
+        # For each step, find the newest start that its episode has when this write is over. It is
+        # known at the episode's last step. Later episodes have later ones, so a running minimum
+        # from the end carries it back to the other steps.
         ended = placed.ended
         rows = placed.offset + placed.rows - placed.begin
         finished = EpisodeSoFar(rows, ended, placed.terminated, ended & placed.closes)

@@ -26,9 +26,9 @@ class Window(NamedTuple):
     """Which rows are wanted: `[N, L]`, or `[N]` for one row with no time axis."""
     only: tuple[int, ...] | None = None
     """If given, just these leaves are read, without stacking. The others come back as zeros."""
-    within: int | None = None
-    """If this window and the one before it are single rows of one episode, this is the most that
-    `offset` can be. The frames that their stacks share are then read once."""
+    within: int = 0
+    """If above 0, this single row is at most so many rows after that of the previous window, in the
+    same episode, as `next` is after `first`. The frames that their stacks share are read once."""
 
 
 class _Frames(NamedTuple):
@@ -37,6 +37,7 @@ class _Frames(NamedTuple):
     source: Array
     """`[N, L, frames]`. A frame from before the episode has the episode's first in its place."""
     exists: Array
+    """It is false for those frames."""
 
 
 _Plan = list[tuple[RowRequest, dict[int, _Frames | None]]]
@@ -61,7 +62,7 @@ class ItemReader:
         self._stacks = stacking.stacked_leaves(stacks, spec)
         self._marks: Array | None = None  # The longest run of marks that was read so far.
 
-    def only(self, valid: Array) -> "ItemReader":
+    def masked(self, valid: Array) -> "ItemReader":
         """Returns a reader of the same starts, of which fewer are valid."""
         reader = copy.copy(self)
         reader.valid = self.valid & valid
@@ -86,7 +87,7 @@ class ItemReader:
         return self._marks[:, :length]
 
     def rows(self, offset: Array | int, length: int, before: int = 0) -> Rows:
-        """Names `[N, before + length]` rows, of which number `before` is `offset` after a start."""
+        """Names `length` rows from `offset` after each start on, preceded by `before` more."""
         geometry, slot = self._geometry, self._starts.slot
         if not isinstance(offset, int) or offset:
             slot = geometry.forward(slot, offset)
@@ -140,17 +141,17 @@ class ItemReader:
                 if depth is None:
                     rows = self.rows(window.offset, mask.shape[1])._replace(mask=mask)
                     plan.append((RowRequest(tuple(leaves), rows), {number: None}))
-                elif window.within is None:
-                    follower = next((x for x in windows[number + 1 :][:1] if x.within), None)
+                elif not window.within:  # Otherwise the previous window has asked for its frames.
+                    follower = next((x for x in windows[number + 1 :] if x.within), None)
                     rows, frames = self._stacked(window, depth, follower)
-                    request = RowRequest(tuple(leaves), rows, True, consecutive=follower is None)
+                    request = RowRequest(tuple(leaves), rows, frames=True, consecutive=not follower)
                     plan.append((request, dict(enumerate(frames, number))))
         return plan
 
     def _stacked(
         self, window: Window, depth: int, follower: Window | None
     ) -> tuple[Rows, list[_Frames]]:
-        """Returns the rows that hold the stacks of a window and of its follower, and where."""
+        """Returns the rows for the stacks of a window and of its `follower`, and their frames."""
         mask, before = _with_time_axis(window.mask), depth - 1
         rows = self.rows(window.offset, mask.shape[1], before)
         floor = stacking.episode_floor(self._marks_at(rows))[:, before:, None]
@@ -161,8 +162,7 @@ class ItemReader:
         if follower is None:
             return rows, frames
 
-        # Only the follower's newest frames can be new. They go behind the others.
-        assert follower.within is not None
+        # The follower is `later` rows on. Only its newest `count` frames can be new: append them.
         count, later = min(follower.within, depth), jnp.asarray(follower.offset - window.offset)
         new = follower.mask[:, None] & (_xla.iota(count)[None] >= count - later[:, None])
         more = self.rows(follower.offset, 1, count - 1)._replace(mask=new)

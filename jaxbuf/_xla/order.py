@@ -1,10 +1,10 @@
 """Makes every write to a large array wait for the earlier reads, so that XLA copies none of them.
 
 XLA updates an array in place only if it can prove that all reads of the old value come first, and
-its only proof is that the write depends on them. So the runtime wraps each operation in `ordering`,
-which keeps a *token*: an int32 that is always 0, although the compiler cannot know that. Every read
-makes the token depend on its result, and every write adds the token to its addresses. Between
-operations the token travels in the ring's cursors.
+its only proof is that the write depends on them. So `Engine` traces each `add`, `sample` and so on
+within `ordering`, which keeps a *token*: an int32 that is always 0, although the compiler cannot
+know that. Every read makes the token depend on its result, and every write adds the token to its
+addresses. From one operation to the next, the token travels in the ring's cursors.
 """
 
 import contextlib
@@ -26,9 +26,9 @@ class Order:
     """The token of one operation, which begins with the given non-negative cursors."""
 
     def __init__(self, cursor: Array) -> None:
-        self.cursor, self.token = cursor, cursor[0] >> 31
+        self.cursor, self.token = cursor, cursor[0] >> 31  # The sign bit.
 
-    def carried_by(self, cursor: Array) -> Array:
+    def added_to(self, cursor: Array) -> Array:
         """Returns the cursors to keep, so that later operations wait for this one's reads."""
         return cursor + self.token
 
@@ -51,7 +51,7 @@ def ordering(cursor: Array) -> contextlib.AbstractContextManager[Order]:
 
 
 def read(compute: Callable[[], T]) -> T:
-    """Returns `compute()`, which is evaluated once and before every later write.
+    """Returns `compute()`, which runs before every later write, and is not fused into its users.
 
     All that `compute` reads counts as one read, which is cheaper than several.
     """
@@ -64,9 +64,9 @@ def read(compute: Callable[[], T]) -> T:
 
 
 def wait_for(array: Array) -> None:
-    """Makes every later write wait for an array of 32-bit numbers that is stored anyway."""
+    """Makes every later write wait for an array of 32-bit numbers that XLA keeps in memory."""
     if (order := _current.get()) is not None:
-        order.token &= lax.bitcast_convert_type(array.reshape(-1)[0], np.int32)
+        order.token &= lax.bitcast_convert_type(array.reshape(-1)[0], np.int32)  # 0 & x is 0.
 
 
 def after_reads(address: Array) -> Array:
@@ -91,11 +91,11 @@ def fence(compute: Callable[[], T], unknown: Array) -> tuple[T, Array]:
         return alike(lax.cond(everywhere(unknown >= 0), lambda: (once(), jnp.int32(0)), never))
 
     def barrier() -> tuple[T, Array]:
-        # A constant would be folded through the barrier, and then nothing would wait for it.
+        # A literal 0 in place of `unknown` would be folded, and then nothing would wait.
         result, passed = lax.optimization_barrier((once(), unknown))
         return alike((result, passed >> 31))
 
     def alike(results: tuple[T, Array]) -> tuple[T, Array]:
-        return vary(results, like=(results, unknown))  # Both platforms must give one type.
+        return vary(results, like=(results, unknown))  # For the same type under shard_map.
 
     return lax.platform_dependent(cpu=conditional, default=barrier)
