@@ -1,5 +1,7 @@
 """One first-in, first-out queue of int32s per stream."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -35,11 +37,15 @@ class Fifo:
         place = self._geometry.forward(_xla.take(self.head, stream), rank)
         return _xla.read(lambda: _xla.take(self.entries, self._geometry.address(stream, place)))
 
-    def oldest(self, depth: int) -> tuple[Array, Array]:
-        """Returns each stream's oldest entries as `[depth, streams]`, and which of them exist."""
-        rank = _xla.iota(min(max(depth, 1), self._geometry.rows))[:, None]
-        entries = _xla.read(lambda: _xla.take(self.entries, self._address(rank)))
-        return entries, rank < self.count[None]
+    def oldest(self, depth: int, wanted: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """Returns the `[depth, streams]` oldest entries, and which of them exist and are wanted."""
+
+        def read() -> tuple[Array, Array]:
+            rank = _xla.iota(min(max(depth, 1), self._geometry.rows))[:, None]
+            entries = _xla.take(self.entries, self._address(rank))
+            return entries, (rank < self.count[None]) & wanted(entries)
+
+        return _xla.read(read)
 
     def pop(self, count: Array) -> "Fifo":
         """Removes each stream's `count` oldest entries."""

@@ -37,10 +37,6 @@ class SumTree:
     def values(self) -> Array:
         return self.levels[0]
 
-    def get(self, stream: Array, slot: Array) -> Array:
-        """Returns the masses of some rows."""
-        return _xla.read(lambda: _xla.take(self.levels[0], slot * self.streams + stream))
-
     def set(self, *writes: tuple[Rows, Any]) -> "SumTree":
         """Applies writes in order. Each gives one mass to some distinct `[N, streams]` rows."""
         leaves, changed = self.levels[0], []
@@ -49,12 +45,16 @@ class SumTree:
             leaves = _xla.put(leaves, leaf, jnp.full(leaf.shape, mass, np.float32), rows.mask)
         return self._refreshed(leaves, jnp.concatenate(changed))
 
-    def set_largest(self, rows: Rows, mass: Array) -> "SumTree":
-        """Replaces the masses of `[N]` rows. A row that is named twice gets the larger one."""
-        leaf = rows.slot * self.streams + rows.stream
-        leaves = _xla.put(self.levels[0], leaf, jnp.zeros_like(mass), rows.mask, unique=False)
-        leaves = _xla.put(leaves, leaf, mass, rows.mask, unique=False, scatter=lax.scatter_max)
-        return self._refreshed(leaves, leaf)
+    def replace_masses(self, rows: Rows, mass: Array) -> tuple["SumTree", Array]:
+        """Sets the masses of those of `[N]` rows that have one, and also returns which did.
+
+        A row that is named twice gets the larger mass.
+        """
+        leaf, mask = rows.slot * self.streams + rows.stream, jnp.asarray(rows.mask)
+        held = _xla.read(lambda: (_xla.take(self.values, leaf) > 0) & mask)
+        leaves = _xla.put(self.levels[0], leaf, jnp.zeros_like(mass), held, unique=False)
+        leaves = _xla.put(leaves, leaf, mass, held, unique=False, scatter=lax.scatter_max)
+        return self._refreshed(leaves, leaf), held
 
     def draw(self, stratum: Array, strata: Array, seed: Seed) -> tuple[Rows, Array, Array]:
         """Draws a row from part number `stratum` of `strata` equal parts of the total mass.

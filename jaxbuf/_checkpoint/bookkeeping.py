@@ -69,7 +69,7 @@ def _start_slots(engine: Engine, starts: Any, ring: Any) -> Any:
 
 def load(engine: Engine, kept: Bookkeeping) -> StateArrays:
     """Builds a shard's state in NumPy, without its storage. It needs little memory beside that."""
-    geometry, by_episode = engine.geometry, engine.sampler._by_episode
+    geometry, by_episode = engine.geometry, engine.by_episode
     streams: dict[str, Any] = kept.streams
     lap, cursor = np.divmod(streams["written"], geometry.rows)
     marks: Any = np.zeros(geometry.capacity, np.uint16)

@@ -90,6 +90,7 @@ class Engine:
         view._check(spec)
         self.spec, self.view, self.sampler, self.shards = spec, view, sampler, shards
         self.item = item = view._shape()
+        self.by_episode = sampler._by_episode
         self.geometry = Geometry(streams, rows, time_major=item.span + item.lookback <= 2)
         self.starts: Any = (EpisodeStarts if item.episodes else StridedStarts)(self.geometry, item)
         self.storage = storage._bind(self.geometry, spec, shards.count)
@@ -100,7 +101,7 @@ class Engine:
 
     def init(self, shard: Array | None) -> StateArrays:
         ring, geometry = Ring.empty(self.geometry), self.geometry
-        cuts = EpisodeCuts(Fifo.empty(geometry), ring.size) if self.sampler._by_episode else None
+        cuts = EpisodeCuts(Fifo.empty(geometry), ring.size) if self.by_episode else None
         declared = {name: entry.empty(geometry) for name, entry in self.entries.items()}
         return StateArrays(ring, self.starts.empty(), cuts, declared, self.storage.empty(), shard)
 

@@ -81,15 +81,15 @@ class Prioritized(Sampler):
     ) -> SamplerState:
         assert at.mask is not None
         priorities, finite = jnp.abs(priorities), jnp.isfinite(priorities)
-        applied = at.mask & finite & (state["mass"].get(at.stream, at.slot) > 0)
         mass = self._mass(priorities)
+        tree, applied = state["mass"].replace_masses(at._replace(mask=at.mask & finite), mass)
         highest, heaviest, ignored = _xla.reduce_together(
             (lax.max, _xla.where_rows(applied, priorities)),
             (lax.max, _xla.where_rows(applied, mass)),
             (lax.add, (at.mask & ~finite).astype(np.uint32)),
         )
         return {
-            "mass": state["mass"].set_largest(at._replace(mask=applied), mass),
+            "mass": tree,
             "max_priority": context.shards.max(jnp.maximum(state["max_priority"], highest)),
             "max_mass": context.shards.max(jnp.maximum(state["max_mass"], heaviest)),
             "ignored": state["ignored"] + ignored,

@@ -25,8 +25,8 @@ class EpisodeCuts:
         """Returns the cuts after a write."""
         origin, admitted = self.origin + change.gone, change.admitted().mask
         assert admitted is not None
-        oldest, exists = self.queue.oldest(change.depth)
-        queue = self.queue.pop(_xla.total(exists & (oldest - origin[None] <= 0), 0))
+        _, expired = self.queue.oldest(change.depth, lambda cut: cut - origin[None] <= 0)
+        queue = self.queue.pop(_xla.total(expired, 0))
         rank = (change.count - _xla.total(admitted, 0))[None] + _xla.sum_before(admitted)
         opens = admitted & change.opens() & (rank > 0)
         return EpisodeCuts(queue.push(origin[None] + rank, opens), origin)

@@ -33,8 +33,8 @@ class EpisodeStarts:
         geometry, stream = self.geometry, _xla.iota(self.geometry.streams)[None]
         max_age = oldest_with_frames(geometry, ring, self.item.lookback)
         depth = placed.limit + self.item.lookback  # At most so many starts can have expired.
-        slot, exists = state.oldest(depth)
-        lost = exists & (geometry.age(old.cursor[None], slot) > (max_age - placed.count)[None])
+        limit = (max_age - placed.count)[None]
+        slot, lost = state.oldest(depth, lambda slot: geometry.age(old.cursor[None], slot) > limit)
         expired = Rows(stream, slot, lost)
 
         offset, arrived, first = self._arrivals(old, placed)

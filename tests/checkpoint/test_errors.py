@@ -170,4 +170,4 @@ def test_only_long_work_shows_progress(original, capsys, monkeypatch):
     for quiet, shown in ((3600, False), (0, True)):
         monkeypatch.setattr(_display, "_QUIET_SECONDS", quiet)
         assert main(["verify", str(original)]) == 0
-        assert bool(re.search(r"Verifying .*\b(\d+) of \1 files", capsys.readouterr().err)) == shown
+        assert bool(re.search(r"Verifying: .*\b(\d+)/\1 ", capsys.readouterr().err)) == shown

@@ -160,7 +160,7 @@ def test_progress(monkeypatch, capsys):
     load_minari(ONE, episodes(), progress=False)
     assert not capsys.readouterr().err
     load_minari(ONE, episodes())
-    assert "Loading 19 steps" in capsys.readouterr().err
+    assert "Loading: 19 steps" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author and the like.

@@ -72,7 +72,7 @@ def test_a_stacked_transition_reads_each_frame_once(n, frames, monkeypatch):
     asked, gather = [], ShardStorage.gather
 
     def counted(self, state, ring, requests, *more):
-        for leaves, rows in requests:
+        for leaves, rows, *_ in requests:
             if leaves == (0,):
                 jax.debug.callback(lambda *x: asked.append(x), rows.slot, rows.mask)
         return gather(self, state, ring, requests, *more)

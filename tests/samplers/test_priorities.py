@@ -132,7 +132,7 @@ def test_the_draws_from_a_sparse_deep_tree_all_have_mass():
     leaves = np.zeros(2**17, np.float32)
     masses = {0: 1e-25, 15: 3.0, 16: 1e-9, 4095: 1.0, 70_000: 4.0, 2**17 - 1: 1e-25}
     leaves[list(masses)] = list(masses.values())
-    levels, strata = jax.device_put(tree.build(leaves)), jnp.arange(4096.0)
+    levels, strata = jax.device_put(tree.Masses().holding(leaves, 1).levels), jnp.arange(4096.0)
     seed = Seed.of(jax.random.key(0))
     leaf, mass, _ = jax.jit(tree.descend)(levels, strata, jnp.full(4096, 4096.0), seed)
     assert len(levels) == 3 and (mass > 0).all()

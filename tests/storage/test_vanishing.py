@@ -15,8 +15,7 @@ import pytest
 from flax import serialization
 
 import jaxbuf
-from jaxbuf._chunks import registry
-from jaxbuf._step.spec import Spec
+from jaxbuf._chunks import registry, run_folder
 from tests.support.disk_rig import (
     DEVICE,
     DISK,
@@ -173,19 +172,18 @@ def test_the_owner_file_is_written_through_the_descriptor_that_locks_it(tmp_path
     monkeypatch.setattr(
         pathlib.Path, "open", lambda x, *y, **z: opened.append(x) or original(x, *y, **z)
     )
-    folder = namespace.RunFolder(tmp_path, 1)
+    folder = run_folder.RunFolder(tmp_path, 1)
     assert len(opened) == 1
     assert str(os.getpid()) in (folder.path / "owner.json").read_text()
     folder.remove()
 
 
 @pytest.mark.parametrize("devices", [1, 8, 16, 64])
-def test_all_local_shards_together_stay_below_the_limit_of_maps(devices, monkeypatch):
+def test_all_local_shards_together_stay_below_the_limit_of_maps(devices, monkeypatch, tmp_path):
     monkeypatch.setattr(jax, "local_device_count", lambda: devices)
-    storage = jaxbuf.Disk(WORK, device_steps=10_000)
-    spec = Spec.of(np.zeros((84, 84), np.uint8))
-    plan = jaxbuf._buffer._programs(
-        jaxbuf.Buffer(10**8, streams=16, storage=storage), spec
-    ).engine.storage._local_plan()
+    buffer = jaxbuf.Buffer(10**7, streams=16, storage=jaxbuf.Disk(tmp_path, device_steps=200))
+    state = buffer.init(np.zeros(70_000 + devices, np.uint8))
+    plan = registry.find(np.asarray(state._contents.storage["handle"])).store.plan
+    buffer.close(state)
     chunks = plan.stored_bytes / plan.chunk_bytes
     assert 0.9 * min(4096 * devices, 32_768) < devices * chunks and 1.5 * devices * chunks < 50_000

@@ -29,9 +29,8 @@ def with_ring(state, **fields):
     """Sets private counters, which would take years to run up."""
     ring = state._contents.ring
     fields = {k: jnp.asarray(np.full(1, v, getattr(ring, k).dtype)) for k, v in fields.items()}
-    return (
-        Core.of(buffer).open(state)[0].state(state._contents._replace(ring=ring.replace(**fields)))
-    )
+    arrays = state._contents._replace(ring=ring.replace(**fields))
+    return state.replace(_arrays=dict.fromkeys(state._arrays, arrays))
 
 
 def test_no_slice_joins_the_newest_row_to_the_oldest():
