@@ -193,10 +193,11 @@ class Engine:
         """Returns the sampler's entries that changed, and its picks as flat arrays."""
 
         def pick() -> tuple[SamplerState, Picks]:
-            request = DrawRequest(_seed(arrays, key), (math.prod(shape[:-1]), shape[-1]), online)
             starts = self.starts.valid(arrays.starts, arrays.ring)
             starts = dataclasses.replace(starts, episodes=arrays.cuts)
-            changed, picks = self.sampler._draw(self._context, self._shown(arrays), starts, request)
+            batches = (math.prod(shape[:-1]), shape[-1])
+            request = DrawRequest(starts, _seed(arrays, key), batches, online)
+            changed, picks = self.sampler._draw(self._context, self._shown(arrays), request)
             chex.assert_shape(list(picks), request.shape)
             picks = Picks(*(x.reshape(-1) for x in picks))
             probability = _xla.where_rows(picks.valid, picks.probability)

@@ -32,8 +32,9 @@ class SamplerContext(NamedTuple):
 
 
 class DrawRequest(NamedTuple):
-    """Asks for `shape[0]` batches of `shape[1]` items each."""
+    """Asks for `shape[0]` batches of `shape[1]` items each, from among `starts`."""
 
+    starts: ValidStarts
     seed: Seed
     shape: tuple[int, int]
     online: bool = True
@@ -70,11 +71,7 @@ class Sampler(abc.ABC):
 
     @abc.abstractmethod
     def _draw(
-        self,
-        context: SamplerContext,
-        state: SamplerState,
-        starts: ValidStarts,
-        request: DrawRequest,
+        self, context: SamplerContext, state: SamplerState, request: DrawRequest
     ) -> tuple[SamplerState, Picks]:
         """Picks starts. It must leave `PerRow` entries alone: `sample` would have to copy them."""
 

@@ -21,7 +21,7 @@ from jaxbuf._samplers.base import (
 )
 from jaxbuf._samplers.prioritized import Prioritized
 from jaxbuf._samplers.uniform import Uniform
-from jaxbuf._timeline.starts import StartsChange, ValidStarts
+from jaxbuf._timeline.starts import StartsChange
 from jaxbuf._xla.seed import Seed
 
 
@@ -75,11 +75,7 @@ class Online(Sampler):
         }
 
     def _draw(
-        self,
-        context: SamplerContext,
-        state: SamplerState,
-        starts: ValidStarts,
-        request: DrawRequest,
+        self, context: SamplerContext, state: SamplerState, request: DrawRequest
     ) -> tuple[SamplerState, Picks]:
         if not request.online:
             if self.fallback is None:
@@ -87,10 +83,10 @@ class Online(Sampler):
                     "online=False draws from the fallback, but this is Online(fallback=None). "
                     "Give Online a fallback, such as Uniform()."
                 )
-            return self.fallback._draw(context, state, starts, request)
+            return self.fallback._draw(context, state, request)
 
         def batch(queue: SamplerState, seed: Seed) -> tuple[SamplerState, tuple[Picks, Array]]:
-            front, size = queue["queue_front"], request.shape[1]
+            starts, front, size = request.starts, queue["queue_front"], request.shape[1]
             waiting = _queued_below(context, front, starts.count)
             stream, place, served, taken, turn = _round_robin(waiting, queue["queue_turn"], size)
             slot = starts.slot(stream, _xla.take(front, stream) + place * context.spacing)
@@ -104,7 +100,7 @@ class Online(Sampler):
         queue, (fresh, served) = in_turn(batch, queue, request)
         if self.fallback is None:
             return queue, fresh
-        _, rest = self.fallback._draw(context, state, starts, request._replace(skip=served))
+        _, rest = self.fallback._draw(context, state, request._replace(skip=served))
         return queue, jax.tree.map(lambda x, y: jnp.where(fresh.valid, x, y), fresh, rest)
 
     def _prioritize(

@@ -13,7 +13,7 @@ from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._arrays.sum_tree import Masses
 from jaxbuf._samplers.base import DrawRequest, Picks, Sampler, SamplerContext, SamplerState
 from jaxbuf._step import checks
-from jaxbuf._timeline.starts import StartsChange, ValidStarts
+from jaxbuf._timeline.starts import StartsChange
 
 # An item's *mass* is its share of the draws. It is 0 exactly where no item starts, so an item's
 # mass has a floor. Its ceiling keeps the sum of 2^31 masses finite.
@@ -62,11 +62,7 @@ class Prioritized(Sampler):
         return {"mass": state["mass"].set(*expired, (change.admitted(), state["max_mass"]))}
 
     def _draw(
-        self,
-        context: SamplerContext,
-        state: SamplerState,
-        starts: ValidStarts,
-        request: DrawRequest,
+        self, context: SamplerContext, state: SamplerState, request: DrawRequest
     ) -> tuple[SamplerState, Picks]:
         shape = request.shape
         skip = jnp.zeros((1, 1), np.int32) if request.skip is None else request.skip

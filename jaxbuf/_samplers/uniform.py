@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxbuf._samplers.base import DrawRequest, Picks, Sampler, SamplerContext, SamplerState, one_in
 from jaxbuf._samplers.lineup import Lineup
 from jaxbuf._step import checks
-from jaxbuf._timeline.starts import ValidStarts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +28,9 @@ class Uniform(Sampler):
         return self.over == "episodes"
 
     def _draw(
-        self,
-        context: SamplerContext,
-        state: SamplerState,
-        starts: ValidStarts,
-        request: DrawRequest,
+        self, context: SamplerContext, state: SamplerState, request: DrawRequest
     ) -> tuple[SamplerState, Picks]:
-        seed, shape = request.seed, request.shape
+        starts, seed, shape, *_ = request
         if self._by_episode:
             choices = Lineup(starts.episodes.count(starts.count))
             stream, episode = choices.locate(seed.below(choices.total, shape))

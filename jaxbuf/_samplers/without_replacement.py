@@ -19,7 +19,7 @@ from jaxbuf._samplers.base import (
     one_in,
 )
 from jaxbuf._samplers.lineup import Lineup
-from jaxbuf._timeline.starts import StartsChange, ValidStarts
+from jaxbuf._timeline.starts import StartsChange
 from jaxbuf._xla.seed import Seed, scramble
 
 _ROUNDS = 32
@@ -51,13 +51,9 @@ class WithoutReplacement(Sampler):
         return {"epoch_lost": state["epoch_lost"] + jnp.minimum(change.gone, left)}
 
     def _draw(
-        self,
-        context: SamplerContext,
-        state: SamplerState,
-        starts: ValidStarts,
-        request: DrawRequest,
+        self, context: SamplerContext, state: SamplerState, request: DrawRequest
     ) -> tuple[SamplerState, Picks]:
-        shards, size = context.shards, request.shape[1]
+        starts, shards, size = request.starts, context.shards, request.shape[1]
         probability = jnp.full(size, one_in(shards.sum(_xla.total(starts.count))))
 
         def batch(state: SamplerState, seed: Seed) -> tuple[SamplerState, Picks]:

@@ -26,7 +26,7 @@ class Order:
     """The token of one operation, which begins with the given non-negative cursors."""
 
     def __init__(self, cursor: Array) -> None:
-        self.cursor, self.token = cursor, cursor[0] >> 31  # The sign bit.
+        self.cursor, self.token = cursor, cursor.reshape(-1)[0] >> 31  # The sign bit.
 
     def added_to(self, cursor: Array) -> Array:
         """Returns the cursors to keep, so that later operations wait for this one's reads."""

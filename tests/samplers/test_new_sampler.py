@@ -28,7 +28,8 @@ class Newest(Sampler):
         serial = state["serial"].set(rows, before + counts)
         return {"serial": serial, "arrived": state["arrived"] + counts[-1]}
 
-    def _draw(self, context, state, starts, request):
+    def _draw(self, context, state, request):
+        starts = request.starts
         stream = jax.lax.broadcasted_iota(np.int32, request.shape, 1) % context.geometry.streams
         slot, valid = starts.slot(stream, starts.count[stream] - 1), starts.count[stream] > 0
         serial = state["serial"].get(stream, slot).astype(np.float32)

@@ -187,3 +187,13 @@ def test_all_local_shards_together_stay_below_the_limit_of_maps(devices, monkeyp
     buffer.close(state)
     chunks = plan.stored_bytes / plan.chunk_bytes
     assert 0.9 * min(4096 * devices, 32_768) < devices * chunks and 1.5 * devices * chunks < 50_000
+
+
+def test_close_inside_jit_takes_a_state_with_a_device_axis():
+    buffer = jaxbuf.Buffer(2000, streams=2, storage=jaxbuf.Host(device_steps=64))
+    stores = set(registry._readers)
+    state = jax.device_get(jax.pmap(lambda _: buffer.init(0.0))(np.arange(2)))
+    assert len(set(registry._readers) - stores) == 2
+    jax.jit(buffer.close)(state)
+    jax.effects_barrier()
+    assert set(registry._readers) == stores
