@@ -312,7 +312,11 @@ class Buffer:
         return programs.stats(arrays)
 
     def memory(self, example: Step) -> Memory:
-        """The `device`, `host` and `disk` bytes that a full buffer takes. Allocates nothing."""
+        """The `device`, `host` and `disk` bytes that a full buffer takes. Allocates nothing.
+
+        `device` is the size of the state's arrays, as the CPU and GPU compilers count it. A TPU
+        pads each array to whole tiles; the large ones are shaped so that this adds little.
+        """
         programs = Core.of(self).programs(Spec.of(example))
         state = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(programs.shard_shapes))
         offload = programs.engine.storage.offload

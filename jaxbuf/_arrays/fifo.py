@@ -28,10 +28,6 @@ class Fifo:
     def _geometry(self) -> Geometry:
         return Geometry(len(self.head), len(self.entries) // len(self.head))
 
-    def _address(self, rank: Array) -> Array:
-        place = self._geometry.forward(self.head[None], rank)
-        return self._geometry.address(_xla.iota(len(self.head))[None], place)
-
     def at(self, stream: Array, rank: Array) -> Array:
         """Returns the entries at some ranks of some streams."""
         place = self._geometry.forward(_xla.take(self.head, stream), rank)
@@ -42,20 +38,22 @@ class Fifo:
 
         def read() -> tuple[Array, Array]:
             rank = _xla.iota(min(max(depth, 1), self._geometry.rows))[:, None]
-            entries = _xla.take(self.entries, self._address(rank))
+            place = self._geometry.forward(self.head[None], rank)
+            entries = _xla.take(
+                self.entries, place * len(self.head) + _xla.iota(len(self.head))[None]
+            )
             return entries, (rank < self.count[None]) & wanted(entries)
 
         return _xla.read(read)
 
-    def pop(self, count: Array) -> "Fifo":
-        """Removes each stream's `count` oldest entries."""
-        return Fifo(self._geometry.forward(self.head, count), self.count - count, self.entries)
-
-    def push(self, values: Array, mask: Array) -> "Fifo":
-        """Appends, in order, those of the `[N, streams]` values that `mask` selects."""
-        address = self._address(self.count[None] + _xla.sum_before(mask))
-        entries = _xla.put(self.entries, address, values, mask)
-        return Fifo(self.head, self.count + _xla.total(mask, 0), entries)
+    def advance(self, gone: Array, values: Array, mask: Array) -> "Fifo":
+        """Drops each stream's `gone` oldest entries, and appends masked `[N, streams]` values."""
+        head, count = self._geometry.forward(self.head, gone), self.count - gone
+        head, count = _xla.together((head, count + _xla.total(mask, 0)), self.head)
+        before = count - _xla.total(mask, 0)
+        place = self._geometry.forward(head[None], before[None] + _xla.sum_before(mask))
+        address = self._geometry.address(_xla.iota(len(head))[None], place)
+        return Fifo(head, count, _xla.put(self.entries, address, values, mask))
 
     def cleared(self) -> "Fifo":
         return Fifo(self.head, jnp.zeros_like(self.count), self.entries)

@@ -16,9 +16,11 @@ from jax import Array, lax
 from jaxbuf import _xla
 from jaxbuf._arrays.entries import PerRow
 from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._xla import tiles
 from jaxbuf._xla.seed import Seed
 
 FAN = 16
+_TILE = 1024
 _SMALL = 4096
 """The levels above one of this size are not stored: summing it costs less than updating them."""
 
@@ -72,7 +74,7 @@ class SumTree:
         fresh, node = [leaves], jnp.clip(changed.reshape(-1), 0, len(leaves) - 1)
         for level in self.levels[1:]:
             node >>= 4
-            sums = _sums(_xla.take(fresh[-1].reshape(-1, FAN), node))
+            sums = _sums(_children(fresh[-1], node))
             fresh.append(_xla.put(level, node, sums, unique=False))  # Repeats carry equal values.
         _xla.wait_for(fresh[-1])  # Every read above feeds the last level.
         return SumTree(tuple(fresh), self.streams)
@@ -85,20 +87,31 @@ class Masses(PerRow):
     dtype: Any = np.float32
 
     def empty(self, geometry: Geometry) -> SumTree:
-        sizes = [-(-geometry.capacity // FAN) * FAN]
-        while sizes[-1] > _SMALL:
-            sizes.append(-(-sizes[-1] // FAN**2) * FAN)
-        return SumTree(tuple(jnp.zeros(size, np.float32) for size in sizes), geometry.streams)
+        levels = (jnp.zeros(size, np.float32) for size in _sizes(geometry.capacity))
+        return SumTree(tuple(levels), geometry.streams)
 
     def holding(self, values: Any, streams: int) -> SumTree:
-        levels: list[Any] = [
-            np.pad(values, (0, -len(values) % FAN)) if len(values) % FAN else values
-        ]
-        while len(levels[-1]) > _SMALL:
-            families = levels[-1].reshape(-1, FAN)
-            some = np.array_split(families, len(families) // 2**16 + 1)  # To bound the memory.
-            levels.append(np.pad(np.concatenate([*map(_sums, some)]), (0, -len(families) % FAN)))
+        levels: list[Any] = []
+        for size in _sizes(len(values)):
+            if levels:  # Summing in parts bounds the memory.
+                parts = np.array_split(levels[-1].reshape(-1, FAN), len(levels[-1]) // 2**20 + 1)
+                values = np.concatenate([_sums(x) for x in parts])[:size]
+            levels.append(np.pad(values, (0, size - len(values))) if size > len(values) else values)
         return SumTree(tuple(levels), streams)
+
+
+def _sizes(leaves: int) -> list[int]:
+    """Returns the size of each stored level. All but the last fill whole tiles of a TPU."""
+    if leaves <= _SMALL:
+        return [-(-leaves // FAN) * FAN]
+    return [-(-leaves // _TILE) * _TILE, *_sizes(-(-leaves // FAN))]
+
+
+def _children(level: Array, parent: Array) -> Array:
+    """Returns the `[N, FAN]` children that some parents have in a level."""
+    if _xla.tiled():
+        return tiles.take_rows(level.reshape(-1, tiles.LINE), parent, FAN)
+    return _xla.take(level.reshape(-1, FAN), parent)
 
 
 def _sums(children: Any) -> Any:
@@ -126,10 +139,13 @@ def descend(
         # An interval that reaches the node's end must do so however its children's sum rounds.
         high = jnp.where(high >= begin + mass, jnp.inf, high - begin)
         low = jnp.maximum(low - begin, 0)
-        families = level.reshape(-1, FAN)
-        children = _xla.take_transposed(families, _xla.prefetch(families, node))
+        if _xla.tiled():
+            children = _children(level, node).T
+        else:
+            families = level.reshape(-1, FAN)
+            children = _xla.take_transposed(families, _xla.prefetch(families, node))
         # Summed one by one, a child with no mass begins exactly where the next one does.
-        end, begins = lax.scan(lambda at, mass: (at + mass, at), jnp.zeros_like(mass), children)
+        end, begins = _xla.scan(lambda at, mass: (at + mass, at), jnp.zeros_like(mass), children)
         point = _point(low, jnp.minimum(high, end), seed.uniform(low.shape, depth))
         child = _xla.total(begins[1:] <= point[None], 0)
         begin = _xla.take(begins.reshape(-1), child * len(node) + _xla.iota(len(node)))
@@ -164,5 +180,5 @@ def _search_heap(heap: Array, point: Array) -> tuple[Array, Array]:
         return (2 * node + right.astype(np.int32), jnp.where(right, middle, begin)), None
 
     root = (jnp.ones_like(point, np.int32), jnp.zeros_like(point))
-    (node, begin), _ = lax.scan(step, root, length=len(heap).bit_length() - 2)
+    (node, begin), _ = _xla.scan(step, root, length=len(heap).bit_length() - 2)
     return node - len(heap) // 2, begin

@@ -1,6 +1,7 @@
 """Stores some of a step's leaves on the device, for every row of a ring."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,96 +11,126 @@ from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._step.row_format import RowFormat
 from jaxbuf._step.spec import Leaves, Spec
+from jaxbuf._xla import tiles
 
 _SMALL_LEAF_BYTES = 256
 _SMALL_ROW_BYTES = 512
+_MOST_WASTE_BYTES = 6
 
-Columns = tuple[Array, ...]
+
+class Column:
+    """Describes a `[rows, width]` matrix of words, in which some leaves lie side by side."""
+
+    def __init__(self, spec: Spec, leaves: Sequence[int], rows: int) -> None:
+        self.record, self.rows, self.tiled = RowFormat(spec, tuple(leaves)), rows, _xla.tiled()
+        self._leaves = {i: spec.leaves[i] for i in leaves}
+        self.word = max((x.word for x in self._leaves.values()), key=lambda x: x.itemsize)
+        *begins, self.width = np.cumsum([0, *(x.words for x in self._leaves.values())]).tolist()
+        self._begin = dict(zip(leaves, begins, strict=True))
+        self.shape = tiles.shape_of(rows, self.width) if self.tiled else (rows, self.width)
+
+    def take(self, array: Array, address: Array, unbroken: bool = False) -> Array:
+        if self.tiled:
+            return tiles.take_rows(array, address, self.width)
+        if unbroken:
+            return _xla.take_runs(array, address[:, 0], address.shape[1])
+        runs = address.shape[-1] > 1  # The CPU prefetches those itself.
+        return _xla.take(array, address if runs else _xla.prefetch(array, address))
+
+    def put(self, array: Array, address: Array, leaves: Leaves, mask: Array | None) -> Array:
+        """Writes the `[N, words]` of some leaves that are neighbours in the column."""
+        words = jnp.concatenate([x.astype(self.word) for x in leaves.values()], 1)
+        begin = self._begin[next(iter(leaves))]
+        if self.tiled:
+            return tiles.put_rows(array, address, words, mask, self.width, begin)
+        return _xla.put(array, address.reshape(-1), words, mask, column=begin)
+
+    def leaf(self, rows: Array, i: int) -> Array:
+        """Returns one leaf's words from rows of the column."""
+        leaf, begin = self._leaves[i], self._begin[i]
+        return rows[..., begin : begin + leaf.words].astype(leaf.word)
+
+    def matrix(self, array: Any) -> Any:
+        """Returns the `[rows, width]` matrix that an array holds. For NumPy it is a view."""
+        flat = array.reshape(-1)[: self.rows * self.width] if self.tiled else array
+        return flat.reshape(self.rows, self.width)
+
+    def record_bytes(self) -> Any:
+        """Returns the index that selects the record's bytes from those of a row of the column."""
+        if self.record.nbytes == self.width * self.word.itemsize:
+            return slice(None)
+        sizes = [x.word.itemsize for x in self._leaves.values() for _ in range(x.words)]
+        return np.flatnonzero(np.arange(self.word.itemsize) < np.array(sizes)[:, None])
 
 
 class Table:
-    """Holds the leaves in *columns*: `[rows, words]` arrays.
+    """Holds leaves in columns, each of which ends in `spare` rows that stay zero.
 
-    Small leaves with one word size share a column, so that they take one write, one gather and
-    few cache lines. A large leaf has its own, which spares copying it to pack and unpack.
-    Each column ends in `spare` rows that stay zero.
+    Small leaves with one word size share a column, so that they take one write, one gather and few
+    cache lines. With `widen`, one or two flags take a 32-bit word each instead of a column of their
+    own, if that adds little to a row. A large leaf has its own, which spares packing it.
     """
 
     def __init__(
-        self, geometry: Geometry, spec: Spec, leaves: Iterable[int], spare: int = 0
+        self,
+        geometry: Geometry,
+        spec: Spec,
+        leaves: Iterable[int],
+        spare: int = 0,
+        widen: bool = False,
     ) -> None:
-        self.geometry, self.spec, self._rows = geometry, spec, geometry.capacity + spare
         groups: dict[object, list[int]] = {}
         for i in leaves:
             small = spec.leaves[i].nbytes <= _SMALL_LEAF_BYTES
-            groups.setdefault(spec.leaves[i].word.str if small else i, []).append(i)
-        records = [RowFormat(spec, tuple(group)) for group in groups.values()]
-        self.records = [record for record in records if record.nbytes]
-        self._words = [spec.leaves[record.leaves[0]].word for record in self.records]
+            groups.setdefault(spec.leaves[i].word.name if small else i, []).append(i)
+        row_bytes = sum(spec.leaves[i].nbytes for group in groups.values() for i in group)
+        waste = 3 * sum(spec.leaves[i].nbytes for i in groups.get("uint8", ()))
+        if widen and "uint32" in groups and waste <= min(row_bytes // 32, _MOST_WASTE_BYTES):
+            groups["uint32"] += groups.pop("uint8", ())
+        columns = [Column(spec, group, geometry.capacity + spare) for group in groups.values()]
+        self.geometry, self.spec, self.columns = geometry, spec, [x for x in columns if x.width]
+        self.holder = {i: c for c, x in enumerate(self.columns) for i in x.record.leaves}
+        """The number of the column that holds each leaf."""
 
-    def shapes(self) -> list[tuple[tuple[int, int], np.dtype]]:
-        pairs = zip(self.records, self._words, strict=True)
-        return [((self._rows, record.nbytes // word.itemsize), word) for record, word in pairs]
+    def empty(self) -> tuple[Array, ...]:
+        return tuple(jnp.zeros(x.shape, x.word) for x in self.columns)
 
-    def empty(self) -> Columns:
-        return tuple(jnp.zeros(*shape) for shape in self.shapes())
+    def matrices(self, arrays: Sequence[Any]) -> list[Any]:
+        return [column.matrix(x) for column, x in zip(self.columns, arrays, strict=True)]
 
-    def holding(self, leaves: Iterable[int]) -> list[int]:
-        """Returns the numbers of the columns that hold any of `leaves`."""
-        wanted = set(leaves)
-        return [c for c, record in enumerate(self.records) if not wanted.isdisjoint(record.leaves)]
-
-    def write(self, columns: Columns, rows: Rows, leaves: Leaves) -> Columns:
+    def write(self, arrays: Sequence[Array], rows: Rows, leaves: Leaves) -> tuple[Array, ...]:
         """Replaces whole rows."""
-        address = self.geometry.address(rows.stream, rows.slot).reshape(-1)
+        address = self.geometry.address(rows.stream, rows.slot)
         return tuple(
-            _xla.put(column, address, jnp.concatenate([leaves[i] for i in x.leaves], 1), rows.mask)
-            for column, x in zip(columns, self.records, strict=True)
+            column.put(array, address, {i: leaves[i] for i in column.record.leaves}, rows.mask)
+            for column, array in zip(self.columns, arrays, strict=True)
         )
 
-    def overwrite(self, columns: Columns, rows: Rows, leaves: Leaves) -> Columns:
-        """Replaces only the given leaves in some rows."""
-        address, updated = self.geometry.address(rows.stream, rows.slot), list(columns)
+    def overwrite(self, arrays: Sequence[Array], rows: Rows, leaves: Leaves) -> tuple[Array, ...]:
+        """Replaces those of some leaves that it holds."""
+        address, updated = self.geometry.address(rows.stream, rows.slot), list(arrays)
         for i, words in leaves.items():
-            for c in self.holding([i]) if words.size else ():
-                offset = self.offset(c, i)
-                updated[c] = _xla.put(updated[c], address, words, rows.mask, column=offset)
+            if (c := self.holder.get(i)) is not None and words.size:
+                updated[c] = self.columns[c].put(updated[c], address, {i: words}, rows.mask)
         return tuple(updated)
 
     @property
     def prefers_runs(self) -> bool:
         """Whether it gathers unbroken runs of rows faster than it gathers any rows."""
-        short = all(record.nbytes <= _SMALL_ROW_BYTES for record in self.records)
-        small = all(rows * words < 2**31 for (rows, words), _ in self.shapes())
+        short = all(x.record.nbytes <= _SMALL_ROW_BYTES for x in self.columns)
+        small = all(x.rows * x.width < 2**31 for x in self.columns)
         return short and small and not self.geometry.time_major
 
     def gather(
-        self, columns: Columns, rows: Rows, leaves: Iterable[int], unbroken: bool = False
+        self, arrays: Sequence[Array], rows: Rows, leaves: Iterable[int], unbroken: bool = False
     ) -> dict[int, Array]:
-        """Returns `rows` of each column that holds any of `leaves`, with zeros for masked rows.
+        """Returns the words of those `leaves` that it holds, with zeros where rows are masked.
 
         `unbroken` promises `[N, L]` rows whose slots count up from each first one.
         """
         address = self.geometry.address(rows.stream, rows.slot)
-        runs = address.shape[-1] > 1  # The CPU prefetches those itself.
-
-        def take(column: Array) -> Array:
-            if unbroken:
-                return _xla.take_runs(column, address[:, 0], address.shape[1])
-            return _xla.take(column, address if runs else _xla.prefetch(column, address))
-
-        taken = {c: take(columns[c]) for c in self.holding(leaves)}
-        mask = rows.mask
-        return taken if mask is None else {c: _xla.where_rows(mask, x) for c, x in taken.items()}
-
-    def unpack(self, gathered: dict[int, Array], leaves: Iterable[int]) -> dict[int, Array]:
-        """Cuts the words of `leaves` out of the gathered columns. Empty leaves may be left out."""
-        return {
-            i: gathered[c][..., self.offset(c, i) : self.offset(c, i) + self.spec.leaves[i].words]
-            for i in leaves
-            for c in self.holding([i])
-        }
-
-    def offset(self, column: int, leaf: int) -> int:
-        """Returns the word of a column at which a leaf begins."""
-        return self.records[column].offset(leaf) // self._words[column].itemsize
+        held = {i: self.holder[i] for i in leaves if i in self.holder}
+        taken = {c: self.columns[c].take(arrays[c], address, unbroken) for c in set(held.values())}
+        if rows.mask is not None:
+            taken = {c: _xla.where_rows(rows.mask, x) for c, x in taken.items()}
+        return {i: self.columns[c].leaf(taken[c], i) for i, c in held.items()}

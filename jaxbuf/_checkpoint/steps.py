@@ -11,10 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxbuf import _chunks, _interrupts
-from jaxbuf._arrays.table import Table
+from jaxbuf._arrays.table import Column, Table
 from jaxbuf._chunks import npy
 from jaxbuf._chunks.npy import PendingFile, SavedSteps
-from jaxbuf._step.row_format import RowFormat
 from jaxbuf._storage.base import HANDLE, ShardStorage, StorageState
 
 _READERS = 2
@@ -62,44 +61,45 @@ class NewestRows:
             yield self.size - self.count + begin, np.clip(self.count - begin, 0, step)
 
 
-def _export_rows(
-    table: Table, columns: Sequence[np.ndarray], span: NewestRows
-) -> list[PendingFile]:
+def _export_rows(table: Table, arrays: Sequence[np.ndarray], span: NewestRows) -> list[PendingFile]:
     """Returns the rows of `span` as one pending file per column and stretch of time."""
 
-    def rows(column: np.ndarray, first: np.ndarray, count: np.ndarray) -> np.ndarray:
+    def rows(column: Column, array: np.ndarray, first: np.ndarray, count: np.ndarray) -> np.ndarray:
         address = _addresses(table, span, *_expand(first, count))
-        return np.take(column, address, axis=0, mode="clip").view(np.uint8)
+        taken = np.take(column.matrix(array), address, axis=0, mode="clip")
+        return taken.view(np.uint8)[:, column.record_bytes()]
 
     return [
         PendingFile(
-            record,
+            column.record,
             npy.segments(
                 stream=np.arange(len(count)), first=first, count=count, row=count.cumsum() - count
             ),
-            functools.partial(rows, column, first, count),
+            functools.partial(rows, column, array, first, count),
         )
-        for column, record in zip(columns, table.records, strict=True)
-        for first, count in span.stretches(record.nbytes)
+        for column, array in zip(table.columns, arrays, strict=True)
+        for first, count in span.stretches(column.record.nbytes)
     ]
 
 
 def _load_rows(table: Table, source: SavedSteps, span: NewestRows) -> tuple[np.ndarray, ...]:
-    columns = tuple(np.zeros(*shape) for shape in table.shapes())
+    arrays = tuple(np.zeros(column.shape, column.word) for column in table.columns)
 
-    def fill(column: np.ndarray, record: RowFormat, stretch: tuple[np.ndarray, ...]) -> None:
+    def fill(column: Column, array: np.ndarray, stretch: tuple[np.ndarray, ...]) -> None:
         stream, row = _expand(*stretch)
-        parts = source.read(record.leaves, stream, row)
-        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-        column.view(np.uint8)[_addresses(table, span, stream, row)] = joined
+        parts, matrix = source.read(column.record.leaves, stream, row), column.matrix(array)
+        pairs = zip(parts, (table.spec.leaves[i].word for i in column.record.leaves), strict=True)
+        words = [part.view(word) for part, word in pairs]
+        matrix[_addresses(table, span, stream, row)] = np.hstack(words) if words[1:] else words[0]
 
     with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
-        for column, record in zip(columns, table.records, strict=True):
-            fill_column = functools.partial(fill, column, record)
-            with contextlib.closing(pool.map(fill_column, span.stretches(record.nbytes))) as filled:  # type: ignore[type-var]
+        for column, array in zip(table.columns, arrays, strict=True):
+            stretches = span.stretches(column.record.nbytes)
+            filled: Any = pool.map(functools.partial(fill, column, array), stretches)
+            with contextlib.closing(filled):
                 for _ in filled:
                     _interrupts.check()
-    return columns
+    return arrays
 
 
 def _addresses(table: Table, span: NewestRows, stream: np.ndarray, row: np.ndarray) -> np.ndarray:

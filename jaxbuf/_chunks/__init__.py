@@ -20,6 +20,7 @@ from jaxbuf._chunks.registry import (
     drain,
     export,
     gather,
+    gather_packed,
     load,
     prefetch,
     receive,

@@ -120,7 +120,7 @@ def describe(
     key: int, kind: int, group: int = 0, rows: int = 0, columns: int = 0, reads: Any = ()
 ) -> np.ndarray:
     """Encodes the `Call` struct of `reader.c`. Each of `reads` is a `LeafRead`."""
-    fields = (field for read in reads for field in read)
+    fields = (field for read in reads for field in read[1:])
     return np.array([key, kind, group, rows, columns, len(reads), *fields], np.int64)
 
 

@@ -35,6 +35,7 @@ class WantedRows(NamedTuple):
 class LeafRead(NamedTuple):
     """A read of one leaf at `rows` of the wanted rows, from `begin` on. Other sizes are bytes."""
 
+    group: int
     begin: int
     rows: int
     offset: int
@@ -129,7 +130,7 @@ class StoreReader:
             self._wary -= 1
             _request(contents, reads, owner, byte)
         views = {number: memoryview(x.reshape(-1).data) for number, x in contents.items()}
-        for (begin, count, offset, width, *_), out in zip(reads, outs, strict=True):
+        for (_, begin, count, offset, width, *_), out in zip(reads, outs, strict=True):
             views[-1], some = memoryview(bytes(width)), slice(begin, begin + count)
             starts = np.where(owner[some] < 0, 0, byte[some] + offset)
             pairs = zip(owner[some].tolist(), starts.tolist(), strict=True)
@@ -143,7 +144,7 @@ class StoreReader:
         with self._hints_lock:
             store, wanted = self.store, self._hints.popleft()
         for group, record in enumerate(store.plan.records):
-            reads = [LeafRead(0, wanted.rows.shape[1], 0, record.nbytes)]
+            reads = [LeafRead(group, 0, wanted.rows.shape[1], 0, record.nbytes)]
             with store.lock:
                 self._open_all()
             if store.index.tables:

@@ -9,7 +9,7 @@ import atexit
 import os
 import pathlib
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -80,13 +80,25 @@ def receive(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
 
 
 def gather(
-    reads: Mapping[int, Sequence[LeafRead]], operands: list[np.ndarray], results: list[np.ndarray]
+    reads: Sequence[LeafRead], operands: list[np.ndarray], results: list[np.ndarray]
 ) -> None:
-    """Fills one result per read. The operands are the handle, `WantedRows` and any columns."""
-    handle, wanted, columns = operands[0], WantedRows(*operands[1:5]), operands[5:]
-    reader, outs = find(handle), iter(results)
-    for group, some in reads.items():
-        reader.gather(group, some, wanted, columns, [next(outs) for _ in some])
+    """Fills one result for each read. The operands are the handle, `WantedRows` and any columns."""
+    reader, wanted, columns = find(operands[0]), WantedRows(*operands[1:5]), operands[5:]
+    for group in sorted({read.group for read in reads}):
+        some = [pair for pair in zip(reads, results, strict=True) if pair[0].group == group]
+        reader.gather(group, [x for x, _ in some], wanted, columns, [out for _, out in some])
+
+
+def gather_packed(
+    reads: Sequence[LeafRead], operands: list[np.ndarray], results: list[np.ndarray]
+) -> None:
+    """Is `gather` with one operand and one result, each of which holds all the others' words."""
+    handle, rest = operands[0][None, :3].view(np.uint32), operands[0][3:]
+    streams = find(handle).store.plan.streams
+    fresh, handed, rows = np.split(rest, [streams, 2 * streams])
+    ends = np.cumsum([read.rows * read.width for read in reads])
+    outs = np.split(results[0].view(np.uint8), ends[:-1])
+    gather(reads, [handle, rows.reshape(2, -1), np.zeros_like(fresh), fresh, handed], outs)
 
 
 def prefetch(operands: list[np.ndarray], results: list[np.ndarray]) -> None:

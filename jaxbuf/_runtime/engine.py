@@ -57,7 +57,7 @@ def _writes(method: Callable[..., StateArrays]) -> Callable[..., StateArrays]:
     def ordered(self: "Engine", arrays: StateArrays, *arguments: Any) -> StateArrays:
         with _xla.ordering(arrays.ring.cursor) as order:
             arrays = method(self, arrays, *arguments)
-        return arrays.changed(order.added_to(arrays.ring.cursor), {})
+        return arrays.changed(order.token, {})
 
     return ordered
 
@@ -69,7 +69,7 @@ def _reads(method: Callable[..., tuple[SamplerState, Any]]) -> Callable[..., Any
     def ordered(self: "Engine", arrays: StateArrays, *arguments: Any, **options: Any) -> Any:
         with _xla.ordering(arrays.ring.cursor) as order:
             changed, result = method(self, arrays, *arguments, **options)
-        return order.added_to(arrays.ring.cursor), entries.stored(self.entries, changed), result
+        return order.token, entries.stored(self.entries, changed), result
 
     return ordered
 
@@ -161,7 +161,7 @@ class Engine:
 
     def _admit(self, arrays: StateArrays, ring: Ring, placed: Placement) -> StateArrays:
         """Brings the starts and the sampler up to date with a write that has led to `ring`."""
-        starts, change = self.starts.advance(arrays.starts, arrays.ring, ring, placed)
+        starts, change = self.starts.advance(arrays.starts, ring, placed)
         cuts = arrays.cuts and arrays.cuts.advance(change)
         changed = self.sampler._observe(self._context, self._shown(arrays), change)
         return self._with(arrays._replace(ring=ring, starts=starts, cuts=cuts), changed)

@@ -42,7 +42,7 @@ class Gatherer:
 
         def read() -> tuple[list[dict[int, Array]], Array | None]:
             if self._worth_runs(requests):
-                found = lax.platform_dependent(cpu=in_runs, default=lambda: gather(False))
+                found = _xla.choose(cpu=in_runs, accelerator=lambda: gather(False))
             else:
                 found = gather(False)
             return found, marked and read_marks(self._geometry, self._ring, *marked[:2])

@@ -14,9 +14,18 @@ class Lineup:
 
     def __init__(self, count: Array, often_level: bool = False) -> None:
         self._count, self._often_level = count, often_level
-        self.total, self._uneven = _xla.reduce_together(
-            (lax.add, count), (lax.bitwise_or, count ^ count[0])
-        )
+
+        def on_cpu() -> tuple[Array, Array, Array]:
+            total, uneven = _xla.reduce_together(
+                (lax.add, count), (lax.bitwise_or, count ^ count[0])
+            )
+            return total, uneven, count
+
+        def on_accelerator() -> tuple[Array, Array, Array]:
+            ends = lax.optimization_barrier(_xla.running_total(count))
+            return ends[-1], jnp.zeros_like(ends[-1]), ends
+
+        self.total, self._uneven, self._ends = _xla.choose(cpu=on_cpu, accelerator=on_accelerator)
 
     def locate(self, position: Array) -> tuple[Array, Array]:
         """Returns the stream and the rank at each position."""
@@ -33,12 +42,20 @@ class Lineup:
             stream = _last_at_most(begins, position.reshape(-1)).reshape(position.shape)
             return stream, position - _xla.take(begins, stream)
 
-        if not self._often_level:
-            return search()
-        return lax.platform_dependent(
-            cpu=lambda: lax.cond(_xla.everywhere(self._uneven == 0), level, search),
-            default=search,
-        )
+        def on_cpu() -> tuple[Array, Array]:
+            if not self._often_level:
+                return search()
+            return lax.cond(_xla.everywhere(self._uneven == 0), level, search)
+
+        def bisect() -> tuple[Array, Array]:  # It has no reduction, so it fuses with its users.
+            stream = jnp.zeros_like(position)
+            for bit in reversed(range((len(count) - 1).bit_length())):
+                past = _xla.take(self._ends, stream + ((1 << bit) - 1)) <= position
+                stream += past.astype(np.int32) << bit
+            stream = jnp.minimum(stream, len(count) - 1)
+            return stream, position - _xla.take(self._ends - count, stream)
+
+        return _xla.choose(cpu=on_cpu, accelerator=bisect)
 
 
 def _last_at_most(ascending: Array, values: Array) -> Array:

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxbuf import _xla
 from jaxbuf._arrays.entries import Entries, PerShard, PerStream
@@ -20,6 +20,7 @@ from jaxbuf._samplers.base import (
     one_in,
 )
 from jaxbuf._samplers.prioritized import Prioritized
+from jaxbuf._samplers.round_robin import round_robin
 from jaxbuf._samplers.uniform import Uniform
 from jaxbuf._timeline.starts import StartsChange
 from jaxbuf._xla.seed import Seed
@@ -88,7 +89,7 @@ class Online(Sampler):
         def batch(queue: SamplerState, seed: Seed) -> tuple[SamplerState, tuple[Picks, Array]]:
             starts, front, size = request.starts, queue["queue_front"], request.shape[1]
             waiting = _queued_below(context, front, starts.count)
-            stream, place, served, taken, turn = _round_robin(waiting, queue["queue_turn"], size)
+            stream, place, served, taken, turn = round_robin(waiting, queue["queue_turn"], size)
             slot = starts.slot(stream, _xla.take(front, stream) + place * context.spacing)
             choices = _xla.total(waiting if self.fallback is None else starts.count)
             probability = jnp.full(size, one_in(context.shards.sum(choices)))
@@ -120,45 +121,3 @@ class Online(Sampler):
 def _queued_below(context: SamplerContext, front: Array, rank: Array) -> Array:
     """Returns how many queued starts each stream has below `rank`."""
     return jnp.where(rank > front, _xla.quotient(rank - front - 1, context.spacing) + 1, 0)
-
-
-def _round_robin(waiting: Array, turn: Array, size: int) -> tuple[Array, ...]:
-    """Fills up to `size` rows from the streams in turn, beginning with stream `turn`.
-
-    Returns each row's stream and its place in that stream's queue, the rows filled, how many each
-    stream gave, and the next turn. Each pass of the loop serves all the rounds in which the same
-    streams take part: one pass when they are level, and never more than sqrt(2 * size).
-    """
-    streams, row = len(waiting), _xla.iota(size)
-    waiting = jnp.minimum(waiting, size)
-    if streams == 1:
-        return jnp.zeros_like(row), row, waiting[0], waiting, turn
-    index = _xla.iota(streams)
-    seat = jnp.where(index < turn, index + streams, index) - turn
-
-    def serve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        rounds, served, stream, place = carry
-        active = waiting > rounds
-        count = _xla.total(active)
-        until = jnp.min(jnp.where(active, waiting, size))
-        lineup = _xla.put(jnp.zeros_like(waiting), _xla.sum_before(active), index, active)
-        later = _xla.quotient(row - served, count)
-        position = row - served - later * count + _xla.total(active & (index < turn))
-        position = jnp.where(position >= count, position - count, position)
-        return (
-            until,
-            jnp.minimum(served + jnp.minimum(until - rounds, size // count + 1) * count, size),
-            jnp.where(row >= served, _xla.take(lineup, position), stream),
-            jnp.where(row >= served, rounds + later, place),
-        )
-
-    most = waiting.max()
-    zero = jnp.zeros_like(most)
-    start: tuple[Array, ...] = (zero, zero, row * zero, row * zero)
-    _, served, stream, place = lax.while_loop(lambda c: (c[0] < most) & (c[1] < size), serve, start)
-    last = jnp.maximum(served - 1, 0)
-    last_stream, last_place = _xla.take(stream, last), _xla.take(place, last)
-    reached = seat <= _xla.take(seat, last_stream)
-    taken = jnp.minimum(waiting, last_place + reached.astype(np.int32))
-    following = jnp.where(last_stream == streams - 1, 0, last_stream + 1)
-    return stream, place, served, taken, jnp.where(served > 0, following, turn)

@@ -97,4 +97,4 @@ def _shuffle(position: Array, count: Array, seed: Seed) -> Array:
         return jnp.where(swap, partner, x), None
 
     keys = seed.below(count, (_ROUNDS,)), seed.bits((_ROUNDS,), lane=2)
-    return lax.scan(swap_or_not, position, keys)[0]
+    return _xla.scan(swap_or_not, position, keys)[0]

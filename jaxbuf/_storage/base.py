@@ -53,7 +53,8 @@ class ShardStorage:
     offload: Offload | None = None
 
     def __init__(self, geometry: Geometry, spec: Spec, resident: Iterable[int]) -> None:
-        self.geometry, self.spec, self.resident = geometry, spec, Table(geometry, spec, resident)
+        self.geometry, self.spec = geometry, spec
+        self.resident = Table(geometry, spec, resident, widen=True)
         self.max_rows = geometry.rows
         """The most rows per stream that one `write` may take."""
 
@@ -86,8 +87,7 @@ class ShardStorage:
                 for i in leaves
                 if not self.spec.leaves[i].nbytes
             }
-            gathered = self.resident.gather(state["columns"], rows, leaves, unbroken)
-            results.append(empty | self.resident.unpack(gathered, leaves))
+            results.append(empty | self.resident.gather(state["columns"], rows, leaves, unbroken))
         return results
 
     def prefetch(self, state: StorageState, ring: Ring, rows: Callable[[], Rows]) -> Array | None:

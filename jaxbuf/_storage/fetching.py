@@ -12,6 +12,7 @@ from jaxbuf import _chunks, _xla
 from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._arrays.table import Table
 from jaxbuf._chunks import ChunkPlan, LeafRead, WantedRows, native
+from jaxbuf._storage import transfer
 from jaxbuf._storage.base import HANDLE, StorageState
 from jaxbuf._timeline.ring import Ring
 from jaxbuf._xla import callback
@@ -57,9 +58,10 @@ class Fetcher:
         return WantedRows(rows, state["head"], state["fresh"], state["handed"])
 
     def _read(self, i: int, begin: int, count: int) -> LeafRead:
-        (column,), record = self.recent.holding([i]), self.plan.records[self._group[i]]
-        near, width = self.recent.records[column], self.spec.leaves[i].nbytes
-        return LeafRead(begin, count, record.offset(i), width, column, near.nbytes, near.offset(i))
+        group, column = self._group[i], self.recent.holder[i]
+        far, near = self.plan.records[group], self.recent.columns[column].record
+        place = (far.offset(i), self.spec.leaves[i].nbytes)
+        return LeafRead(group, begin, count, *place, column, near.nbytes, near.offset(i))
 
     def _fetch(
         self, state: StorageState, wanted: WantedRows, reads: list[tuple[int, LeafRead]]
@@ -67,9 +69,6 @@ class Fetcher:
         """Returns `[count, words]` for each (leaf, read) pair. `reads` must be sorted by group."""
         leaves, short = [self.spec.leaves[i] for i, _ in reads], self.recent.geometry
         results = [((x.rows, y.words), y.word) for (_, x), y in zip(reads, leaves, strict=True)]
-        groups: dict[int, list[LeafRead]] = {}
-        for i, read in reads:
-            groups.setdefault(self._group[i], []).append(read)
 
         def natively(*operands: Array) -> list[Array]:
             # Where the words are just a leaf's bits, the results take its dtype at once. The cast
@@ -77,31 +76,34 @@ class Fetcher:
             dtypes = (x.dtype if x.plain else x.word for x in leaves)
             typed = [(shape, dtype) for (shape, _), dtype in zip(results, dtypes, strict=True)]
             found: list[Array] = []
-            for group, some in groups.items():
+            operands = (*operands[:5], *self.recent.matrices(operands[5:]))
+            for group in sorted({read.group for _, read in reads}):
+                some = [read for _, read in reads if read.group == group]
                 found += callback.call_natively(
-                    functools.partial(_chunks.gather, {group: some}),
-                    f"gather {group} {some}",
+                    functools.partial(_chunks.gather, some),
+                    f"gather {some}",
                     typed[len(found) :][: len(some)],
                     *operands,
                     kind=native.GATHER,
                     group=group,
                     rows=operands[1].shape[1],
-                    columns=len(self.recent.records),
+                    columns=len(self.recent.columns),
                     reads=some,
                 )
             return [lax.bitcast_convert_type(x, y.word) for x, y in zip(found, leaves, strict=True)]
 
-        def portably(*operands: Array) -> list[Array]:
+        def portably(handle: Array, *operands: Array) -> list[Array]:
             # Each side gives zeros in place of the other's rows.
-            alone = {group: [LeafRead(*x[:4]) for x in some] for group, some in groups.items()}
-            gather = functools.partial(_chunks.gather, alone)
-            found = list(callback.call_portably(gather, results, *operands[:5]))
-            (stream, age), head, columns = operands[1], operands[2], operands[5:]
-            row = short.address(stream, short.back(_xla.take(head, stream), age))
-            row = jnp.where((stream >= 0) & (age <= short.rows), row, short.capacity)
+            wanted, arrays = WantedRows(*operands[:4]), operands[4:]
+            (stream, age), alone = wanted.rows, [LeafRead(*read[:5]) for _, read in reads]
+            far = (stream >= 0) & (age > short.rows)
+            found = transfer.fetch(handle, wanted, far, alone, [x.word for x in leaves])
+            row = short.address(stream, short.back(_xla.take(wanted.head, stream), age))
+            row = jnp.where((stream >= 0) & ~far, row, short.capacity)
             for number, (i, read) in enumerate(reads):
-                near = _xla.take(columns[read.column], row[read.begin : read.begin + read.rows])
-                found[number] |= self.recent.unpack({read.column: near}, [i])[i]
+                column = self.recent.columns[read.column]
+                near = column.take(arrays[read.column], row[read.begin : read.begin + read.rows])
+                found[number] |= column.leaf(near, i)
             return found
 
         operands = (state[HANDLE], *wanted, *state["recent"])

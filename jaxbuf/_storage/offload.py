@@ -35,7 +35,7 @@ class _Offloading(Storage):
 
     def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> ShardStorage:
         moved = Table(geometry, spec, sorted(self._fixed(spec)))
-        record = RowFormat(spec, tuple(i for column in moved.records for i in column.leaves))
+        record = RowFormat(spec, tuple(i for column in moved.columns for i in column.record.leaves))
         if record.nbytes:
             share = -(-self.device_steps // (geometry.streams * shards))
             plan = _chunks.ChunkPlan.of(geometry.streams, geometry.rows, share, (record,))

@@ -34,8 +34,9 @@ class TieredStorage(ShardStorage):
     """
 
     def __init__(self, geometry: Geometry, plan: ChunkPlan, directory: pathlib.Path | None) -> None:
+        callback.require_cpu()
         spec = plan.records[0].spec
-        self._moved = moved = [i for record in plan.records for i in record.leaves]
+        moved = [i for record in plan.records for i in record.leaves]
         super().__init__(geometry, spec, (i for i in range(len(spec.leaves)) if i not in moved))
         self.plan, self.directory, self.max_rows = plan, directory, plan.write_rows
         short = Geometry(geometry.streams, plan.device_rows, time_major=False)
@@ -93,14 +94,15 @@ class TieredStorage(ShardStorage):
         def portably(handle: Array, counts: Array, *columns: Array) -> Sequence[Array]:
             # The host gets just these blocks, not the whole ring, so they begin at row 0.
             slot = short.forward(counts[2][:, None], _xla.iota(most * block)[None])
-            rows = Rows(lax.broadcasted_iota(np.int32, slot.shape, 0), slot, None)
-            blocks = self.recent.gather(columns, rows, self._moved).values()
+            address = short.address(lax.broadcasted_iota(np.int32, slot.shape, 0), slot)
+            blocks = (x.take(y, address) for x, y in zip(self.recent.columns, columns, strict=True))
             operands = (handle, counts.at[2].set(0), *(x.reshape(slot.size, -1) for x in blocks))
             return callback.call_portably(_chunks.receive, [HANDLE_SHAPE], *operands)
 
-        natively = functools.partial(
-            callback.call_natively, _chunks.receive, "receive", [HANDLE_SHAPE]
-        )
+        def natively(handle: Array, counts: Array, *columns: Array) -> Sequence[Array]:
+            operands = (handle, counts, *self.recent.matrices(columns))
+            return callback.call_natively(_chunks.receive, "receive", [HANDLE_SHAPE], *operands)
+
         operands = (handle, counts, *state["recent"])
         return callback.either(natively, portably, [HANDLE_SHAPE], *operands)[0]
 

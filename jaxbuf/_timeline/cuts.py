@@ -26,10 +26,10 @@ class EpisodeCuts:
         origin, admitted = self.origin + change.gone, change.admitted().mask
         assert admitted is not None
         _, expired = self.queue.oldest(change.depth, lambda cut: cut - origin[None] <= 0)
-        queue = self.queue.pop(_xla.total(expired, 0))
         rank = (change.count - _xla.total(admitted, 0))[None] + _xla.sum_before(admitted)
         opens = admitted & change.opens() & (rank > 0)
-        return EpisodeCuts(queue.push(origin[None] + rank, opens), origin)
+        queue = self.queue.advance(_xla.total(expired, 0), origin[None] + rank, opens)
+        return EpisodeCuts(queue, origin)
 
     def count(self, starts: Array) -> Array:
         """Returns how many episodes of each stream hold any of its `starts` starts."""

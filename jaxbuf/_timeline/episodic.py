@@ -6,7 +6,7 @@ from jax import Array, lax
 from jaxbuf import _xla
 from jaxbuf._arrays.fifo import Fifo
 from jaxbuf._arrays.geometry import Geometry, Rows
-from jaxbuf._timeline.ring import Placement, Ring, oldest_with_frames
+from jaxbuf._timeline.ring import Placement, Ring, lacking_frames
 from jaxbuf._timeline.starts import EpisodeSoFar, ItemShape, StartsChange, ValidStarts
 
 
@@ -26,27 +26,26 @@ class EpisodeStarts:
     def valid(self, state: Fifo, ring: Ring) -> ValidStarts:
         return ValidStarts(state.count, state.at, often_level=False)
 
-    def advance(
-        self, state: Fifo, old: Ring, ring: Ring, placed: Placement
-    ) -> tuple[Fifo, StartsChange]:
-        """Returns the starts after the write that took `old` to `ring`, and how they changed."""
+    def advance(self, state: Fifo, ring: Ring, placed: Placement) -> tuple[Fifo, StartsChange]:
+        """Returns the starts after the write that has led to `ring`, and how they changed."""
         geometry, stream = self.geometry, _xla.iota(self.geometry.streams)[None]
-        max_age = oldest_with_frames(geometry, ring, self.item.lookback)
+        max_age = ring.size - lacking_frames(geometry, ring, self.item.lookback)
         depth = placed.limit + self.item.lookback  # At most so many starts can have expired.
+        old_cursor = geometry.back(ring.cursor, placed.count)
         limit = (max_age - placed.count)[None]
-        slot, lost = state.oldest(depth, lambda slot: geometry.age(old.cursor[None], slot) > limit)
+        slot, lost = state.oldest(depth, lambda slot: geometry.age(old_cursor[None], slot) > limit)
         expired = Rows(stream, slot, lost)
 
-        offset, arrived, first = self._arrivals(old, placed)
+        offset, arrived, first = self._arrivals(ring, placed)
         age = placed.count[None] - offset
         kept = arrived & (age <= max_age[None])
         admitted = Rows(stream, geometry.back(ring.cursor[None], age), kept)
-        after = state.pop(_xla.total(lost, 0)).push(admitted.slot, kept)
+        after = state.advance(_xla.total(lost, 0), admitted.slot, kept)
         gone = state.count - after.count + _xla.total(arrived, 0)
         change = (after.count, gone, lambda: admitted, lambda: expired, lambda: first, depth)
         return after, StartsChange(*change)
 
-    def _arrivals(self, old: Ring, placed: Placement) -> tuple[Array, Array, Array]:
+    def _arrivals(self, ring: Ring, placed: Placement) -> tuple[Array, Array, Array]:
         """Returns candidate rows, a mask of the new starts, and a mask of episodes' first rows.
 
         The candidates are offsets from the old cursor: stored rows of the open episode, then steps.
@@ -66,13 +65,13 @@ class EpisodeStarts:
         ended = placed.ended
         rows = placed.offset + placed.rows - placed.begin
         finished = EpisodeSoFar(rows, ended, placed.terminated, ended & placed.closes)
-        still_open = newest_start(placed.open_begin, running(placed.count - placed.open_begin))
+        still_open = newest_start(placed.count - ring.open_rows, running(ring.open_rows))
         newest = jnp.where(ended, newest_start(placed.begin, finished), still_open[None])
         newest = newest if len(newest) == 1 else lax.cummin(newest, reverse=True)
 
         waiting = _xla.iota(max(1, rule.waiting(placed.limit)))[:, None]
-        position = (rule.count(running(old.open_rows))[None] + waiting) * stride
-        offset = position - old.open_rows[None]
+        position = (rule.count(running(-placed.begin[0]))[None] + waiting) * stride
+        offset = position + placed.begin[:1]
         arrived, first = (offset < 0) & (offset <= newest[:1]), position == 0
         if placed.limit >= rule.fewest_rows:
             position = placed.offset - placed.begin

@@ -40,20 +40,34 @@ def _later_rows(geometry: Geometry, ring: Ring, at: Rows) -> Array:
     newer = jnp.maximum(age - 1, 0)
     own = read_marks(geometry, ring, at.stream, at.slot)
 
+    def same(distance: Array) -> Array:
+        """Returns whether the rows `[N, K]` rows later are stored and have the same number."""
+        slot = geometry.forward(at.slot[:, None], distance)
+        marks = read_marks(geometry, ring, at.stream[:, None], slot)
+        return (distance <= newer[:, None]) & ((marks ^ own[:, None]) >> EPISODE_SHIFT == 0)
+
     def moved(found: Array, step: Array | int) -> Array:
-        marks = read_marks(geometry, ring, at.stream, geometry.forward(at.slot, found + step))
-        same = (step <= newer - found) & ((marks ^ own) >> EPISODE_SHIFT == 0)
-        return jnp.where(same, found + step, found)
+        further = found + jnp.minimum(step, newer - found + 1)
+        return jnp.where(same(further[:, None])[:, 0], further, found)
 
     found = jnp.where(age <= _xla.take(ring.open_rows, at.stream), newer, 0)
-    if geometry.rows > _JUMP:
-        found, _ = lax.while_loop(
+
+    def jump_while_possible() -> Array:
+        return lax.while_loop(
             lambda pair: jnp.any(pair[0] != pair[1]),
             lambda pair: (pair[1], moved(pair[1], _JUMP)),
             (found, moved(found, _JUMP)),
-        )
+        )[0]
+
+    def try_all_jumps() -> Array:
+        jumps = _xla.iota((geometry.rows - 1) // _JUMP)[None] * _JUMP
+        stop = jnp.where(same(jumps + _JUMP), jumps.shape[1] * _JUMP, jumps)
+        return jnp.maximum(found, stop.min(axis=1))
+
+    if geometry.rows > _JUMP:
+        found = _xla.choose(cpu=jump_while_possible, accelerator=try_all_jumps)
     steps = 1 << np.arange((min(geometry.rows, _JUMP) - 1).bit_length(), dtype=np.int32)[::-1]
-    return lax.scan(lambda found, step: (moved(found, step), None), found, jnp.asarray(steps))[0]
+    return _xla.scan(lambda found, step: (moved(found, step), None), found, jnp.asarray(steps))[0]
 
 
 def _geometric(seed: Seed, later: Array, gamma: Array) -> tuple[Array, Array]:

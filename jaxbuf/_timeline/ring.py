@@ -91,8 +91,8 @@ class Placement:
     closes: bool
     count: Array
     """`[streams]`: all rows written."""
-    open_begin: Array
-    """`[streams]`: `begin` of the episode that is open afterwards."""
+    size: Array
+    """`[streams]`: the ring's new sizes, in a form that fuses with their computation."""
     limit: int
     """The most that `count` can be."""
 
@@ -122,10 +122,6 @@ def append(
         ends = lax.cummax(ends)
     begin = jnp.concatenate([-ring.open_rows[None], ends[:-1]])
     episode = ring.episode[None] + _xla.sum_before(ended)
-    placement = Placement(
-        offset, rows, begin, ended, terminated, flags.closes, count, ends[-1],
-        limit=shape[0] * (1 + flags.closes),
-    )  # fmt: skip
 
     def flag(where: Array, bits: int) -> Array:
         return where.astype(np.int32) * bits
@@ -133,28 +129,37 @@ def append(
     number = episode << EPISODE_SHIFT
     mark = number | flag(offset == begin, FIRST) | flag(terminated, TERMINATED)
     mark |= flag(ended & ~terminated, TRUNCATED) | flag(ended, 0 if flags.closes else LAST)
+    open_rows = count - ends[-1]
+    shortened = open_rows - LONG_EPISODE // stride * stride
+    counters = {
+        "cursor": geometry.forward(ring.cursor, count),
+        "lap": ring.lap + (count >= geometry.rows - ring.cursor).astype(np.uint32),
+        "size": jnp.minimum(ring.size, geometry.rows - count) + count,
+        "open_rows": jnp.where(open_rows > 2 * LONG_EPISODE, shortened, open_rows),
+    }
+    if flags.given:
+        counters["episode"] = (episode[-1] + ended[-1].astype(np.int32)) & (EPISODE_NUMBERS - 1)
     stream = lax.broadcasted_iota(np.int32, shape, 1)
     slot = geometry.forward(ring.cursor[None], offset)
+    new_marks = [mark, number | LAST][: 1 + flags.closes]
+    size = counters["size"]
+    counters, slot, new_marks, begin = _xla.together(
+        (counters, slot, new_marks, begin), ring.cursor
+    )
+    _xla.move_cursors(counters["cursor"])
+    placement = Placement(
+        offset, rows, begin, ended, terminated, flags.closes, count, size,
+        limit=shape[0] * (1 + flags.closes),
+    )  # fmt: skip
+
     written = [Rows(stream, slot, flags.mask)]
     if flags.closes:
         written.append(Rows(stream, geometry.forward(slot, 1), ended))
     marks = ring.marks
-    for at, values in zip(written, (mark, number | LAST), strict=False):
-        marks = _xla.put(
-            marks, geometry.address(stream, at.slot), values.astype(np.uint16), at.mask
-        )
-
-    open_rows = count - ends[-1]
-    shortened = open_rows - LONG_EPISODE // stride * stride
-    ring = Ring(
-        cursor=geometry.forward(ring.cursor, count),
-        lap=ring.lap + (count >= geometry.rows - ring.cursor).astype(np.uint32),
-        size=jnp.minimum(ring.size, geometry.rows - count) + count,
-        open_rows=jnp.where(open_rows > 2 * LONG_EPISODE, shortened, open_rows),
-        episode=(episode[-1] + ended[-1].astype(np.int32)) & (EPISODE_NUMBERS - 1),
-        marks=marks,
-    )
-    return ring, placement, written
+    for at, values in zip(written, new_marks, strict=True):
+        address = geometry.address(stream, at.slot)
+        marks = _xla.put(marks, address, values.astype(np.uint16), at.mask)
+    return ring.replace(marks=marks, **counters), placement, written
 
 
 def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placement]:
@@ -168,7 +173,7 @@ def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placeme
     # To the views this is one step that takes no rows.
     placement = Placement(
         none[None], none[None], -ring.open_rows[None], ended[None], jnp.zeros_like(ended)[None],
-        closes=False, count=none, open_begin=-open_rows, limit=0,
+        closes=False, count=none, size=ring.size, limit=0,
     )  # fmt: skip
     ring = ring.replace(
         open_rows=open_rows,
@@ -192,8 +197,8 @@ def has_frames(geometry: Geometry, ring: Ring, stream: Array, slot: Array, lookb
     return age <= _xla.take(ring.size, stream) - needed
 
 
-def oldest_with_frames(geometry: Geometry, ring: Ring, lookback: int) -> Array:
-    """Returns for each stream the age of the oldest row for which `has_frames` holds."""
+def lacking_frames(geometry: Geometry, ring: Ring, lookback: int) -> Array:
+    """Returns for each stream how many of its oldest rows fail `has_frames`."""
 
     def lacking() -> Array:
         position = _xla.iota(lookback)[:, None]
@@ -201,4 +206,4 @@ def oldest_with_frames(geometry: Geometry, ring: Ring, lookback: int) -> Array:
         marks = read_marks(geometry, ring, _xla.iota(geometry.streams)[None], slot)
         return jnp.min(jnp.where(has(marks, FIRST), position, lookback), axis=0)
 
-    return ring.size - _xla.read(lacking) if lookback else ring.size
+    return _xla.read(lacking) if lookback else jnp.int32(0)

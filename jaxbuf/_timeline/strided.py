@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry, Rows
-from jaxbuf._timeline.ring import EPISODE_SHIFT, Placement, Ring, oldest_with_frames, read_marks
+from jaxbuf._timeline.ring import EPISODE_SHIFT, Placement, Ring, lacking_frames, read_marks
 from jaxbuf._timeline.starts import ItemShape, StartsChange, ValidStarts
 
 
@@ -33,24 +33,24 @@ class StridedStarts:
 
     def valid(self, state: StridedState, ring: Ring) -> ValidStarts:
         def slot(stream: Array, rank: Array) -> Array:
-            oldest = _xla.take(self._oldest(state, ring), stream)
+            oldest = _xla.take(self._oldest(state, ring.cursor), stream)
             return self.geometry.forward(oldest, rank * self.item.stride)
 
         return ValidStarts(state.count, slot, often_level=True)
 
-    def _oldest(self, state: StridedState, ring: Ring) -> Array:
+    def _oldest(self, state: StridedState, cursor: Array) -> Array:
         age = self.item.span + state.since + (state.count - 1) * self.item.stride
-        return self.geometry.back(ring.cursor, age)
+        return self.geometry.back(cursor, age)
 
     def advance(
-        self, state: StridedState, old: Ring, ring: Ring, placed: Placement
+        self, state: StridedState, ring: Ring, placed: Placement
     ) -> tuple[StridedState, StartsChange]:
-        """Returns the starts after the write that took `old` to `ring`, and how they changed."""
+        """Returns the starts after the write that has led to `ring`, and how they changed."""
         geometry, (lookback, span, stride, *_) = self.geometry, self.item
         since = state.since + placed.count
         arrived = _xla.quotient(jnp.maximum(since, 0), stride)
         since -= arrived * stride
-        slack = oldest_with_frames(geometry, ring, lookback) - span - since
+        slack = placed.size - lacking_frames(geometry, ring, lookback) - span - since
         count = jnp.where((slack < 0) | (since < 0), 0, _xla.quotient(slack, stride) + 1)
         gone = state.count - count + arrived
         depth, stream = -(-(placed.limit + lookback) // stride), _xla.iota(geometry.streams)[None]
@@ -62,7 +62,8 @@ class StridedStarts:
 
         def expired() -> Rows:
             rank = _xla.iota(max(1, depth))[:, None]
-            slot = geometry.forward(self._oldest(state, old)[None], rank * stride)
+            oldest = self._oldest(state, geometry.back(ring.cursor, placed.count))
+            slot = geometry.forward(oldest[None], rank * stride)
             return Rows(stream, slot, rank < jnp.minimum(gone, state.count)[None])
 
         def opens() -> Array:

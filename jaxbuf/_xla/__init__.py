@@ -1,7 +1,16 @@
 """Array primitives, and the workarounds for the compiler that they hold, each with its reason."""
 # ruff: noqa: F401
 
-from jaxbuf._xla.arithmetic import iota, quotient, reduce_together, sum_before, total, where_rows
-from jaxbuf._xla.order import after_reads, ordering, read, wait_for
+from jaxbuf._xla.arithmetic import (
+    iota,
+    quotient,
+    reduce_together,
+    running_total,
+    sum_before,
+    total,
+    where_rows,
+)
+from jaxbuf._xla.order import after_reads, move_cursors, ordering, read, wait_for
+from jaxbuf._xla.platforms import choose, scan, tiled, together
 from jaxbuf._xla.rows import prefetch, put, take, take_runs, take_transposed
 from jaxbuf._xla.transforms import everywhere, manual_axes, tracing, vary

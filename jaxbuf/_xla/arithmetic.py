@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+_SHORT = 1024
+
 
 def iota(size: int) -> Array:
     """Returns `0 .. size - 1` as int32, whether or not x64 is on."""
@@ -32,6 +34,14 @@ def sum_before(values: Array) -> Array:
     """Returns for each position on axis 0 the int32 sum of the earlier ones."""
     values = values.astype(np.int32)
     return jnp.zeros_like(values) if len(values) == 1 else lax.cumsum(values) - values
+
+
+def running_total(values: Array) -> Array:
+    """Returns the cumulative sums of a vector, in one kernel if it is short."""
+    if len(values) > _SHORT:
+        return lax.cumsum(values)
+    index = iota(len(values))
+    return total(jnp.where(index[None] <= index[:, None], values[None], 0), 1)
 
 
 def quotient(values: Array, divisor: Array | int) -> Array:

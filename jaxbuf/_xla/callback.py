@@ -55,6 +55,18 @@ def either(natively: Route, portably: Route, results: Shapes, *operands: Array) 
     return _xla.vary(call(*operands), like=operands)
 
 
+def require_cpu() -> None:
+    """Refuses a process without JAX's CPU backend, which every callback needs for its operands."""
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        raise RuntimeError(
+            "Host and Disk need JAX's CPU backend beside the accelerator, and JAX_PLATFORMS "
+            "(or jax_platforms) leaves it out. Before JAX starts, set JAX_PLATFORMS="
+            f"{jax.config.values['jax_platforms']},cpu. The first one stays the default."
+        ) from None
+
+
 def change(call: Callable[[Array], Array], handle: Array, when: Array | None = None) -> Array:
     """Returns `call(handle)`, the next handle, or the same one unless `when` holds.
 
@@ -111,7 +123,7 @@ def call_portably(function: HostFunction, results: Shapes, *operands: Array) -> 
 
         return jax.pure_callback(on_host, shapes, *itertools.chain(*pieces))
 
-    return lax.platform_dependent(cpu=lambda: call(True), default=lambda: call(False))
+    return _xla.choose(cpu=lambda: call(True), accelerator=lambda: call(False))
 
 
 def call_for_effect(function: Callable[..., Any], results: Any, *operands: Array) -> Any:

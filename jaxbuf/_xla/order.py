@@ -2,13 +2,15 @@
 
 XLA updates an array in place only if it can prove that all reads of the old value come first, and
 its only proof is that the write depends on them. So `Engine` traces each `add`, `sample` and so on
-within `ordering`, which keeps a *token*: an int32 that is always 0, although the compiler cannot
-know that. Every read makes the token depend on its result, and every write adds the token to its
-addresses. From one operation to the next, the token travels in the ring's cursors.
+within `ordering`, which keeps a *token*: the ring's cursors. Every read makes the token depend on
+its result, without changing its value. Every write adds the token's sign bit to its addresses,
+which is always 0, although the compiler cannot know that. The state then keeps the token as its
+cursors, and so the next operation waits too.
 """
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -17,20 +19,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbuf._xla.platforms import choose
 from jaxbuf._xla.transforms import everywhere, vary, zeros_of
 
 T = TypeVar("T")
 
 
+@dataclasses.dataclass
 class Order:
-    """The token of one operation, which begins with the given non-negative cursors."""
-
-    def __init__(self, cursor: Array) -> None:
-        self.cursor, self.token = cursor, cursor.reshape(-1)[0] >> 31  # The sign bit.
-
-    def added_to(self, cursor: Array) -> Array:
-        """Returns the cursors to keep, so that later operations wait for this one's reads."""
-        return cursor + self.token
+    token: Array
 
 
 _current: contextvars.ContextVar[Order | None] = contextvars.ContextVar("order", default=None)
@@ -58,27 +55,38 @@ def read(compute: Callable[[], T]) -> T:
     if (order := _current.get()) is None:
         return compute()
     with _using(None):
-        result, zero = fence(compute, order.cursor[0])
-    order.token |= zero
+        result, order.token = fence(compute, order.token)
     return result
 
 
 def wait_for(array: Array) -> None:
     """Makes every later write wait for an array of 32-bit numbers that XLA keeps in memory."""
     if (order := _current.get()) is not None:
-        order.token &= lax.bitcast_convert_type(array.reshape(-1)[0], np.int32)  # 0 & x is 0.
+        token = vary(order.token, like=(order.token, array))
+        word = lax.bitcast_convert_type(array.reshape(-1)[0], np.int32)
+        order.token = choose(
+            cpu=lambda: token + (token >> 31 & word),
+            accelerator=lambda: lax.optimization_barrier((token, array))[0],
+        )
+
+
+def move_cursors(cursor: Array) -> None:
+    """Makes new cursors the token. It must come before the operation's first read."""
+    if (order := _current.get()) is not None:
+        order.token = cursor
 
 
 def after_reads(address: Array) -> Array:
     """Returns the same integers, which are not available until all earlier reads have ended."""
-    order = _current.get()
-    return address if order is None else address + order.token.astype(address.dtype)
+    if (order := _current.get()) is None:
+        return address
+    return address + (order.token.reshape(-1)[0] >> 31).astype(address.dtype)
 
 
-def fence(compute: Callable[[], T], unknown: Array) -> tuple[T, Array]:
-    """Returns `compute()`, which XLA may not fuse into its users, and a zero that waits for it.
+def fence(compute: Callable[[], T], token: Array) -> tuple[T, Array]:
+    """Returns `compute()`, which XLA may not fuse into its users, and `token`, which waits for it.
 
-    `unknown` is any non-negative int32 that is not known at compile time.
+    `token` is any array of non-negative int32s that is not known at compile time.
     """
     once = jax.jit(compute)  # Both platforms' branches share one trace.
 
@@ -88,14 +96,14 @@ def fence(compute: Callable[[], T], unknown: Array) -> tuple[T, Array]:
         def never() -> tuple[T, Array]:
             return jax.tree.map(zeros_of, once.eval_shape()), jnp.int32(1)
 
-        return alike(lax.cond(everywhere(unknown >= 0), lambda: (once(), jnp.int32(0)), never))
+        always = everywhere(token.reshape(-1)[0] >= 0)
+        result, zero = lax.cond(always, lambda: (once(), jnp.int32(0)), never)
+        return alike((result, token + zero))
 
     def barrier() -> tuple[T, Array]:
-        # A literal 0 in place of `unknown` would be folded, and then nothing would wait.
-        result, passed = lax.optimization_barrier((once(), unknown))
-        return alike((result, passed >> 31))
+        return alike(lax.optimization_barrier((once(), token)))
 
     def alike(results: tuple[T, Array]) -> tuple[T, Array]:
-        return vary(results, like=(results, unknown))  # For the same type under shard_map.
+        return vary(results, like=results)  # For the same type under shard_map.
 
-    return lax.platform_dependent(cpu=conditional, default=barrier)
+    return choose(cpu=conditional, accelerator=barrier)

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxbuf._xla.arithmetic import iota
 from jaxbuf._xla.order import after_reads, fence
+from jaxbuf._xla.platforms import choose
 
 _CACHE_LINE = 64
 _LARGE_ARRAY_BYTES = 1 << 22
@@ -60,11 +61,11 @@ def prefetch(array: Array, index: Array) -> Array:
         return functools.reduce(lax.max, (take(array, index, x) for x in columns))
 
     def touched() -> Array:
-        words, zero = fence(touch, index.reshape(-1)[0])
-        # One factor is always 0, but the compiler cannot know, and so cannot drop the pass.
-        return index + zero * words.reshape(-1)[0].astype(np.int32)
+        words, first = fence(touch, index.reshape(-1)[0])
+        # The sign bit is always 0, but the compiler cannot know, and so cannot drop the pass.
+        return index + (first >> 31) * words.reshape(-1)[0].astype(np.int32)
 
-    return lax.platform_dependent(cpu=touched, default=lambda: index)
+    return choose(cpu=touched, accelerator=lambda: index)
 
 
 def put(

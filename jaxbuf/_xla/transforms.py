@@ -21,7 +21,7 @@ def everywhere(predicate: Array) -> Array:
 
 @everywhere.def_vmap
 def _in_all_lanes(size: int, batched: Any, predicate: Array) -> tuple[Array, bool]:
-    return everywhere(jnp.all(predicate)), False
+    return everywhere(jnp.all(predicate, axis=0)), False
 
 
 def tracing() -> bool:

@@ -94,7 +94,7 @@ def two_groups(directory):
 def gather(handle, stream, age, head=0, fresh=8, handed=20):
     counters = (np.full(2, x, np.int32) for x in (head, fresh, handed))
     outs = [np.empty((len(age), 1), np.uint32), np.empty((len(age), 3), np.uint8)]
-    reads = {0: [_chunks.LeafRead(0, len(age), 0, 4)], 1: [_chunks.LeafRead(0, len(age), 0, 3)]}
+    reads = [_chunks.LeafRead(0, 0, len(age), 0, 4), _chunks.LeafRead(1, 0, len(age), 0, 3)]
     _chunks.gather(reads, [handle, np.array([stream, age], np.int32), *counters], outs)
     return outs[0][:, 0].tolist(), outs[1][:, 2].tolist()
 
@@ -257,8 +257,8 @@ parts, out = jax.device_get(run.state._contents.storage), np.empty((1, 1), np.ui
 wanted = WantedRows(np.array([[0], [ROWS]]), parts["head"], parts["fresh"], parts["handed"])
 (table,) = run.store.index.tables
 if not (child := os.fork()):
-    os._exit(table.gather([LeafRead(0, 1, 0, 1)], wanted, (), [out]))
-print(os.waitpid(child, 0)[1], table.gather([LeafRead(0, 1, 0, 1)], wanted, (), [out]))
+    os._exit(table.gather([LeafRead(0, 0, 1, 0, 1)], wanted, (), [out]))
+print(os.waitpid(child, 0)[1], table.gather([LeafRead(0, 0, 1, 0, 1)], wanted, (), [out]))
 """
     with start("-c", program) as process:
         assert process.communicate(timeout=300)[0].split() == ["0", "True", "handled"]

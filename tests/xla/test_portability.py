@@ -1,6 +1,5 @@
 """What a GPU or TPU needs, checked without one: the lowered programs, and the paths they take."""
 
-import functools
 import re
 
 import jax
@@ -23,6 +22,7 @@ from tests.support.devices import (
     mesh_of,
     trained,
 )
+from tests.support.platforms import pretend
 
 needs_two = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 SHARDS = [pytest.param(1, marks=pytest.mark.full), pytest.param(2, marks=needs_two)]
@@ -106,28 +106,14 @@ def test_no_loop_runs_over_the_batch(view, sampler):
     assert any(x.primitive.name == "while" for x in found) == queues
 
 
-@cover("steps")
-def test_the_accelerators_branches_give_the_same_batches(view, sampler, monkeypatch):
-    expected = trained(make(view, sampler))[1]
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *, cpu, default: default())
-    assert_same(trained(untraced(view, sampler, monkeypatch))[1], expected)
-
-
-def untraced(view, sampler, monkeypatch, storage=None, mesh=None):
-    """A buffer that shares no program with any other, and leaves none behind."""
-    monkeypatch.setattr(devices, "trainer", devices.trainer.__wrapped__)
-    programs = functools.cache(jaxbuf._runtime.core._programs.__wrapped__)
-    monkeypatch.setattr(jaxbuf._runtime.core, "_programs", programs)
-    return make(view, sampler, storage, mesh)
-
-
 @pytest.mark.parametrize("shards", SHARDS)
 def test_the_portable_callback_gives_the_same_batches(shards, monkeypatch, tmp_path):
     mesh = mesh_of() if shards > 1 else None
     expected = trained(make(mesh=mesh))[1]
     monkeypatch.setattr(callback, "either", lambda _, portably, shapes, *x: list(portably(*x)))
     monkeypatch.setattr(callback, "_SAFE_OPERAND_BYTES", 1000)  # Blocks then travel in pieces.
-    buffer = untraced("steps", "uniform", monkeypatch, jaxbuf.Disk(tmp_path, device_steps=8), mesh)
+    pretend("cpu", monkeypatch)
+    buffer = make("steps", "uniform", jaxbuf.Disk(tmp_path, device_steps=8), mesh)
     state, batches = trained(buffer)
     assert_same(batches, expected)
     assert buffer.stats(state)["disk_rows"] > 0
