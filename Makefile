@@ -9,14 +9,16 @@ ARGS ?=
 # Test processes.
 JOBS ?= 2
 # The extras for `bench`, which skips the rows of a missing peer. bench-torch takes several GB, and
-# examples, for the training rows, needs JAX below 0.12.
-PEERS ?= bench bench-torch examples
+# examples, for the training rows, needs JAX below 0.12. gpu-compiler is for the launch counts.
+PEERS ?= bench bench-torch examples gpu-compiler
+# XLA's GPU compiler pins JAX and takes 1.4 GB, so it has an environment of its own.
+GPU_VENV ?= $(if $(VENV),$(VENV)-gpu)
 
 RUN = $(if $(VENV),$(VENV)/bin/python,PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON))
 needs = $(if $(VENV),$(addprefix $(VENV)/installed-,$(1)))
 PYTEST = $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
 
-.PHONY: demo test test-all test-portable sanitize notebooks lint bench accelerator api
+.PHONY: demo test test-all test-portable test-gpu-compiler sanitize notebooks lint bench accelerator api
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -32,6 +34,16 @@ test-all: $(call needs,test-peers)
 test-portable: $(call needs,test)
 	JAXBUF_NATIVE=0 $(PYTEST) tests/step/test_dtypes.py tests/checkpoint/test_checkpoint.py \
 		-k "host or disk" $(ARGS)
+
+IN_GPU_VENV = $(MAKE) --no-print-directory VENV=$(GPU_VENV) GPU_VENV=$(GPU_VENV) PINS=
+GPU_INSTALLED = $(GPU_VENV)/installed-gpu-compiler
+ifeq ($(VENV),$(GPU_VENV))
+test-gpu-compiler: $(call needs,gpu-compiler)
+	JAX_PLATFORMS=cpu $(PYTEST) -m gpu_compiler tests/xla/test_gpu_compiler.py $(ARGS)
+else
+test-gpu-compiler:
+	$(IN_GPU_VENV) $@
+endif
 
 SANITIZED = $(RUN) -m pytest -q -s tests/chunks/test_native.py tests/storage/test_offload.py \
 	-k "(race or any_numbers or warm or group or wrap or dropped or background) and not portable"
@@ -49,14 +61,26 @@ lint: $(call needs,lint)
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-bench: $(call needs,$(PEERS))
-	$(RUN) -m benchmarks $(ARGS)
+# Where the GPU compiler cannot be installed, the launch counts are skipped.
+COUNTS = $(and $(GPU_VENV),$(filter gpu-compiler,$(PEERS)))
+bench: $(call needs,$(filter-out gpu-compiler,$(PEERS)))
+	$(if $(COUNTS),-$(IN_GPU_VENV) $(GPU_INSTALLED))
+	$(RUN) -m benchmarks $(if $(COUNTS),$$(test -e $(GPU_INSTALLED) && \
+		echo --launches-python $(GPU_VENV)/bin/python)) $(ARGS)
 
-# The tests, then the benchmarks, on JAX's default device.
-accelerator: $(call needs,test-peers bench)
+# The main rows, then the core's tests, on JAX's default device. Both are chosen for ten minutes.
+ROWS ?= loop/vector loop/vector-prioritized loop/vector-transitions loop/vector-slices \
+	loop/samplers training/offloaded-pixel
+CORE ?= tests/runtime/test_model.py tests/samplers/test_priorities.py tests/views/test_episodes.py \
+	tests/runtime/test_draw.py \
+	tests/runtime/test_no_copy.py::test_a_training_loop_copies_nothing \
+	tests/runtime/test_no_copy.py::test_offloading_copies_nothing
+# Most of the tests' time goes to compiling, so they share the device if pytest-xdist is there.
+WORKERS = $$($(RUN) -c "import os, xdist; print('-n', min(8, os.cpu_count()))" 2>/dev/null)
+accelerator: $(call needs,test bench)
 	$(RUN) -c "import jax; print(jax.devices()[0].device_kind, 'x', jax.device_count())"
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -q -m "not notebook" --optimized; tests=$$?; \
-	$(RUN) -m benchmarks $(ARGS) && exit $$tests
+	$(RUN) -m benchmarks $(ROWS) $(ARGS); rows=$$?; \
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -q --optimized $(WORKERS) $(CORE) && exit $$rows
 
 api: $(call needs,test)
 	$(RUN) docs/build_api.py

@@ -11,7 +11,17 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import compiled, devices, disk, harness, operations, python_calls, report, training  # noqa: F401
+from benchmarks import (  # noqa: F401
+    compiled,
+    devices,
+    disk,
+    harness,
+    launches,
+    operations,
+    python_calls,
+    report,
+    training,
+)
 from benchmarks.harness import CASES
 
 
@@ -49,6 +59,11 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", default=["*"], help=f"globs over: {' '.join(CASES)}")
     parser.add_argument("--save", type=pathlib.Path, help="keep the results, for benchmarks.report")
     parser.add_argument("--profile", action="store_true", help="show the slowest XLA operations")
+    parser.add_argument(
+        "--launches-python",
+        default=sys.executable,
+        help="an interpreter with JAX's CUDA plugin, for launches/*",
+    )
     parser.add_argument("--child", type=pathlib.Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     names = [name for name in CASES if any(fnmatch.fnmatch(name, x) for x in arguments.patterns)]
@@ -70,7 +85,10 @@ def main() -> int:
         path.touch()
         for group, members in groups.items():
             more = {"JAX_NUM_CPU_DEVICES": "2"} if group == "loop/sharded" else {}
-            command = [sys.executable, "-m", "benchmarks", "--child", str(path), *members]
+            python = sys.executable
+            if group == "launches":
+                python, more = arguments.launches_python, {"JAX_PLATFORMS": "cpu"}
+            command = [python, "-m", "benchmarks", "--child", str(path), *members]
             if arguments.profile:
                 command.append("--profile")
                 more["XLA_FLAGS"] = (

@@ -27,6 +27,9 @@ def limit(work: Work) -> Runner:
 
 
 def flashbax_runners(work: Work) -> dict[str, Runner]:
+    if jax.default_backend() != "cpu":  # Its CPU tree would launch kernels for each priority.
+        name = "Flashbax, gpu tree" if work.kind == "prioritized" else "Flashbax"
+        return {name: runner(loops.flashbax(work, "gpu"), work, 200 if "tree" in name else None)}
     # After a sample, and on JAX 0.11.1 for one row, each of its writes costs a whole array.
     small_writes_are_slow = jax.__version__ == "0.11.1"
     if work.kind == "prioritized":
@@ -40,6 +43,8 @@ def flashbax_runners(work: Work) -> dict[str, Runner]:
 
 
 def against_flashbax(title: str, work: Work, target: float) -> list[Row]:
+    if jax.default_backend() != "cpu":
+        target = _ACCELERATOR_TARGETS.get(work, target)
     runners = {"ours": runner(loops.ours(work), work), "limit": limit(work)}
     times = race(runners | flashbax_runners(work))
     return [Row(title, times["ours"], *best(times, "Flashbax"), target, times["limit"])]
@@ -108,7 +113,9 @@ def sized(work: Work, capacity: int) -> Work:
 
 PRIORITIZED = Work(VECTOR, "prioritized")
 SHORT_SLICES = Work(VECTOR, "slices", items=8, length=32)
-_KINDS = {
+# Flashbax copies its ring after a sample only on the CPU.
+_ACCELERATOR_TARGETS = {PRIORITIZED: 5, Work(VECTOR, sample_first=True): 1}
+KINDS = {
     "steps": Work(VECTOR),
     "prioritized": PRIORITIZED,
     "transitions": Work(VECTOR, "transitions"),
@@ -122,8 +129,8 @@ for _name, _title, _work, _target in (
     ("vector-extend", "vector: extend by 16", Work(VECTOR, steps=16), 1),
     ("vector-sample-first", "vector: sample, then add", Work(VECTOR, sample_first=True), 100),
     ("vector-prioritized", "vector: prioritized, with update", PRIORITIZED, 2),
-    ("vector-transitions", "vector: 256 transitions", _KINDS["transitions"], 1),
-    ("vector-slices", "vector: 16 slices of 64", _KINDS["slices"], 1),
+    ("vector-transitions", "vector: 256 transitions", KINDS["transitions"], 1),
+    ("vector-slices", "vector: 16 slices of 64", KINDS["slices"], 1),
     ("pixel", "pixel: add 128, sample 256", Work(PIXEL), 1),
     ("pixel-1", "pixel: 1 stream", Work(PIXEL, streams=1), 1),
     ("pixel-4096", "pixel: 4,096 streams", Work(PIXEL, streams=4096), 1),
@@ -167,5 +174,5 @@ case(
 )
 case("loop/offloaded-pixel", offloaded, "pixel", Work(PIXEL), Disk=3, Host=2)
 case("loop/offloaded-gather", offloaded, "pixel, no add", Work(PIXEL, steps=0), Disk=1.5, Host=1.5)
-for _name, _work in _KINDS.items():
+for _name, _work in KINDS.items():
     case(f"compile/{_name}", compile_time, _name, _work)

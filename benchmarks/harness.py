@@ -36,6 +36,8 @@ class Row:
     """Costs in "steps/s" are kept as microseconds per step."""
     settings: dict[str, float] = dataclasses.field(default_factory=dict)
     """The peer's cost with each setting that was tried."""
+    waits: int | None = None
+    """Beside a count of "launches": how often jaxbuf waits for the host."""
 
 
 def case(name: str, function: Callable[..., list[Row]], *arguments, **keywords) -> None:

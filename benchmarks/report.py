@@ -13,6 +13,7 @@ SECTIONS = {
     "compile": "Compile time",
     "training": "Training",
     "disk": "Disk and checkpoints",
+    "launches": "Compiled for an H100, per iteration: counts, not times",
 }
 
 
@@ -30,6 +31,8 @@ def _ratio(row: dict) -> float:
 
 def _costs(row: dict) -> tuple[str, ...]:
     """jaxbuf's and the peer's, in the row's unit."""
+    if row["unit"] == "launches":
+        return str(row["ours"]), str(row["theirs"])
     rate = row["unit"] == "steps/s"
     return tuple(_number(1e6 / x if rate else x) for x in (row["ours"], row["theirs"]))
 
@@ -42,6 +45,8 @@ def summary(row: dict) -> str:
     ours, theirs = _costs(row)
     costs = f"{ours} {row['unit']}, {row['peer']} {theirs}"
     limit = f", limit {_number(row['limit'])}" if row["limit"] else ""
+    if row.get("waits") is not None:
+        costs += f", waits for the host {row['waits']}"
     return f"{row['work']}: {costs}{limit}: {_number(_ratio(row))}x{' (missed)' * _missed(row)}"
 
 
@@ -56,7 +61,8 @@ def _by_row(results: list[dict], section: str) -> list[dict[str, dict]]:
 
 
 def tables(results: list[dict]) -> str:
-    lines = [f"Measured on {' and '.join(sorted({x['machine'] for x in results}))}."]
+    machines = sorted({x["machine"] for x in results if not x["case"].startswith("launches/")})
+    lines = [f"Measured on {' and '.join(machines)}." if machines else "Nothing was timed."]
     for section, title in SECTIONS.items():
         if rows := _by_row(results, section):
             versions = list(dict.fromkeys(version for row in rows for version in row))
@@ -81,6 +87,9 @@ def _columns(row: dict[str, dict], versions: list[str]) -> dict[str, str]:
         "Unit": first["unit"].replace("us", "µs"),
         "Limit": _range([x["limit"] for x in row.values() if x["limit"]]),
         **{f"JAX {x}": _cell(row[x]) if x in row else "" for x in versions},
+        "Waits for the host": " / ".join(
+            str(x["waits"]) for x in row.values() if x.get("waits") is not None
+        ),
         "Target": f"{first['target']:.3g}x" if first["target"] else "",
     }
 

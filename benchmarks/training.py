@@ -1,5 +1,6 @@
-"""The demo's agent, trained from a jaxbuf buffer and from a Flashbax one."""
+"""Agents in training: the demo's beside Flashbax, and a pixel DQN on `Host` beside `Device`."""
 
+import dataclasses
 import pathlib
 import sys
 import tempfile
@@ -7,9 +8,16 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 import jaxbuf
+from benchmarks import loops
 from benchmarks.harness import Row, case, race, scanned
+from benchmarks.workloads import ATARI, episode_ends, pick
+
+# The network of Mnih et al. (2015): three convolutions with their strides, and two dense layers.
+_CONVOLUTIONS = (((8, 8, 4, 32), 4), ((4, 4, 32, 64), 2), ((3, 3, 64, 64), 1))
+_DENSE = ((7 * 7 * 64, 512), (512, 6))
 
 
 def demo() -> list[Row]:
@@ -84,4 +92,64 @@ def demo() -> list[Row]:
     ]
 
 
+def _q_values(weights: list[jax.Array], frames: jax.Array) -> jax.Array:
+    """`[B, 84, 84, 4]` to `[B, actions]`."""
+    x = frames / 255
+    for kernel, (_, stride) in zip(weights, _CONVOLUTIONS, strict=False):
+        layout = ("NHWC", "HWIO", "NHWC")
+        x = lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=layout)
+        x = jax.nn.relu(x)
+    return jax.nn.relu(x.reshape(len(x), -1) @ weights[-2]) @ weights[-1]
+
+
+def pixel(capacity: int = 2**17, envs: int = 16, items: int = 32) -> list[Row]:
+    """An iteration acts, adds, samples and takes a gradient step. The frames are noise.
+
+    No environment runs, so the buffer's share of the time is larger than in real training.
+    """
+    load = dataclasses.replace(ATARI, capacity=capacity)
+    view = jaxbuf.Transitions(gamma=0.99, stack={"obs": 4})
+
+    def loss(weights, target, transitions):
+        first, following, reward, discount, _ = transitions
+        wanted = jnp.sign(reward) + discount * _q_values(target, following["obs"]).max(-1)
+        values = _q_values(weights, first["obs"])
+        taken = values[jnp.arange(items), first["action"] % values.shape[-1]]
+        return jnp.abs(taken - wanted).mean()
+
+    def training(storage):
+        buffer = jaxbuf.Buffer(capacity, streams=envs, view=view, storage=storage)
+
+        def body(carry, key):
+            state, weights, target, frames, pool, clock = carry
+            step = pick(pool, clock)
+            frames = jnp.concatenate([frames[..., 1:], step["obs"][..., None]], -1)
+            step["action"] = _q_values(weights, frames).argmax(-1)
+            state = buffer.add(state, step, terminated=episode_ends(clock, envs))
+            state, batch = buffer.sample(state, key, items)
+            gradients = jax.grad(loss)(weights, target, batch.data)
+            weights = jax.tree.map(lambda x, slope: x - 1e-4 * slope, weights, gradients)
+            return state, weights, target, frames, pool, clock + 1
+
+        def network():
+            shapes = (*(shape for shape, _ in _CONVOLUTIONS), *_DENSE)
+            return [jax.nn.initializers.he_normal()(jax.random.key(0), x) for x in shapes]
+
+        frames = jnp.zeros((envs, 84, 84, 4), jnp.uint8)
+        carry = (
+            loops.fill(buffer, load),
+            network(),
+            network(),
+            frames,
+            load.pool(envs),
+            jnp.int32(0),
+        )
+        return scanned(body, carry, 3 if jax.default_backend() == "cpu" else 500)
+
+    storages = jaxbuf.Host(device_steps=capacity // 20), jaxbuf.Device()
+    times = race({type(x).__name__: training(x) for x in storages}, 5)
+    return [Row("pixel DQN, `Host`", times["Host"], "`Device`", times["Device"], 1 / 1.2)]
+
+
 case("training/demo", demo)
+case("training/offloaded-pixel", pixel)

@@ -43,9 +43,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
-        items[:] = [x for x in items if not x.get_closest_marker("full")]
+    asked = {
+        "full": config.getoption("--full"),
+        "gpu_compiler": "gpu_compiler" in config.getoption("-m"),
+    }
+    for marker in (name for name, wanted in asked.items() if not wanted):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker(marker)])
+        items[:] = [x for x in items if not x.get_closest_marker(marker)]
 
 
 @pytest.fixture(autouse=True)
