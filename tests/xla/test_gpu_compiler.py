@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxbuf
 from benchmarks import gpu_compiler
+from jaxbuf._chunks import npy
 from tests.support import large
 from tests.support.large import ADD_FIRST, EXAMPLE, SAMPLE_FIRST, SAMPLERS, VIEWS
 
@@ -45,14 +46,17 @@ QUICK = [
     ("transitions", "uniform", "disk", "sharded", SAMPLE_FIRST),
     ("slices", "prioritized", "device", "plain", OTHER_METHODS),
     ("steps", "uniform", "device", "plain", FUTURE),
+    ("steps", "uniform", "disk", "plain", "sample add"),
 ]
 LOOPS = [
     (*buffer, order)
     for buffer in BUFFERS
     for order in (ADD_FIRST, SAMPLE_FIRST, OTHER_METHODS, FUTURE)
-    # The other methods see neither the difference of `Host` and `Disk`, nor `future` the sampler.
-    if order in (ADD_FIRST, SAMPLE_FIRST)
-    or (buffer[2] != "disk" and (order != FUTURE or buffer[1] == "uniform"))
+    if order != FUTURE or buffer[1] == "uniform"  # It does not ask the sampler.
+]
+# With nothing between them that might happen to order the two.
+LOOPS += [
+    (*x, order) for x in BUFFERS if x[1] == "uniform" for order in ("add sample", "sample add")
 ]
 
 
@@ -64,6 +68,14 @@ def cases(every, quick):
         )
         for x in every
     ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_blocks():
+    """A hand-over takes temporary memory, up to a file's size. That much could hide a copy."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(npy, "FILE_BYTES", 1)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -132,10 +144,12 @@ def test_memory_is_the_compilers_figure(case, directory):
     assert unreported_bytes(make(directory, *case), case[-1]) == 0
 
 
-@pytest.mark.parametrize("layout", ["plain", "vmap", "sharded"])
+@pytest.mark.parametrize(
+    ("storage", "layout"), [("device", "plain"), ("device", "vmap"), ("host", "sharded")]
+)
 @pytest.mark.parametrize("copied", [0, pytest.param(-1, marks=pytest.mark.full)])
-def test_a_copy_is_seen(copied, layout, directory):
-    buffer = make(directory, "steps", "prioritized", "device", layout)
+def test_a_copy_is_seen(copied, storage, layout, directory):
+    buffer = make(directory, "steps", "prioritized", storage, layout)
     assert copies(buffer, layout, "add") < 1 <= copies(buffer, layout, "add", copied)
 
 
