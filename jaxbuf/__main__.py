@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxbuf import _chunks, _display
 from jaxbuf._checkpoint import finding, format
 from jaxbuf._checkpoint.folder import Directory
@@ -41,6 +43,11 @@ def _inspect(arguments: argparse.Namespace) -> int:
         rows = sum(checkpoint.index(shard)["size"] for shard in range(checkpoint.shards))
         nbytes = sum(file.entry["bytes"] for file in files)
         print(f"  size: {rows} rows, {show_bytes(nbytes)} in {len(files)} files")
+        steps = (x for shard in range(checkpoint.shards) for x in checkpoint.steps(shard))
+        if packed := [file for file in steps if "bundle_rows" in file.entry]:
+            raw = sum(file.entry["rows"] * checkpoint.width(file) for file in packed)
+            stored = sum(file.entry["bytes"] for file in packed)
+            print(f"  compressed: {show_bytes(raw)} to {show_bytes(stored)}, {raw / stored:.1f}x")
         leaves = [(show(x["path"]), str(x["shape"]), x["dtype"]) for x in manifest["leaves"]]
         print(_display.LeafTable("One step", leaves).text(most=len(leaves)))
     return 0
@@ -57,6 +64,8 @@ def _faults(folder: Directory) -> list[str]:
     for file in _display.progress("Verifying", "files", files):
         try:
             checkpoint.contents(file)
+            if "bundle_rows" in file.entry:  # The first row of each bundle decodes all of it.
+                checkpoint.rows(file, np.arange(0, file.entry["rows"], file.entry["bundle_rows"]))
         except (OSError, ValueError) as error:
             faults.append(str(error))
     for shard in range(checkpoint.shards):

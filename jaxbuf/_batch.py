@@ -63,7 +63,7 @@ class Transition(NamedTuple):
         first: Step t.
         next: Row t + k. After a termination it is the closing row, or else the last step.
         reward: The discounted sum of the k rewards.
-        discount: `gamma ** k`, or 0 after a termination.
+        discount: `gamma ** k`, times any discounts of the steps, or 0 after a termination.
         steps: k, which is n, or fewer at an episode's end.
     """
 

@@ -24,7 +24,7 @@ from jaxbuf._timeline.ring import EPISODE_NUMBERS
 from jaxbuf._views.base import View
 from jaxbuf._views.stack import stacked_leaves
 from jaxbuf._views.steps import Steps
-from jaxbuf._views.transitions import Transitions
+from jaxbuf._views.transitions import check_overrides
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,6 +158,7 @@ class Buffer:
         batch_size: int | tuple[int, ...],
         *,
         gamma: chex.Numeric | None = None,
+        n: chex.Numeric | None = None,
         online: bool = True,
     ) -> tuple[State, Batch]:
         """Draws a batch. Rows that the buffer cannot supply are masked.
@@ -169,11 +170,13 @@ class Buffer:
             batch_size: A number, or a shape such as `(updates, batch)` for several batches as if
                 from successive calls.
             gamma: For `Transitions`: replaces its gamma, and may be traced.
+            n: For `Transitions`: replaces its n by one from 1 up to that, and may be traced. The
+                items start where they would anyway.
             online: For `Online`: False draws from the fallback alone, for evaluation.
         """
         programs, arrays = Core.of(self).open(state)
-        request = self._request(batch_size, online)
-        *changes, batch = programs.sample(arrays, inputs.key(key), self._gamma(gamma), *request)
+        request, overrides = self._request(batch_size, online), check_overrides(self.view, gamma, n)
+        *changes, batch = programs.sample(arrays, inputs.key(key), overrides, *request)
         return programs.state(arrays.changed(*changes)), batch
 
     def draw(
@@ -194,7 +197,12 @@ class Buffer:
         return programs.state(arrays.changed(*changes)), drawn
 
     def read(
-        self, state: State, items: Draw | Index, *, gamma: chex.Numeric | None = None
+        self,
+        state: State,
+        items: Draw | Index,
+        *,
+        gamma: chex.Numeric | None = None,
+        n: chex.Numeric | None = None,
     ) -> tuple[State, Batch]:
         """The second half of `sample`: some items, with their steps as they are now.
 
@@ -205,11 +213,12 @@ class Buffer:
             state: As for `sample`.
             items: A `Draw`; or an `Index`, whose items get the probability `1 / num_items`.
             gamma: As for `sample`.
+            n: As for `sample`.
         """
         programs, arrays = Core.of(self).open(state)
         items = inputs.items(items)
         self._check_divides(jax.tree.leaves(items)[0].shape)
-        *changes, batch = programs.read(arrays, items, self._gamma(gamma))
+        *changes, batch = programs.read(arrays, items, check_overrides(self.view, gamma, n))
         return programs.state(arrays.changed(*changes)), batch
 
     def sample_future(
@@ -252,7 +261,8 @@ class Buffer:
         """Overwrites some leaves at the steps that were sampled; for `Transitions`, the first step.
 
         Padding, masked and stale rows write nothing. Among repeats of a row the last in row-major
-        order wins. Stacked leaves are refused, and on `Host` and `Disk` all but `resident` ones.
+        order wins. Stacked leaves are refused, and on `Host` and `Disk` those that are
+        neither `resident` nor `writable`.
 
         Args:
             state: Consumed, outside jit, unless `donate=False`.
@@ -307,6 +317,7 @@ class Buffer:
         Always `size`, `num_items`, and the rows in each tier: `device_rows`, `host_rows` and
         `disk_rows`. `Prioritized` adds `max_priority` and `ignored_priorities`, `Online` adds
         `queued` and `dropped`, and `sharding` adds `misplaced_updates`. Counters wrap at 2^32.
+        `compress` adds `stored_bytes`, a float that the host is asked for: the chunks' size now.
         """
         programs, arrays = Core.of(self).open(state)
         return programs.stats(arrays)
@@ -344,11 +355,6 @@ class Buffer:
         if not isinstance(online, bool | np.bool_):
             raise TypeError(f"online must be True or False, known before tracing; got {online!r}.")
         return shape, bool(online)
-
-    def _gamma(self, gamma: Any) -> Any:
-        if gamma is not None and not isinstance(self.view, Transitions):
-            raise ValueError(f"gamma= is for view=Transitions(...), but the view is {self.view}.")
-        return inputs.gamma(gamma)
 
     def _check_divides(self, shape: tuple[int, ...], what: str = "The index's size") -> None:
         if self.sharding is None:

@@ -63,32 +63,32 @@ class Column:
         return np.flatnonzero(np.arange(self.word.itemsize) < np.array(sizes)[:, None])
 
 
-class Table:
-    """Holds leaves in columns, each of which ends in `spare` rows that stay zero.
+def arrange(spec: Spec, leaves: Iterable[int], widen: bool = False) -> list[tuple[int, ...]]:
+    """Returns the leaves of each column.
 
     Small leaves with one word size share a column, so that they take one write, one gather and few
-    cache lines. With `widen`, one or two flags take a 32-bit word each instead of a column of their
-    own, if that adds little to a row. A large leaf has its own, which spares packing it.
+    cache lines. A large leaf has its own, which spares packing it. With `widen`, one or two flags
+    take a 32-bit word each instead of a column of their own, if that adds little to a row.
     """
+    groups: dict[object, list[int]] = {}
+    for i in leaves:
+        small = spec.leaves[i].nbytes <= _SMALL_LEAF_BYTES
+        groups.setdefault(spec.leaves[i].word.name if small else i, []).append(i)
+    sizes = {name: sum(spec.leaves[i].nbytes for i in group) for name, group in groups.items()}
+    waste = 3 * sizes.get("uint8", 0)
+    if widen and "uint32" in groups and waste <= min(sum(sizes.values()) // 32, _MOST_WASTE_BYTES):
+        groups["uint32"] += groups.pop("uint8", ())
+    return [tuple(x) for x in groups.values() if any(spec.leaves[i].nbytes for i in x)]
+
+
+class Table:
+    """Holds each group of leaves in a column, which ends in `spare` rows that stay zero."""
 
     def __init__(
-        self,
-        geometry: Geometry,
-        spec: Spec,
-        leaves: Iterable[int],
-        spare: int = 0,
-        widen: bool = False,
+        self, geometry: Geometry, spec: Spec, groups: Iterable[Any], spare: int = 0
     ) -> None:
-        groups: dict[object, list[int]] = {}
-        for i in leaves:
-            small = spec.leaves[i].nbytes <= _SMALL_LEAF_BYTES
-            groups.setdefault(spec.leaves[i].word.name if small else i, []).append(i)
-        row_bytes = sum(spec.leaves[i].nbytes for group in groups.values() for i in group)
-        waste = 3 * sum(spec.leaves[i].nbytes for i in groups.get("uint8", ()))
-        if widen and "uint32" in groups and waste <= min(row_bytes // 32, _MOST_WASTE_BYTES):
-            groups["uint32"] += groups.pop("uint8", ())
-        columns = [Column(spec, group, geometry.capacity + spare) for group in groups.values()]
-        self.geometry, self.spec, self.columns = geometry, spec, [x for x in columns if x.width]
+        self.geometry, self.spec = geometry, spec
+        self.columns = [Column(spec, group, geometry.capacity + spare) for group in groups]
         self.holder = {i: c for c, x in enumerate(self.columns) for i in x.record.leaves}
         """The number of the column that holds each leaf."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxbuf._checkpoint.folder import Folder
 from jaxbuf._chunks import npy
+from jaxbuf._chunks.bundles import DamagedBundle
 
 VERSION = 2
 MANIFEST = "jaxbuf.json"
@@ -123,6 +124,8 @@ def blaming(folder: Folder, name: str) -> Iterator[None]:
         yield
     except Nonsense as error:
         raise damaged(folder, name, str(error)) from None
+    except DamagedBundle as error:
+        raise damaged(folder, name, error.cause) from None
     except KeyError as error:
         raise damaged(folder, name, f"the name {error} is missing or unknown") from None
     except MemoryError:

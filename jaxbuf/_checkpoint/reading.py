@@ -10,6 +10,7 @@ from jaxbuf import _interrupts
 from jaxbuf._checkpoint import consistency, format, schema
 from jaxbuf._checkpoint.folder import Folder
 from jaxbuf._chunks import npy
+from jaxbuf._chunks.bundles import Bundles
 from jaxbuf._chunks.npy import SealedFile
 from jaxbuf._step.row_format import RowFormat
 
@@ -99,12 +100,26 @@ class Checkpoint:
         if file.name not in self._verified and file.name.rpartition("/")[2].startswith("steps"):
             with format.blaming(self.folder, file.name):
                 records = format.as_array(head, body)
-                width = sum(self.manifest["leaves"][i]["bytes"] for i in file.entry["leaves"])
-                fits = (records.shape, records.itemsize) == ((file.entry["rows"],), width)
+                fits = (*records.shape, records.itemsize) == (file.entry["rows"], self.width(file))
+                if "bundle_rows" in file.entry:
+                    fits = head == npy.header(np.dtype(np.uint8), body.shape)
                 format.need(fits, "it does not have the rows that index.json gives it")
                 schema.check_fields(records.dtype, file.entry["leaves"], self.manifest["leaves"])
         self._verified.add(file.name)
         return head, body
+
+    def width(self, file: SavedFile) -> int:
+        """Returns the bytes of one row of a steps file."""
+        return sum(self.manifest["leaves"][i]["bytes"] for i in file.entry["leaves"])
+
+    def rows(self, file: SavedFile, places: np.ndarray) -> np.ndarray:
+        """Returns the `[N, width]` bytes of some rows of a steps file, perhaps without a copy."""
+        (_, body), count = self.contents(file), file.entry["rows"]
+        if each := file.entry.get("bundle_rows"):
+            with format.blaming(self.folder, file.name):
+                return Bundles(body, count, self.width(file), each, file.name).take(places)
+        run = (np.diff(places) == 1).all()
+        return body.reshape(count, -1)[slice(places[0], places[-1] + 1) if run else places]
 
 
 class ShardSteps:
@@ -125,7 +140,6 @@ class ShardSteps:
             tables.append(table[(table["stream"] >= 0) & (table["stream"] < len(streams))])
             self.files += checkpoint.steps(shard)
         self._segments = np.concatenate(tables)
-        self._rows = functools.lru_cache(maxsize=2)(self._rows_of)
         self._lookup = functools.cache(self._lookup_of)
 
     def read(self, leaves: Sequence[int], stream: np.ndarray, row: np.ndarray) -> list[np.ndarray]:
@@ -142,37 +156,37 @@ class ShardSteps:
         for number in np.unique(found["file"]).tolist():
             held = self.files[number].entry["leaves"]
             begin = sum(sizes[i] for i in held[: held.index(saved)])
-            rows = self._rows(number)[:, begin : begin + sizes[saved]]
             here = found["file"] == number
-            if here.all() and (np.diff(place) == 1).all():  # As they were saved: no need to copy.
-                return rows[place[0] : place[-1] + 1]
-            out[here] = rows[place[here]]
+            rows = self._checkpoint.rows(self.files[number], place[here])
+            if here.all():
+                return rows[:, begin : begin + sizes[saved]]
+            out[here] = rows[:, begin : begin + sizes[saved]]
         return out
 
-    def chunks(self, record: RowFormat, block_rows: int) -> list[tuple[SealedFile, np.ndarray]]:
+    def chunks(
+        self, record: RowFormat, block_rows: int, bundle_rows: int
+    ) -> list[tuple[SealedFile, np.ndarray]]:
         wanted, found = [self._saved_as[i] for i in record.leaves], []
         order = np.argsort(self._segments["file"], kind="stable")
         bounds = np.searchsorted(self._segments["file"][order], np.arange(len(self.files) + 1))
         for number, file in enumerate(self.files):
-            if not (entry := file.entry)["block_rows"]:
+            if not (entry := file.entry)["block_rows"] or set(wanted).isdisjoint(entry["leaves"]):
                 continue
-            same = entry["block_rows"] == block_rows and entry["leaves"] == wanted
-            if not same or not self._whole_shard:
+            form = (entry["block_rows"], entry.get("bundle_rows", 0), entry["leaves"])
+            if form != (block_rows, bundle_rows, wanted) or not self._whole_shard:
                 return []
             head, body = self._checkpoint.contents(file)
             path = self._checkpoint.folder.local(file.name)
-            if path is None or head != npy.header(record.dtype(), (entry["rows"],)):
+            fits = bundle_rows or head == npy.header(record.dtype(), (entry["rows"],))
+            if path is None or not fits:
                 return []
             current = self._checkpoint.manifest["format"] > 1
             checksum = entry["checksum"] if current else npy.checksum(head, body)
             segments = self._segments[order[bounds[number] : bounds[number + 1]]]
             # A link to a symbolic link would not keep the bytes behind it.
-            found.append((SealedFile(path.resolve(), entry["rows"], checksum), segments))
+            sealed = SealedFile(path.resolve(), entry["rows"], checksum, entry["bytes"])
+            found.append((sealed, segments))
         return found
-
-    def _rows_of(self, number: int) -> np.ndarray:
-        file = self.files[number]
-        return self._checkpoint.contents(file)[1].reshape(file.entry["rows"], -1)
 
     def _lookup_of(self, saved: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the segments that hold a leaf, sorted by stream and first row, and their keys."""

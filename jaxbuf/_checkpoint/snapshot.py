@@ -11,8 +11,9 @@ from jaxbuf import _interrupts
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import bookkeeping, finding, format, steps, structure
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._chunks import npy
-from jaxbuf._chunks.npy import PendingFile
+from jaxbuf._chunks import bundles, npy
+from jaxbuf._chunks.bundles import Bundles
+from jaxbuf._chunks.npy import PendingFile, SealedFile
 from jaxbuf._runtime.core import Core
 from jaxbuf._state import State, StateArrays
 
@@ -103,16 +104,18 @@ class Snapshot:
 
 
 def _write_file(folder: Folder, prefix: str, name: str, file: PendingFile) -> dict[str, Any]:
-    path, record = f"{prefix}/{name}", file.record
-    if (sealed := file.sealed()) is not None:
-        folder.add(path, sealed.path)
-        count = sealed.rows
-        size = len(npy.header(record.dtype(), (count,))) + count * record.nbytes
-        entry = {"bytes": size, "checksum": sealed.checksum}
+    path, record, found = f"{prefix}/{name}", file.record, file.contents()
+    count = len(found) if isinstance(found, np.ndarray) else found.rows
+    if isinstance(found, SealedFile):
+        folder.add(path, found.path)
+        entry = {"bytes": found.nbytes, "checksum": found.checksum}
+    elif isinstance(found, Bundles) or file.compressed:
+        body = found.data if isinstance(found, Bundles) else bundles.encode(found)
+        entry = format.write_array(folder, path, body.dtype, body.shape, body)
     else:
-        rows = file.rows()
-        count = len(rows)
-        entry = format.write_array(folder, path, record.dtype(), (count,), rows)
+        entry = format.write_array(folder, path, record.dtype(), (count,), found)
+    if file.compressed:
+        entry["bundle_rows"] = bundles.bundle_rows(record.nbytes)
     layout = {"leaves": list(record.leaves), "rows": count, "block_rows": file.block_rows}
     return {"file": name, **layout, **entry}
 

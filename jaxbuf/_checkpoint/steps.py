@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxbuf import _chunks, _interrupts
 from jaxbuf._arrays.table import Column, Table
-from jaxbuf._chunks import npy
+from jaxbuf._chunks import COMPRESSED, npy
 from jaxbuf._chunks.npy import PendingFile, SavedSteps
 from jaxbuf._storage.base import HANDLE, ShardStorage, StorageState
 
@@ -23,10 +23,12 @@ def export(storage: ShardStorage, state: StorageState, ring: Any) -> list[Pendin
     """Returns files to be written that hold every stored row as it is now, despite later writes."""
     files = []
     if storage.offload:
+        recent, plan, _ = storage.offload
+        compressed = [x for i, x in enumerate(plan.records) if plan.kinds[i] == COMPRESSED]
         fresh = np.minimum(state["fresh"], ring.size)
         files += _chunks.export(state[HANDLE], state["handed"], ring.size - fresh)
         newest = NewestRows(state["head"], ring.size, fresh)
-        files += _export_rows(storage.offload.recent, state["recent"], newest)
+        files += _export_rows(recent, state["recent"], newest, compressed)
     everything = NewestRows(ring.cursor, ring.size, ring.size)
     return files + _export_rows(storage.resident, state["columns"], everything)
 
@@ -61,7 +63,9 @@ class NewestRows:
             yield self.size - self.count + begin, np.clip(self.count - begin, 0, step)
 
 
-def _export_rows(table: Table, arrays: Sequence[np.ndarray], span: NewestRows) -> list[PendingFile]:
+def _export_rows(
+    table: Table, arrays: Sequence[np.ndarray], span: NewestRows, compressed: Any = ()
+) -> list[PendingFile]:
     """Returns the rows of `span` as one pending file per column and stretch of time."""
 
     def rows(column: Column, array: np.ndarray, first: np.ndarray, count: np.ndarray) -> np.ndarray:
@@ -76,6 +80,7 @@ def _export_rows(table: Table, arrays: Sequence[np.ndarray], span: NewestRows) -
                 stream=np.arange(len(count)), first=first, count=count, row=count.cumsum() - count
             ),
             functools.partial(rows, column, array, first, count),
+            column.record in compressed,
         )
         for column, array in zip(table.columns, arrays, strict=True)
         for first, count in span.stretches(column.record.nbytes)

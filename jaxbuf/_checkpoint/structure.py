@@ -87,8 +87,10 @@ def _part(config: dict[str, Any]) -> Any:
         arguments["fallback"] = _part(arguments["fallback"])
     if arguments.get("reward", "") is None:
         arguments["reward"] = _unknown_reward
+    if arguments.get("discount") is True:
+        arguments["discount"] = _unknown_reward
     return kind(**arguments)
 
 
 def _unknown_reward(step: Any) -> Any:
-    raise ValueError("The reward was a function, which a checkpoint does not hold.")
+    raise ValueError("The reward or the discount was a function, which a checkpoint does not hold.")

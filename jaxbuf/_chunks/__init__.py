@@ -10,7 +10,7 @@ blocks, of any streams: what the host allocates, writes and deletes. A step's le
 # ruff: noqa: F401
 
 from jaxbuf._chunks import native
-from jaxbuf._chunks.plan import ChunkPlan
+from jaxbuf._chunks.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
 from jaxbuf._chunks.reading import LeafRead, WantedRows
 from jaxbuf._chunks.registry import (
     HANDLE_SHAPE,
@@ -24,5 +24,7 @@ from jaxbuf._chunks.registry import (
     load,
     prefetch,
     receive,
+    stored_bytes,
+    update,
 )
 from jaxbuf._chunks.run_folder import leftovers, prepare, remove

@@ -14,6 +14,8 @@ import numpy as np
 if sys.platform != "win32":  # `Host` works there, and maps nothing.
     import resource
 
+_REQUEST_BYTES = 1 << 17
+
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
@@ -38,7 +40,7 @@ def _unmap(process: int, address: int, size: int) -> None:
         _libc().munmap(address, size)
 
 
-def map_file(path: pathlib.Path, size: int) -> np.ndarray:
+def map_file(path: pathlib.Path, size: int, scattered: bool = True) -> np.ndarray:
     """Maps a file read-only as a byte array. Raises an `OSError` unless it has `size` bytes."""
     # Unlike `numpy.memmap` this keeps no descriptor open, and asks the kernel not to read ahead.
     with open(path, "rb", buffering=0) as file:
@@ -49,7 +51,8 @@ def map_file(path: pathlib.Path, size: int) -> np.ndarray:
         address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    _libc().madvise(address, size, mmap.MADV_RANDOM)
+    if scattered:
+        _libc().madvise(address, size, mmap.MADV_RANDOM)
     if sys.platform == "linux":  # A forked worker would keep the file's room after it is deleted.
         _libc().madvise(address, size, mmap.MADV_DONTFORK)
     interface = {"version": 3, "data": (address, True), "typestr": "|u1", "shape": (size,)}
@@ -67,6 +70,13 @@ def request(begin: np.ndarray, end: np.ndarray) -> None:
     advise = _libc().madvise
     for address, size in zip(begin.tolist(), (end - begin).tolist(), strict=True):
         advise(address, size, mmap.MADV_WILLNEED)
+
+
+def request_all(array: np.ndarray) -> None:
+    """Starts reading all of a contiguous array."""
+    begin = np.arange(array.ctypes.data, array.ctypes.data + array.nbytes, _REQUEST_BYTES)
+    for address in (begin & -mmap.PAGESIZE).tolist():  # The kernel limits what one call reads.
+        _libc().madvise(address, _REQUEST_BYTES, mmap.MADV_WILLNEED)
 
 
 def disk_reads() -> int:

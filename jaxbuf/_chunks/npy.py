@@ -1,6 +1,7 @@
 """The `.npy` files that hold rows, and the types that pass them to and from a checkpoint."""
 
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -8,12 +9,16 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+from jaxbuf._chunks.bundles import Bundles
 from jaxbuf._step.row_format import RowFormat
 
 FILE_BYTES = 1 << 25
 """The size that chunks and a checkpoint's other files aim for."""
+BYTES_HEADER = 128
+"""The size of the header of a flat array of bytes."""
 
 
+@functools.lru_cache(maxsize=64)
 def header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     """Returns the header that precedes an array's bytes in its `.npy` file."""
     # A chunk's header is compared byte for byte, so its spelling must not follow NumPy's version.
@@ -52,6 +57,11 @@ class SealedFile(NamedTuple):
     path: pathlib.Path
     rows: int
     checksum: int
+    nbytes: int
+
+
+Saver = Callable[[], SealedFile | Bundles | np.ndarray]
+"""Returns some rows as a file to link, in their encoded form, or as `[rows, bytes]`."""
 
 
 @dataclasses.dataclass
@@ -60,9 +70,8 @@ class PendingFile:
 
     record: RowFormat
     segments: np.ndarray
-    rows: Callable[[], np.ndarray]
-    """Returns the `[rows, record.nbytes]` bytes."""
-    sealed: Callable[[], SealedFile | None] = lambda: None
+    contents: Saver
+    compressed: bool = False
     block_rows: int = 0
     """For a chunk, the rows in each of its blocks."""
     release: Callable[[], object] = lambda: None
@@ -75,5 +84,7 @@ class SavedSteps(Protocol):
     def read(self, leaves: Sequence[int], stream: np.ndarray, row: np.ndarray) -> list[np.ndarray]:
         """Returns each leaf's `[N, leaf.nbytes]` bytes at the `[N]` given streams and rows."""
 
-    def chunks(self, record: RowFormat, block_rows: int) -> list[tuple[SealedFile, np.ndarray]]:
+    def chunks(
+        self, record: RowFormat, block_rows: int, bundle_rows: int
+    ) -> list[tuple[SealedFile, np.ndarray]]:
         """Returns the verified chunk files and their segments, or [] if their form differs."""

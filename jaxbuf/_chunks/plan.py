@@ -4,8 +4,10 @@ import dataclasses
 import functools
 
 from jaxbuf._chunks import npy
+from jaxbuf._chunks.bundles import MOST_BYTES
 from jaxbuf._step.row_format import RowFormat
 
+RAW, COMPRESSED, WRITABLE = "raw", "compress", "writable"
 MAX_CHUNKS = 4096
 """The limit per store if streams advance together. It bounds the files and the memory maps."""
 MAX_MAPS = 32_768
@@ -23,6 +25,8 @@ class ChunkPlan:
     streams: int
     rows: int
     records: tuple[RowFormat, ...]
+    kinds: tuple[str, ...]
+    """How each group is stored: `RAW`, `COMPRESSED` or `WRITABLE`."""
     block_rows: int
     device_rows: int
     grace_blocks: int
@@ -34,8 +38,9 @@ class ChunkPlan:
     chunk_blocks: int
 
     @classmethod
-    def of(cls, streams: int, rows: int, share: int, records: tuple[RowFormat, ...]) -> "ChunkPlan":
+    def of(cls, streams: int, rows: int, share: int, groups: dict[RowFormat, str]) -> "ChunkPlan":
         """Chooses the sizes so that about `share` rows of each stream stay on the device."""
+        records, kinds = tuple(groups), tuple(groups.values())
         across = streams * sum(record.nbytes for record in records)
         # A hand-over is an eighth of the device share at most, which bounds temporary memory, and
         # a sixteenth of the capacity, which bounds dead rows on disk. But a step and its closing
@@ -46,7 +51,12 @@ class ChunkPlan:
         handovers = min(2**22 // (across * block), rows // (16 * block))
         handovers = max(handovers, 1, -(-rows // (block * MAX_CHUNKS)))
         device_rows, grace = max(share // block, 4) * block, max(-(-share // block), 4)
-        return cls(streams, rows, records, block, device_rows, grace, handovers * streams)
+        if COMPRESSED in kinds and handovers * across * block >= MOST_BYTES:
+            raise ValueError(
+                f"compress needs chunks below 2 GiB, but {block} rows of all {streams} streams "
+                "already take more, or the buffer is over 8 TB. Shard it, or use fewer streams."
+            )
+        return cls(streams, rows, records, kinds, block, device_rows, grace, handovers * streams)
 
     def among(self, stores: int) -> "ChunkPlan":
         """Returns the plan with chunks large enough that `stores` stores stay within `MAX_MAPS`."""
@@ -89,6 +99,7 @@ class ChunkPlan:
         """Returns the bytes that a full store takes in memory and, if it has `files`, on disk."""
         index = self.streams * self.cells * (20 + 16 * len(self.records))
         filling = self.write_chunks * self.chunk_bytes
+        waiting = (IN_FLIGHT + 1) * self.chunk_bytes * (files or COMPRESSED in self.kinds)
         if not files:
-            return index + filling + self.stored_bytes, 0
-        return index + filling + (IN_FLIGHT + 1) * self.chunk_bytes, self.stored_bytes
+            return index + filling + waiting + self.stored_bytes, 0
+        return index + filling + waiting, self.stored_bytes

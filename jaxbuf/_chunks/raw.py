@@ -1,137 +1,96 @@
 """Stores leaves uncompressed: in memory, and for `Disk` then in a `.npy` file."""
 
 import contextlib
-import functools
 import os
 import pathlib
-from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbuf._chunks import mapping, native, npy
-from jaxbuf._chunks.chunk import ChunkPart, LeafGroup
-from jaxbuf._chunks.npy import SealedFile
-from jaxbuf._chunks.plan import IN_FLIGHT, ChunkPlan
-from jaxbuf._step.row_format import RowFormat
+from jaxbuf._chunks import mapping, npy
+from jaxbuf._chunks.chunk import ChunkPart, LeafGroup, map_body, write_file
+from jaxbuf._chunks.npy import Saver, SealedFile
 
 
 class RawGroup(LeafGroup):
-    """Makes `RawPart`s. It reuses the memory of old parts, since fresh pages are slow to touch."""
-
-    def __init__(self, plan: ChunkPlan, record: RowFormat, files: bool) -> None:
-        self.record, self.shape = record, (plan.chunk_blocks, plan.block_rows, record.nbytes)
-        self.header = functools.cache(lambda rows: npy.header(record.dtype(), (rows,)))
-        self._spare: list[np.ndarray] = []
-        self._most_spare = plan.write_chunks + IN_FLIGHT * files
-
-    def new_part(self, file: SealedFile | None = None) -> ChunkPart:
-        if file is not None:
-            return RawPart(self, None, file)
-        return RawPart(self, self._spare.pop() if self._spare else np.empty(self.shape, np.uint8))
-
-    def take_back(self, memory: np.ndarray) -> None:
-        if len(self._spare) < self._most_spare:
-            self._spare.append(memory)
+    def new_part(self) -> ChunkPart:
+        return RawPart(self)
 
 
 class RawPart(ChunkPart):
-    def __init__(
-        self, group: RawGroup, memory: np.ndarray | None, file: SealedFile | None = None
-    ) -> None:
-        self._group, self._memory, self.file = group, memory, file
-        self._mapped: np.ndarray | None = None
-        self._shared = file is not None
-        """Whether a checkpoint has ever had the file, so that someone else may be reading it."""
-
-    def put(self, at: int, columns: Sequence[np.ndarray], source: np.ndarray) -> None:
-        assert self._memory is not None
-        native.join(self._memory[at : at + len(source)], columns, source)
+    _mapped: np.ndarray | None = None
+    _private = False
+    """Whether no checkpoint has ever had the file, so that nobody else can be reading it."""
 
     def contents(self) -> np.ndarray | None:
-        return self._mapped if self._memory is None else self._memory
+        return self._mapped if self.memory is None else self.memory
 
-    def open(self) -> np.ndarray:
-        if (contents := self.contents()) is None:
-            contents = self._mapped = self._map()
-        return contents
+    def open(self) -> None:
+        if self.contents() is None:
+            self._mapped = self._map(self.file)
 
-    def _map(self) -> np.ndarray:
-        """Maps the file anew, and checks its size and header against what was written."""
-        assert self.file is not None
-        path, rows, _ = self.file
-        head = self._group.header(rows)
-        try:
-            contents = mapping.map_file(path, len(head) + rows * self._group.record.nbytes)
-            if contents[: len(head)].tobytes() != head:
-                raise OSError("its header is damaged")
-        except OSError as error:
-            cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-            raise OSError(
-                f"Cannot read the chunk {path}: {cause}. Its steps are lost to this run; restore "
-                "a checkpoint."
-            ) from None
-        return contents[len(head) :].reshape(-1, *self._group.shape[1:])
+    def _map(self, file: SealedFile | None) -> np.ndarray:
+        assert file is not None
+        body = map_body(file, self._header(file.rows))
+        return body.reshape(-1, *self.group.shape[1:])
 
-    def write(self, path: pathlib.Path, old: ChunkPart | None, keep_open: bool) -> None:
-        assert self._memory is not None
-        rows = self._memory.shape[0] * self._memory.shape[1]
-        head, body = self._group.header(rows), self._memory.reshape(-1)
+    def _header(self, rows: int) -> bytes:
+        return npy.header(self.group.record.dtype(), (rows,))
+
+    def _view(self) -> np.ndarray:
+        """Returns the contents without keeping a new map, so it needs a pin and not the lock."""
+        return self._map(self.file) if (memory := self.memory) is None else memory
+
+    def blocks(self, positions: np.ndarray) -> np.ndarray:
+        contents = self._view()
+        if self.memory is None:
+            begin = contents.ctypes.data + positions * contents[0].nbytes
+            mapping.request(begin, begin + contents[0].nbytes)
+        return contents[positions]
+
+    def write(self, path: pathlib.Path | None, old: ChunkPart | None, keep_open: bool) -> None:
+        if path is None:
+            return
+        assert self.memory is not None
+        rows = self.memory.shape[0] * self.memory.shape[1]
+        head, body = self._header(rows), self.memory.reshape(-1)
         if isinstance(old, RawPart) and old.file and old._reusable(len(head) + len(body)):
+            # Reuse keeps the file's name, cached pages and map, which cost more than its bytes do.
             path, self._mapped, old.file = old.file.path, old._mapped, None
-            _write(path, "r+b", head, body)
-        else:  # A new file gets its name only once it is whole.
+            write_file(path, head, body, in_place=True)
+        else:
             if old is not None:
                 old.delete()
             self._mapped = None
-            _write(path.with_suffix(".partial"), "wb", head, body, rename=path)
-        self.file = SealedFile(path, rows, npy.checksum(head, body))
+            write_file(path, head, body)
+        self._private = True
+        self.file = SealedFile(path, rows, npy.checksum(head, body), len(head) + len(body))
         if keep_open and self._mapped is None:
             with contextlib.suppress(OSError):  # The read that needs it will say why.
-                self._mapped = self._map()
+                self._mapped = self._map(self.file)
 
     def _reusable(self, size: int) -> bool:
-        """Returns whether this dead part's file can be overwritten, as nobody else ever had it."""
-        # Reuse keeps the file's name, cached pages and map, which cost more than its bytes do.
+        """Returns whether this dead part's file can be overwritten."""
         assert self.file is not None
         try:
             found = os.stat(self.file.path)
         except OSError:
             return False
-        return not self._shared and (found.st_nlink, found.st_size) == (1, size)
+        return self._private and (found.st_nlink, found.st_size) == (1, size)
 
-    def release(self) -> object:
-        memory, self._memory = self._memory, None
-        if memory is not None:
-            self._group.take_back(memory)
-        return memory
+    def load(self, file: SealedFile) -> None:
+        self.memory = np.fromfile(file.path, np.uint8, offset=len(self._header(file.rows)))
+        self.memory = self.memory.reshape(-1, *self.group.shape[1:])
 
     def delete(self) -> None:
         self._mapped = None
-        if self.file is not None:
-            with contextlib.suppress(OSError):
-                self.file.path.unlink()
+        super().delete()
 
-    def saved_rows(self, blocks: int) -> np.ndarray:
-        contents = self._map() if self._memory is None else self._memory
-        return contents[:blocks].reshape(-1, self._group.record.nbytes)
+    def saver(self, blocks: int) -> Saver:
+        def save() -> SealedFile | np.ndarray:
+            self._private = False
+            if self.file is None:
+                return self._view()[:blocks].reshape(-1, self.group.record.nbytes)
+            self._map(self.file)  # A file that is missing or cut short must not pass on.
+            return self.file
 
-    def saved_file(self) -> SealedFile | None:
-        self._shared = True
-        if self.file is not None:
-            self._map()  # A file that is missing or cut short must not pass into a checkpoint.
-        return self.file
-
-
-def _write(
-    path: pathlib.Path, mode: str, head: bytes, body: np.ndarray, rename: pathlib.Path | None = None
-) -> None:
-    try:
-        with open(path, mode) as file:
-            file.write(head)
-            file.write(body.data)
-        if rename is not None:
-            os.rename(path, rename)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-        raise
+        return save

@@ -163,6 +163,7 @@ static int64_t locate(const Table *table, const Call *call, void *const *buffers
 enum { PROBES = 3, CAREFUL_PROBES = 16, WARY_BATCHES = 16 };
 static const double TRUSTED_SECONDS = 0.01;
 static uintptr_t page;
+static long cores;
 
 static char *page_of(const char *address) { return (char *)((uintptr_t)address & ~(page - 1)); }
 
@@ -266,6 +267,52 @@ static inline void copy(LeafRead read, int64_t width, const char **rows, const i
   }
 }
 
+typedef struct {
+  const Call *call;
+  void *const *buffers;
+  const char **rows;
+  const intptr_t *near;
+  int number, of;  // It fills this share of each result's rows.
+} Share;
+
+static void *copy_share(void *argument) {
+  const Share *share = argument;
+  const Call *call = share->call;
+  for (int64_t i = 0; i < call->reads; i++) {
+    LeafRead read = call->read[i];
+    int64_t skipped = read.count * share->number / share->of;
+    read.begin += skipped, read.count = read.count * (share->number + 1) / share->of - skipped;
+    const char *column = read.column < 0 ? NULL : share->buffers[COLUMNS + read.column];
+    char *out = (char *)share->buffers[COLUMNS + call->columns + i] + skipped * read.width;
+    switch (read.width) {  // With a constant width, memcpy is one instruction.
+      case 1: copy(read, 1, share->rows, share->near, column, out); break;
+      case 4: copy(read, 4, share->rows, share->near, column, out); break;
+      default: copy(read, read.width, share->rows, share->near, column, out);
+    }
+  }
+  return NULL;
+}
+
+enum { MOST_THREADS = 8, BYTES_PER_THREAD = 1 << 22 };
+
+// Fills all results. One core cannot use all of the memory's bandwidth, so a large batch gets more.
+static void copy_all(const Call *call, void *const *buffers, const char **rows, intptr_t *near) {
+  int64_t bytes = 0;
+  for (int64_t i = 0; i < call->reads; i++) bytes += call->read[i].count * call->read[i].width;
+  int count = 1;
+  while (count < cores && count < MOST_THREADS && bytes / (count + 1) >= BYTES_PER_THREAD) count++;
+  Share shares[MOST_THREADS];
+  pthread_t threads[MOST_THREADS];
+  int started[MOST_THREADS];
+  for (int i = count - 1; i >= 0; i--) {
+    shares[i] = (Share){call, buffers, rows, near, i, count};
+    started[i] = i && !pthread_create(&threads[i], NULL, copy_share, &shares[i]);
+    if (!started[i]) copy_share(&shares[i]);
+  }
+  for (int i = 1; i < count; i++)
+    if (started[i]) pthread_join(threads[i], NULL);
+}
+
 // Fills the results and returns 1; or returns 0 if the store or one of the blocks is missing.
 int jaxbuf_gather(const Call *call, void *const *buffers) {
   const char **rows = malloc(2 * call->rows * sizeof *rows + 1);
@@ -280,16 +327,7 @@ int jaxbuf_gather(const Call *call, void *const *buffers) {
         request(call, rows, MADV_WILLNEED);
       table->wary--, table->fetched = 0;
     }
-    for (int64_t i = 0; i < call->reads; i++) {
-      LeafRead read = call->read[i];
-      const char *column = read.column < 0 ? NULL : buffers[COLUMNS + read.column];
-      char *out = buffers[COLUMNS + call->columns + i];
-      switch (read.width) {  // With a constant width, memcpy is one instruction.
-        case 1: copy(read, 1, rows, near, column, out); break;
-        case 4: copy(read, 4, rows, near, column, out); break;
-        default: copy(read, read.width, rows, near, column, out);
-      }
-    }
+    copy_all(call, buffers, rows, near);
     if (table->files && disk_reads() > before) table->wary = WARY_BATCHES;
   }
   if (table) pthread_mutex_unlock(&table->lock);
@@ -338,6 +376,7 @@ static void after_fork(void) {
 
 void jaxbuf_start(Python *function, uintptr_t main) {
   python = function, main_thread = main, page = sysconf(_SC_PAGESIZE);
+  cores = sysconf(_SC_NPROCESSORS_ONLN);
   pthread_atfork(NULL, NULL, after_fork);
 }
 

@@ -6,13 +6,17 @@ A compiled program for the CPU comes here only if the native reader could not se
 import collections
 import concurrent.futures
 import contextlib
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbuf._chunks import mapping
+from jaxbuf._chunks import mapping, npy
+from jaxbuf._chunks.bundles import Bundles
+from jaxbuf._chunks.decoding import Decoder
+from jaxbuf._chunks.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
 from jaxbuf._chunks.store import GONE, ChunkStore
 
 _MOST_HINTS = 4
@@ -47,39 +51,84 @@ class LeafRead(NamedTuple):
     column_offset: int = 0
 
 
+def locate(
+    store: ChunkStore, wanted: WantedRows, beyond: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Returns each row's chunk number, its row in that, and whether any row's block is gone.
+
+    The number is -1 for a row that is masked or on the device: one whose age is at most its
+    stream's `beyond`, or by default at most the size of the device's short ring.
+    """
+    (stream, age), plan = wanted.rows, store.plan
+    far = (stream >= 0) & (stream < plan.streams)
+    stream = stream * far
+    far &= age > (plan.device_rows if beyond is None else beyond[stream])
+    far_enough = age > wanted.fresh[stream]
+    blocks, back = np.divmod(age.astype(np.int64) - wanted.fresh[stream] - 1, plan.block_rows)
+    number = (wanted.handed[stream] - 1 - blocks).astype(np.int32)
+    owner, at = store.index.find(stream, number)
+    missing = bool(((owner < 0) | ~far_enough)[far].any())
+    return np.where(far, owner, -1), (at + 1) * plan.block_rows - 1 - back, missing
+
+
 class StoreReader:
     def __init__(self, store: ChunkStore) -> None:
-        self.store, self._wary = store, 1
+        self.store, self._wary, self._opened = store, 1, False
         self._hints: collections.deque[WantedRows] = collections.deque(maxlen=_MOST_HINTS)
         self._hints_lock = threading.Lock()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxbuf-prefetch")
+        kinds = enumerate(store.plan.kinds)
+        self._decoders = {group: Decoder(_MOST_HINTS) for group, x in kinds if x == COMPRESSED}
 
     def gather(
         self,
-        group: int,
+        version: int,
         reads: Sequence[LeafRead],
         wanted: WantedRows,
         columns: Sequence[np.ndarray],
         outs: Sequence[np.ndarray],
     ) -> None:
-        """Fills one of `outs` for each of `reads`. Only the native reader takes `columns`."""
-        store, tables = self.store, self.store.index.tables
-        if tables and tables[group].gather(reads, wanted, columns, outs):
+        """Fills one of `outs` for each of `reads`, which are of one group.
+
+        Only with the native reader can there be `columns`.
+        """
+        store, tables, group = self.store, self.store.index.tables, reads[0].group
+        kind = store.plan.kinds[group]
+        if kind == RAW and tables and tables[group].gather(reads, wanted, columns, outs):
             return
         with store.lock:
             store.check_open()
-            owner, row, missing = self._locate(wanted)
+            # Rows that only other groups read need not be decoded, or even exist.
+            owner, row, missing = locate(store, wanted := _only(wanted, reads))
             if missing:
                 raise RuntimeError(GONE)
+            if kind == WRITABLE and (owner >= 0).any():
+                store.check_not_updated(version)
             self._open_all()
-            contents = self._contents(group, owner)
-            if not tables:
-                self._copy(contents, reads, owner, row * store.plan.records[group].nbytes, outs)
+            parts = self._parts(group, owner)
+            if kind == COMPRESSED:
+                outs = [
+                    npy.as_bytes(x).reshape(-1, y.width) for x, y in zip(outs, reads, strict=True)
+                ]
+                _copy_undecoded(store.plan, parts, wanted, (owner, row), reads, columns, outs)
+                sources = _encoded(parts)
+            elif not tables:
+                byte = row * store.plan.records[group].nbytes
+                self._copy({n: x.contents() for n, x in parts.items()}, reads, owner, byte, outs)
             elif not tables[group].gather(reads, wanted, columns, outs):
                 raise MemoryError("There is no memory to read a batch.")
+        if kind == COMPRESSED:  # Encoded rows never change, so this needs no lock.
+            self._decoders[group].gather(sources, owner, row, [x[1:5] for x in reads], outs)
 
     def prefetch(self, wanted: WantedRows) -> None:
         """Starts to load whole rows into memory. If too many requests wait, drops the oldest."""
+        for group, decoder in self._decoders.items():
+            # The read that follows meets any error again.
+            with contextlib.suppress(OSError), self.store.lock:
+                owner, row, _ = locate(self.store, wanted)
+                decoder.prefetch(_encoded(self._parts(group, owner)), owner, row)
+        if not self.store.has_files:
+            return
         with self._hints_lock:  # Each hint that waits has one task.
             idle = len(self._hints) < _MOST_HINTS
             self._hints.append(WantedRows(*map(np.array, wanted)))
@@ -91,29 +140,20 @@ class StoreReader:
         self._thread.shutdown(wait=False, cancel_futures=True)
         self.store.close()
 
-    def _locate(self, wanted: WantedRows) -> tuple[np.ndarray, np.ndarray, bool]:
-        """Returns each row's chunk number or -1, its row in it, and whether any block is gone."""
-        (stream, age), plan = wanted.rows, self.store.plan
-        far = (stream >= 0) & (stream < plan.streams) & (age > plan.device_rows)
-        stream = stream * far
-        far_enough = age > wanted.fresh[stream]
-        blocks, back = np.divmod(age.astype(np.int64) - wanted.fresh[stream] - 1, plan.block_rows)
-        number = (wanted.handed[stream] - 1 - blocks).astype(np.int32)
-        owner, at = self.store.index.find(stream, number)
-        missing = bool(((owner < 0) | ~far_enough)[far].any())
-        return np.where(far, owner, -1), (at + 1) * plan.block_rows - 1 - back, missing
-
     def _open_all(self) -> None:
         """Maps all files at the store's first read, and has the writer map later ones at once."""
-        if (writer := self.store.writer) and not writer.keep_open:
-            writer.keep_open = True
-            for chunk in self.store.chunks.values():
-                with contextlib.suppress(OSError):  # The read that needs it will say why.
-                    self.store.open(chunk)
+        if self._opened:
+            return
+        self._opened, store = True, self.store
+        if store.writer:
+            store.writer.keep_open = True
+        for chunk, group in itertools.product(store.chunks.values(), range(len(store.groups))):
+            with contextlib.suppress(OSError):  # The read that needs it will say why.
+                store.open(chunk, group)
 
-    def _contents(self, group: int, owner: np.ndarray) -> dict[int, np.ndarray]:
+    def _parts(self, group: int, owner: np.ndarray) -> dict[int, Any]:
         store = self.store
-        return {n: store.open(store.chunks[n])[group] for n in set(owner.tolist()) if n >= 0}
+        return {n: store.open(store.chunks[n], group) for n in set(owner.tolist()) if n >= 0}
 
     def _copy(
         self,
@@ -124,7 +164,7 @@ class StoreReader:
         outs: Sequence[np.ndarray],
     ) -> None:
         """Copies the rows into `outs` in Python, for when there is no native reader."""
-        files = self.store.writer is not None
+        files = self.store.has_files
         before = mapping.disk_reads() if files else 0
         if files and self._wary:
             self._wary -= 1
@@ -144,6 +184,8 @@ class StoreReader:
         with self._hints_lock:
             store, wanted = self.store, self._hints.popleft()
         for group, record in enumerate(store.plan.records):
+            if group in self._decoders:
+                continue
             reads = [LeafRead(group, 0, wanted.rows.shape[1], 0, record.nbytes)]
             with store.lock:
                 self._open_all()
@@ -151,9 +193,47 @@ class StoreReader:
                 store.index.tables[group].prefetch(reads, wanted)
                 continue
             with store.lock:
-                owner, row, _ = self._locate(wanted)
-                contents = self._contents(group, owner)
+                owner, row, _ = locate(store, wanted)
+                contents = {n: x.contents() for n, x in self._parts(group, owner).items()}
             _request(contents, reads, owner, row * record.nbytes)
+
+
+def _only(wanted: WantedRows, reads: Sequence[LeafRead]) -> WantedRows:
+    """Masks the rows that none of `reads` reads."""
+    rows = np.full_like(wanted.rows, -1)
+    for read in reads:
+        some = slice(read.begin, read.begin + read.rows)
+        rows[:, some] = wanted.rows[:, some]
+    return wanted._replace(rows=rows)
+
+
+def _encoded(parts: dict[int, Any]) -> dict[int, Bundles]:
+    return {number: part.encoded for number, part in parts.items() if part.memory is None}
+
+
+def _copy_undecoded(
+    plan: ChunkPlan,
+    parts: dict[int, Any],
+    wanted: WantedRows,
+    places: tuple[np.ndarray, np.ndarray],
+    reads: Sequence[LeafRead],
+    columns: Sequence[np.ndarray],
+    outs: Sequence[np.ndarray],
+) -> None:
+    """Fills in a compressed group's rows that are masked, on the device, or not yet encoded."""
+    for read, out in zip(reads, outs, strict=True):
+        some = slice(read.begin, read.begin + read.rows)
+        (stream, age), owner, row = wanted.rows[:, some], places[0][some], places[1][some]
+        near = (owner < 0) & (stream >= 0) & (stream < plan.streams) & (read.column >= 0)
+        out[(owner < 0) & ~near] = 0
+        if near.any():
+            slot = (wanted.head[stream[near]] - age[near]) % plan.device_rows
+            column = columns[read.column].view(np.uint8)[:, read.column_offset :][:, : read.width]
+            out[near] = column[stream[near] * plan.device_rows + slot]
+        for number, part in parts.items():
+            if part.memory is not None:
+                rows = part.memory.reshape(-1, part.memory.shape[2])[:, read.offset :]
+                out[owner == number] = rows[row[owner == number], : read.width]
 
 
 def _request(

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxbuf import _interrupts
-from jaxbuf._chunks import native, saving
+from jaxbuf._chunks import native, saving, updating
 from jaxbuf._chunks.npy import PendingFile, SavedSteps
 from jaxbuf._chunks.plan import ChunkPlan
 from jaxbuf._chunks.reading import LeafRead, StoreReader, WantedRows
@@ -28,8 +28,8 @@ _readers: dict[int, StoreReader] = {}
 def _forget_in_child() -> None:
     """Drops the stores in a forked child, which has no writer thread and does not own them."""
     for reader in _readers.values():
-        if reader.store.writer:
-            reader.store.writer.folder.disown()
+        if reader.store.folder:
+            reader.store.folder.disown()
     _readers.clear()
 
 
@@ -86,7 +86,8 @@ def gather(
     reader, wanted, columns = find(operands[0]), WantedRows(*operands[1:5]), operands[5:]
     for group in sorted({read.group for read in reads}):
         some = [pair for pair in zip(reads, results, strict=True) if pair[0].group == group]
-        reader.gather(group, [x for x, _ in some], wanted, columns, [out for _, out in some])
+        version = int(operands[0][0, 2])
+        reader.gather(version, [x for x, _ in some], wanted, columns, [out for _, out in some])
 
 
 def gather_packed(
@@ -101,6 +102,21 @@ def gather_packed(
     gather(reads, [handle, rows.reshape(2, -1), np.zeros_like(fresh), fresh, handed], outs)
 
 
+def update(
+    leaves: Sequence[LeafRead], operands: list[np.ndarray], results: list[np.ndarray]
+) -> None:
+    """Writes rows. The operands are the handle, `WantedRows` and each leaf's new values."""
+    handle, wanted = operands[0], WantedRows(*operands[1:5])
+    values = [x.view(np.uint8) for x in operands[5:]]
+    version = updating.update(find(handle).store, int(handle[0, 2]), wanted, leaves, values)
+    results[0][0] = (*handle[0, :2], version)
+
+
+def stored_bytes(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+    """Sets the result to the size of the chunks of the store that the operand names."""
+    results[0][...] = find(operands[0]).store.stored_bytes()
+
+
 def prefetch(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
     """Starts to fetch rows. The operands are the handle and `WantedRows`, and the result is 0."""
     handle, *wanted = operands
@@ -111,7 +127,7 @@ def prefetch(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
 
 def export(handle: np.ndarray, handed: np.ndarray, rows: np.ndarray) -> list[PendingFile]:
     """Pins and returns, for a save, each stream's last `rows` rows before block `handed`."""
-    return saving.export(find(handle).store, handed, rows)
+    return saving.export(find(handle).store, int(handle[0, 2]), handed, rows)
 
 
 def load(handle: np.ndarray, source: SavedSteps, size: np.ndarray) -> np.ndarray:

@@ -1,20 +1,26 @@
 """Moves a store's chunks into a checkpoint, and fills a new store from one."""
 
-import functools
+import contextlib
 import os
+import pathlib
 import shutil
 import weakref
+from typing import Any
 
 import numpy as np
 
 from jaxbuf import _interrupts
 from jaxbuf._chunks import npy
+from jaxbuf._chunks.bundles import bundle_rows
 from jaxbuf._chunks.chunk import Chunk
 from jaxbuf._chunks.npy import PendingFile, SavedSteps, SealedFile
+from jaxbuf._chunks.plan import COMPRESSED, WRITABLE
 from jaxbuf._chunks.store import GONE, ChunkStore
 
 
-def export(store: ChunkStore, handed: np.ndarray, rows: np.ndarray) -> list[PendingFile]:
+def export(
+    store: ChunkStore, version: int, handed: np.ndarray, rows: np.ndarray
+) -> list[PendingFile]:
     """Pins the chunks that hold each stream's last `rows` rows before block number `handed`."""
     block = store.plan.block_rows
     count = -(-rows // block)
@@ -25,6 +31,8 @@ def export(store: ChunkStore, handed: np.ndarray, rows: np.ndarray) -> list[Pend
         owner, at = store.index.find(stream, number)
         if (owner < 0).any():
             raise RuntimeError(GONE)
+        if len(owner):
+            store.check_not_updated(version)
         dead = np.maximum(-first, 0)
         found = npy.segments(
             stream=stream, first=first + dead, count=block - dead, row=at * block + dead
@@ -42,14 +50,15 @@ def _pin(store: ChunkStore, chunk: Chunk, group: int, segments: np.ndarray) -> P
     chunk.pins += 1
     part, plan = chunk.parts[group], store.plan
 
-    def sealed() -> SealedFile | None:
+    save, compressed = part.saver(chunk.filled), plan.kinds[group] == COMPRESSED
+
+    def contents() -> Any:
         if store.writer:
             with store.lock:
                 store.writer.wait_for(chunk)
-        return part.saved_file()
+        return save()
 
-    rows = functools.partial(part.saved_rows, chunk.filled)
-    pending = PendingFile(plan.records[group], segments, rows, sealed, plan.block_rows)
+    pending = PendingFile(plan.records[group], segments, contents, compressed, plan.block_rows)
     # The collector may drop an unwritten file in the middle of a read, under this thread's
     # lock. So its finalizer frees nothing, and only leaves a note.
     note = weakref.finalize(pending, store.released.append, chunk)
@@ -87,10 +96,11 @@ def _in_blocks(segments: np.ndarray, rows: np.ndarray, block: int) -> bool:
 
 def _linkable(store: ChunkStore, source: SavedSteps) -> list[tuple[list[SealedFile], np.ndarray]]:
     """Returns each saved chunk's files and segments, or [] unless all have this store's form."""
-    if not store.writer:
-        return []
     plan = store.plan
-    groups = [source.chunks(record, plan.block_rows) for record in plan.records]
+    groups = [
+        source.chunks(record, plan.block_rows, bundle_rows(record.nbytes) * (kind == COMPRESSED))
+        for record, kind in zip(plan.records, plan.kinds, strict=True)
+    ]
     if any(len(files) != len(groups[0]) for files in groups):
         return []
     places = ["stream", "first", "count", "row"]
@@ -106,23 +116,24 @@ def _linkable(store: ChunkStore, source: SavedSteps) -> list[tuple[list[SealedFi
 def _adopt(
     store: ChunkStore, chunks: list[tuple[list[SealedFile], np.ndarray]], rows: np.ndarray
 ) -> None:
-    """Links the checkpoint's own chunks, or copies them where that is refused."""
-    assert store.writer is not None
+    """Makes the checkpoint's chunks the store's: as links or copies, or else in memory."""
     block = store.plan.block_rows
     for index, (files, segments) in enumerate(chunks):
         _interrupts.check()
-        own = [
-            file._replace(path=store.writer.folder.chunk(index, group))
-            for group, file in enumerate(files)
-        ]
-        for file, link in zip(files, own, strict=True):
-            try:
-                os.link(file.path, link.path)
-            except OSError:
-                shutil.copyfile(file.path, link.path)
+        for group, file in enumerate(files) if store.folder else ():
+            assert store.folder is not None
+            files[group] = file._replace(path=store.folder.chunk(index, group))
+            _link(file.path, files[group].path, store.plan.kinds[group] != WRITABLE)
         stream = segments["stream"].astype(np.int64)
         number = (segments["first"] + segments["count"] - rows[stream]) // block - 1
-        store.adopt(own, stream, number, segments["row"] // block)
+        store.adopt(files, store.folder is None, stream, number, segments["row"] // block)
+
+
+def _link(source: pathlib.Path, target: pathlib.Path, shared: bool) -> None:
+    if shared:
+        with contextlib.suppress(OSError):  # Another filesystem, or one without links.
+            return os.link(source, target)
+    shutil.copyfile(source, target)
 
 
 def _rewrite(store: ChunkStore, source: SavedSteps, rows: np.ndarray) -> None:

@@ -3,16 +3,19 @@
 import collections
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxbuf._chunks import mapping, native
-from jaxbuf._chunks.chunk import Chunk, LeafGroup
+from jaxbuf._chunks import native
+from jaxbuf._chunks.chunk import Chunk, ChunkPart
+from jaxbuf._chunks.compressed import CompressedGroup
 from jaxbuf._chunks.index import BlockIndex
 from jaxbuf._chunks.npy import SealedFile
-from jaxbuf._chunks.plan import ChunkPlan
+from jaxbuf._chunks.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
 from jaxbuf._chunks.raw import RawGroup
 from jaxbuf._chunks.run_folder import RunFolder
+from jaxbuf._chunks.writable import WritableGroup
 from jaxbuf._chunks.writer import ChunkWriter
 
 _SUPERSEDED = (
@@ -24,16 +27,20 @@ GONE = _SUPERSEDED.format("has overwritten steps that it needs") + (
     " This also happens if the state that sample or read returned is dropped before clear, or "
     "before a write of more rows than device_steps."
 )
-_MOVED = _SUPERSEDED.format("has already moved its steps off the device") + (
+_MOVED = _SUPERSEDED.format("has already moved its steps off the device, or updated them there") + (
     " The same happens when JAX runs a write a second time: keep add and extend out of "
     "jax.checkpoint, and with jax_debug_nans or jax_debug_infs, which repeat a program that gave "
     "such a value, look for that value with storage=Device()."
+)
+_UPDATED = _SUPERSEDED.format("has written to the writable leaves that it needs") + (
+    " This also happens if the state that sample or read returned is dropped before update."
 )
 ABSENT = (
     "This state's chunks are not in this process: it was closed, or it was saved as a plain "
     "pytree, which leaves the chunks out. Save a Host or Disk buffer with jaxbuf.save or "
     "jaxbuf.SaveArgs."
 )
+_GROUPS: dict[str, Any] = {RAW: RawGroup, COMPRESSED: CompressedGroup, WRITABLE: WritableGroup}
 
 
 class ChunkStore:
@@ -41,12 +48,15 @@ class ChunkStore:
 
     def __init__(self, name: int, plan: ChunkPlan, folder: RunFolder | None) -> None:
         self.plan, self.lock, self.version = plan, threading.Condition(), 0
-        self.writer = ChunkWriter(folder, self.lock, self.unpin) if folder else None
-        files, library = folder is not None, native.library()
-        self.groups: list[LeafGroup] = [RawGroup(plan, record, files) for record in plan.records]
+        self.folder, self.has_files = folder, folder is not None
+        """Without a folder, it can still read files that are a checkpoint's, and never its own."""
+        seals, library = folder is not None or COMPRESSED in plan.kinds, native.library()
+        self.writer = ChunkWriter(folder, self.lock, self.unpin) if seals else None
+        kinds = zip(plan.records, plan.kinds, strict=True)
+        self.groups = [_GROUPS[kind](plan, record, seals) for record, kind in kinds]
         sizes = (plan.streams, plan.cells, plan.block_rows, plan.device_rows)
         tables = [
-            native.AddressTable(library, name, group, *sizes, record.nbytes, files)
+            native.AddressTable(library, name, group, *sizes, record.nbytes, self.has_files)
             for group, record in enumerate(plan.records)
             if library
         ]
@@ -55,7 +65,7 @@ class ChunkStore:
         """Chunks whose pin was given up where the lock could not be taken."""
         self._open: Chunk | None = None
         self._made = self._unreleased = 0
-        self._closed = False
+        self._closed, self._changes_since_update = False, 2**32
 
     def receive(
         self,
@@ -70,13 +80,7 @@ class ChunkStore:
         Each column is `[blocks, rows, bytes]`: one ring per stream, taken from block `first` on.
         """
         with self.lock:
-            self.unpin_released()
-            if self.writer and columns:
-                self.writer.make_room()
-            self.check_open()
-            if version != self.version:
-                raise RuntimeError(_MOVED)
-            self.version = (version + 1) % 2**32
+            self.begin_change(version, needs_room=bool(columns))
             index = self.index
             kept = np.minimum(gives, keeps)
             self._drop(np.maximum(index.held + kept - keeps, 0))
@@ -91,6 +95,22 @@ class ChunkStore:
             self._compact()
             return self.version
 
+    def begin_change(self, version: int, needs_room: bool, updates: bool = False) -> None:
+        """Moves on from `version`, which must be the current one. The caller holds the lock."""
+        self.unpin_released()
+        if self.writer and needs_room:
+            self.writer.make_room()
+        self.check_open()
+        if version != self.version:
+            raise RuntimeError(_MOVED)
+        self.version = (version + 1) % 2**32
+        self._changes_since_update = 0 if updates else self._changes_since_update + 1
+
+    def check_not_updated(self, version: int) -> None:
+        """Raises if the writable leaves have been written since the store had `version`."""
+        if (self.version - version) % 2**32 > self._changes_since_update:
+            raise RuntimeError(_UPDATED)
+
     def insert(self, stream: np.ndarray, number: np.ndarray, columns: Sequence[np.ndarray]) -> None:
         """Adds restored blocks. Their numbers are negative, so that the next new block is 0."""
         with self.lock:
@@ -100,23 +120,41 @@ class ChunkStore:
             np.add.at(self.index.held, stream, 1)
 
     def adopt(
-        self, files: Sequence[SealedFile], stream: np.ndarray, number: np.ndarray, at: np.ndarray
+        self, files: Sequence[SealedFile], copy: bool, stream: Any, number: Any, at: np.ndarray
     ) -> None:
-        """Takes over one restored file per group as a chunk, with live blocks at positions `at`."""
+        """Makes a chunk of one restored file per group, with live blocks at the positions `at`.
+
+        It reads the files into memory with `copy`, and otherwise maps them when they are needed.
+        """
         with self.lock:
-            chunk = self._new_chunk(files)
-            chunk.in_memory, chunk.live = False, len(at)
-            chunk.filled = files[0].rows // self.plan.block_rows
+            chunk = self._new_chunk()
+            for part, file in zip(chunk.parts, files, strict=True):
+                if copy:
+                    part.load(file)
+                else:
+                    part.file, self.has_files = file, True
+            chunk.live, chunk.filled = len(at), files[0].rows // self.plan.block_rows
             self.index.place(chunk, at, stream, number)
             np.add.at(self.index.held, stream, 1)
 
-    def open(self, chunk: Chunk) -> list[np.ndarray]:
-        """Returns the contents of a chunk's parts, and tells the native reader where they are."""
-        closed = any(part.contents() is None for part in chunk.parts)
-        contents = [part.open() for part in chunk.parts]
-        if closed:
+    def open(self, chunk: Chunk, group: int) -> ChunkPart:
+        """Returns a part that is ready to be read, and tells the native reader where it is."""
+        part = chunk.parts[group]
+        before = part.contents()
+        part.open()
+        if part.contents() is not before:
             self.index.refresh(chunk)
-        return contents
+        return part
+
+    def unsealed(self, chunk: Chunk) -> None:
+        """Notes that a part of a chunk has lost its file, and is in memory again."""
+        self.index.refresh(chunk)
+        if self.writer and self.folder:
+            self.writer.write(chunk)
+
+    def stored_bytes(self) -> int:
+        with self.lock:
+            return sum(part.nbytes for chunk in self.chunks.values() for part in chunk.parts)
 
     def check_open(self) -> None:
         if self._closed:
@@ -149,8 +187,8 @@ class ChunkStore:
             self.drain()
             self._remove_if_unused()
 
-    def _new_chunk(self, files: Sequence[SealedFile | None]) -> Chunk:
-        parts = [group.new_part(file) for group, file in zip(self.groups, files, strict=True)]
+    def _new_chunk(self) -> Chunk:
+        parts = [group.new_part() for group in self.groups]
         chunk = self.chunks[self._made] = Chunk(self._made, self.plan.chunk_blocks, parts)
         self._made, self._unreleased = self._made + 1, self._unreleased + 1
         return chunk
@@ -166,7 +204,7 @@ class ChunkStore:
         plan, done = self.plan, 0
         while done < len(stream):
             if self._open is None:
-                self._open = self._new_chunk([None] * len(self.groups))
+                self._open = self._new_chunk()
             chunk, at = self._open, self._open.filled
             count = min(len(stream) - done, plan.chunk_blocks - at)
             taken, rest = slice(done, done + count), iter(columns)
@@ -195,12 +233,10 @@ class ChunkStore:
             chunk = min(full, key=lambda chunk: chunk.live / chunk.filled, default=None)
             if chunk is None or chunk.live > 0.875 * chunk.filled:
                 return
-            live, columns = self.index.live(chunk), self.open(chunk)
-            for blocks in () if chunk.in_memory else columns:
-                begin = blocks.ctypes.data + live * blocks[0].nbytes
-                mapping.request(begin, begin + blocks[0].nbytes)
-            cells = chunk.cells[live]
-            self._append(self.index.stream(cells), self.index.number[cells], columns, live)
+            live = self.index.live(chunk)
+            cells, columns = chunk.cells[live], [part.blocks(live) for part in chunk.parts]
+            names = self.index.stream(cells), self.index.number[cells]
+            self._append(*names, columns, np.arange(len(live)))
             self._retire(chunk)
 
     def _retire(self, chunk: Chunk) -> None:
@@ -214,19 +250,19 @@ class ChunkStore:
         if chunk.pins:
             return
         retired = chunk.number not in self.chunks
-        if chunk.in_memory and (retired or chunk.sealed):
-            chunk.in_memory, memory = False, [part.release() for part in chunk.parts]
+        if idle := [x for x in chunk.parts if x.memory is not None and (retired or x.stored)]:
+            memory = [part.release() for part in idle]
             if not retired:
                 self.index.refresh(chunk)
             del memory  # Until here, the native reader could be copying from it.
         if retired:
             self._unreleased -= 1
-            if self.writer and any(part.file for part in chunk.parts):
+            if self.writer and self.folder and any(part.file for part in chunk.parts):
                 self.writer.delete(chunk)
 
     def _remove_if_unused(self) -> None:
-        if self._closed and not self._unreleased and self.writer:
-            self.writer.folder.remove()
+        if self._closed and not self._unreleased and self.folder:
+            self.folder.remove()
 
 
 def _take(columns: Iterator[np.ndarray], nbytes: int) -> Iterator[np.ndarray]:

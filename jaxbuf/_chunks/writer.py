@@ -1,4 +1,4 @@
-"""Writes and deletes chunk files in the background."""
+"""Seals full chunks in the background, by compressing and writing them, and deletes dead ones."""
 
 import contextlib
 import threading
@@ -23,9 +23,9 @@ class ChunkWriter:
     """
 
     def __init__(
-        self, folder: RunFolder, lock: threading.Condition, unpin: Callable[[Chunk], None]
+        self, folder: RunFolder | None, lock: threading.Condition, unpin: Callable[[Chunk], None]
     ) -> None:
-        self.folder, self._lock, self._unpin = folder, lock, unpin
+        self._folder, self._lock, self._unpin = folder, lock, unpin
         self.keep_open = False
         """Whether to map each file as soon as it is written."""
         self._waiting: list[Chunk] = []
@@ -35,7 +35,8 @@ class ChunkWriter:
         self._running = False
 
     def write(self, chunk: Chunk) -> None:
-        self._waiting.append(chunk)
+        if chunk not in self._waiting:
+            self._waiting.append(chunk)
         self._start()
         self._lock.notify_all()
 
@@ -107,8 +108,8 @@ class ChunkWriter:
         failure, replaced = None, old.parts if old else []
         try:
             for group, part in enumerate(chunk.parts):
-                path = self.folder.chunk(chunk.number, group)
-                if not part.file:
+                path = self._folder.chunk(chunk.number, group) if self._folder else None
+                if not part.stored:
                     part.write(path, replaced[group] if replaced else None, self.keep_open)
                 elif replaced:
                     replaced[group].delete()
@@ -121,7 +122,8 @@ class ChunkWriter:
                     warnings.warn(message, stacklevel=1)
         with self._lock:
             self._failure, self._attempts = failure, self._attempts + 1
-            if failure is None:
+            # An update may have taken a part's new file away again.
+            if failure is None and (not self._folder or all(part.stored for part in chunk.parts)):
                 self.forget(chunk)
             self._unpin(chunk)
             self._lock.notify_all()

@@ -31,7 +31,7 @@ from jaxbuf._timeline.cuts import EpisodeCuts
 from jaxbuf._timeline.episodic import EpisodeStarts
 from jaxbuf._timeline.ring import FIRST, TERMINATED, TRUNCATED, Flags, Placement, Ring
 from jaxbuf._timeline.strided import StridedStarts
-from jaxbuf._views.base import MAX_LENGTH, ItemData, View
+from jaxbuf._views.base import MAX_LENGTH, ItemData, Overrides, View
 from jaxbuf._views.reader import ItemReader
 from jaxbuf._views.steps import Steps
 from jaxbuf._xla.collectives import Collectives
@@ -94,6 +94,7 @@ class Engine:
         self.geometry = Geometry(streams, rows, time_major=item.span + item.lookback <= 2)
         self.starts: Any = (EpisodeStarts if item.episodes else StridedStarts)(self.geometry, item)
         self.storage = storage._bind(self.geometry, spec, shards.count)
+        self._compresses = storage._compresses
         self.entries = sampler._entries(self.geometry)
         if shards.axes:
             self.entries = self.entries | {MISPLACED: entries.PerShard(np.uint32)}
@@ -181,10 +182,16 @@ class Engine:
 
     @_reads
     def sample(
-        self, arrays: StateArrays, key: Array, *, gamma: Any, shape: tuple[int, ...], online: bool
+        self,
+        arrays: StateArrays,
+        key: Array,
+        *,
+        overrides: Overrides,
+        shape: tuple[int, ...],
+        online: bool,
     ) -> tuple[SamplerState, Batch]:
         changed, picks = self._pick(arrays, key, shape, online)
-        data = self.view._read(self._reader(arrays, Rows(*picks[:3])), gamma)
+        data = self.view._read(self._reader(arrays, Rows(*picks[:3])), overrides)
         return changed, self._batch(arrays, picks, data, shape)
 
     def _pick(
@@ -225,7 +232,7 @@ class Engine:
 
     @_reads
     def read(
-        self, arrays: StateArrays, items: Draw | Index, *, gamma: Any
+        self, arrays: StateArrays, items: Draw | Index, *, overrides: Overrides
     ) -> tuple[SamplerState, Batch]:
         index = items.index if isinstance(items, Draw) else items
         reader = self._reader(arrays, at := self._rows_of(arrays, index))
@@ -239,7 +246,7 @@ class Engine:
             probability = jnp.full(valid.shape, one_in(self.stats(arrays)["num_items"]))
             epoch_end = jnp.zeros_like(valid)
         picks = Picks(at.stream, at.slot, valid, _xla.where_rows(valid, probability), epoch_end)
-        return {}, self._batch(arrays, picks, self.view._read(reader, gamma), index._slot.shape)
+        return {}, self._batch(arrays, picks, self.view._read(reader, overrides), index._slot.shape)
 
     @_reads
     def sample_future(
@@ -251,7 +258,7 @@ class Engine:
         )
         reader = self._reader(arrays, rows)
         picks = Picks(*rows[:2], reader.valid, probability, jnp.zeros_like(reader.valid))
-        return {}, self._batch(arrays, picks, Steps()._read(reader, None), index._slot.shape)
+        return {}, self._batch(arrays, picks, Steps()._read(reader, Overrides()), index._slot.shape)
 
     def _reader(self, arrays: StateArrays, starts: Rows) -> ItemReader:
         gather = Gatherer(self.storage, arrays.storage, arrays.ring).gather
@@ -314,7 +321,8 @@ class Engine:
         stream, slot, covered = stream.reshape(-1), slot.reshape(-1), covered.reshape(-1)
         rows = Rows(stream, slot, _last_of_each(self.geometry.address(stream, slot), covered))
         leaves = self._encode(fields, index._slot.ndim + (self.item.length is not None))
-        arrays = arrays._replace(storage=self.storage.overwrite(arrays.storage, rows, leaves))
+        storage = self.storage.overwrite(arrays.storage, arrays.ring, rows, leaves)
+        arrays = arrays._replace(storage=storage)
         if arrays.shard is None:
             return arrays
         shard = _xla.quotient(index._stream, self.geometry.streams)
@@ -329,6 +337,8 @@ class Engine:
             counts["device_rows"] = near = jnp.minimum(size, offload.plan.device_rows)
             counts["disk_rows" if offload.directory else "host_rows"] = size - near
         totals = {name: self.shards.sum(_xla.total(x)) for name, x in counts.items()}
+        if self._compresses:
+            totals["stored_bytes"] = self.shards.sum(self.storage.stored_bytes(arrays.storage))
         if MISPLACED in state:
             totals[MISPLACED] = self.shards.sum(state[MISPLACED])
         return totals | self.sampler._stats(self._context, state, count)

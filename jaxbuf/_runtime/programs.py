@@ -125,18 +125,20 @@ class Programs:
         own = (*shape[:-1], shape[-1] // self.mesh.shards.count)
         return functools.partial(operation, shape=own, online=online)
 
-    def _sample(self, arrays: StateArrays, key: Array, gamma: Any, shape: Any, online: bool) -> Any:
+    def _sample(
+        self, arrays: StateArrays, key: Array, overrides: Any, shape: Any, online: bool
+    ) -> Any:
         sample = self._drawing(self.engine.sample, shape, online)
-        return self._reading(sample, arrays, len(shape), (key, P()), gamma=gamma)
+        return self._reading(sample, arrays, len(shape), (key, P()), overrides=overrides)
 
     def _draw(self, arrays: StateArrays, key: Array, shape: Any, online: bool) -> Any:
         draw = self._drawing(self.engine.draw, shape, online)
         return self._reading(draw, arrays, len(shape), (key, P()))
 
-    def _read(self, arrays: StateArrays, items: Draw | Index, gamma: Any) -> Any:
+    def _read(self, arrays: StateArrays, items: Draw | Index, overrides: Any) -> Any:
         axes = jax.tree.leaves(items)[0].ndim
         split = self.mesh.split(axes - 1)
-        return self._reading(self.engine.read, arrays, axes, (items, split), gamma=gamma)
+        return self._reading(self.engine.read, arrays, axes, (items, split), overrides=overrides)
 
     def _sample_future(self, arrays: StateArrays, key: Array, gamma: Any, index: Index) -> Any:
         axes = index._slot.ndim

@@ -51,10 +51,10 @@ class ReadPrograms:
         return _shared(buffer, tree) if transform is None else ReadPrograms(buffer, tree, transform)
 
     def _sample(
-        self, leaves: list[Array], key: Array, gamma: Array | None, size: Any, online: bool
+        self, leaves: list[Array], key: Array, overrides: Any, size: Any, online: bool
     ) -> ReadResult:
         state = self._tree.unflatten(leaves)
-        state, batch = self._buffer.sample(state, key, size, gamma=gamma, online=online)
+        state, batch = self._buffer.sample(state, key, size, **overrides._asdict(), online=online)
         return _changed(leaves, state), _next_key(key), self._transformed(batch)
 
     def _draw(self, leaves: list[Array], key: Array, size: Any, online: bool) -> ReadResult:
@@ -62,9 +62,9 @@ class ReadPrograms:
         return _changed(leaves, state), _next_key(key), drawn
 
     def _read(
-        self, leaves: list[Array], key: Array, gamma: Array | None, items: Draw | Index
+        self, leaves: list[Array], key: Array, overrides: Any, items: Draw | Index
     ) -> ReadResult:
-        state, batch = self._buffer.read(self._tree.unflatten(leaves), items, gamma=gamma)
+        state, batch = self._buffer.read(self._tree.unflatten(leaves), items, **overrides._asdict())
         return _changed(leaves, state), key, self._transformed(batch)
 
     def _transformed(self, batch: Batch) -> Batch:

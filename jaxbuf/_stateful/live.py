@@ -153,9 +153,9 @@ class LiveState:
         self._flush()
         return bool(self._fewest_items >= count or self.num_items() >= count)
 
-    def sample(self, key: Any, gamma: Any, size: Any, online: bool) -> tuple[Array, Batch]:
+    def sample(self, key: Any, overrides: Any, size: Any, online: bool) -> tuple[Array, Batch]:
         """Returns the next key and a batch. Call `has_items` first, to write the staged steps."""
-        return self._counted(self._drawing.sample(self._leaves, key, gamma, size, online), size)
+        return self._counted(self._drawing.sample(self._leaves, key, overrides, size, online), size)
 
     def draw(self, key: Any, size: Any, online: bool) -> tuple[Array, Draw]:
         """Returns the next key and a draw. Call `has_items` first, as for `sample`."""
@@ -168,9 +168,9 @@ class LiveState:
             self._exact = False
         return result
 
-    def read(self, key: Any, gamma: Any, items: Draw | Index) -> Batch:
+    def read(self, key: Any, overrides: Any, items: Draw | Index) -> Batch:
         self._flush()
-        return self._took(self._drawing.read(self._leaves, key, gamma, items))[1]
+        return self._took(self._drawing.read(self._leaves, key, overrides, items))[1]
 
     def sample_future(self, key: Any, gamma: Any, index: Any) -> tuple[Array, Batch]:
         self._flush()

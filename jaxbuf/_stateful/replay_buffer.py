@@ -30,6 +30,7 @@ from jaxbuf._stateful.live import LiveState
 from jaxbuf._stateful.staging import AddCall
 from jaxbuf._step import checks, inputs
 from jaxbuf._step.spec import Spec, Step, show
+from jaxbuf._views.transitions import check_overrides
 
 Size = int | tuple[int, ...]
 
@@ -159,12 +160,13 @@ class ReplayBuffer:
         num_items: Size | None = None,
         *,
         gamma: chex.Numeric | None = None,
+        n: chex.Numeric | None = None,
         online: bool = True,
     ) -> Batch:
         """Draws `num_items` items, by default `batch_size`. With no items it is a `ValueError`."""
-        size, gamma = self._size(num_items), inputs.gamma(gamma)
+        size, overrides = self._size(num_items), check_overrides(self._buffer.view, gamma, n)
         with self._lock, Deferred():
-            self._key, batch = self._with_items().sample(self._key, gamma, size, online)
+            self._key, batch = self._with_items().sample(self._key, overrides, size, online)
         return batch
 
     def draw(self, num_items: Size | None = None, *, online: bool = True) -> Draw:
@@ -174,11 +176,17 @@ class ReplayBuffer:
             self._key, drawn = self._with_items().draw(self._key, size, online)
         return drawn
 
-    def read(self, items: Draw | Index, *, gamma: chex.Numeric | None = None) -> Batch:
+    def read(
+        self,
+        items: Draw | Index,
+        *,
+        gamma: chex.Numeric | None = None,
+        n: chex.Numeric | None = None,
+    ) -> Batch:
         """The second half of `sample`: some items, with their steps as they are now."""
-        gamma, items = inputs.gamma(gamma), inputs.items(items)
+        overrides, items = check_overrides(self._buffer.view, gamma, n), inputs.items(items)
         with self._lock, Deferred():
-            return self._open().read(self._key, gamma, items)
+            return self._open().read(self._key, overrides, items)
 
     def sample_future(self, index: Index, *, gamma: chex.Numeric | None = None) -> Batch:
         """For each item, one later row of its episode. The `transform` is not applied."""

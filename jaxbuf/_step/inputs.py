@@ -295,6 +295,7 @@ def writable(
             name = leaf.path[0] if len(leaf.path) == 1 else leaf.path
             raise ValueError(
                 f"update cannot write '{show(leaf.path)}': it moves to sealed chunks, which never "
-                f"change. Keep it on the device by giving the storage resident=[{name!r}]."
+                f"change. Give the storage writable=[{name!r}], or keep it on the device with "
+                f"resident=[{name!r}]."
             )
     return subtree(spec, fields, leading, "fields", hint)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
-from jaxbuf._arrays.table import Table
+from jaxbuf._arrays.table import Table, arrange
 from jaxbuf._chunks import ChunkPlan
 from jaxbuf._step.spec import Leaves, Spec
 from jaxbuf._timeline.ring import Ring
@@ -29,6 +29,10 @@ class Storage(abc.ABC):
     def _fixed(self, spec: Spec) -> frozenset[int]:
         """Returns the leaves that `update` cannot write."""
         return frozenset()
+
+    @property
+    def _compresses(self) -> bool:
+        return False
 
     @abc.abstractmethod
     def _describe(self) -> dict[str, Any]:
@@ -54,7 +58,7 @@ class ShardStorage:
 
     def __init__(self, geometry: Geometry, spec: Spec, resident: Iterable[int]) -> None:
         self.geometry, self.spec = geometry, spec
-        self.resident = Table(geometry, spec, resident, widen=True)
+        self.resident = Table(geometry, spec, arrange(spec, resident, widen=True))
         self.max_rows = geometry.rows
         """The most rows per stream that one `write` may take."""
 
@@ -94,9 +98,15 @@ class ShardStorage:
         """Starts to fetch some rows if that helps, and then returns a zero that must be used."""
         return None
 
-    def overwrite(self, state: StorageState, rows: Rows, leaves: Leaves) -> StorageState:
+    def overwrite(
+        self, state: StorageState, ring: Ring, rows: Rows, leaves: Leaves
+    ) -> StorageState:
         """Replaces some leaves at `[N]` distinct rows."""
         return state | {"columns": self.resident.overwrite(state["columns"], rows, leaves)}
+
+    def stored_bytes(self, state: StorageState) -> Array:
+        """Returns the size of the chunks, as a float32."""
+        return jnp.float32(0)
 
     def cleared(self, state: StorageState) -> StorageState:
         """Frees what it can, after the last row has gone."""

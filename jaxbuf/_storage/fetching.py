@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxbuf import _chunks, _xla
 from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._arrays.table import Table
-from jaxbuf._chunks import ChunkPlan, LeafRead, WantedRows, native
+from jaxbuf._chunks import HANDLE_SHAPE, RAW, ChunkPlan, LeafRead, WantedRows, native
+from jaxbuf._step.spec import Leaves
 from jaxbuf._storage import transfer
 from jaxbuf._storage.base import HANDLE, StorageState
 from jaxbuf._timeline.ring import Ring
@@ -19,7 +20,7 @@ from jaxbuf._xla import callback
 
 
 class Fetcher:
-    """Reads rows for a `TieredStorage`, whose short ring is the table `recent`."""
+    """Reads and updates older rows for a `TieredStorage`, whose short ring is `recent`."""
 
     def __init__(self, geometry: Geometry, plan: ChunkPlan, recent: Table) -> None:
         self.geometry, self.plan, self.recent, self.spec = geometry, plan, recent, recent.spec
@@ -84,7 +85,7 @@ class Fetcher:
                     f"gather {some}",
                     typed[len(found) :][: len(some)],
                     *operands,
-                    kind=native.GATHER,
+                    kind=native.GATHER if self.plan.kinds[group] == RAW else native.PYTHON,
                     group=group,
                     rows=operands[1].shape[1],
                     columns=len(self.recent.columns),
@@ -109,13 +110,30 @@ class Fetcher:
         operands = (state[HANDLE], *wanted, *state["recent"])
         return callback.either(natively, portably, results, *operands)
 
+    def update(
+        self, state: StorageState, ring: Ring, rows: Rows, leaves: Leaves, handle: Array
+    ) -> Array:
+        """Has the host write the `[N, words]` of some writable leaves. Returns the next handle."""
+        reads = [self._read(i, 0, rows.slot.size) for i in leaves]
+        # As in `_fetch`, values in their own dtype need no copy.
+        typed = {i: self.spec.leaves[i] for i in leaves if self.spec.leaves[i].plain}
+        values = [
+            lax.bitcast_convert_type(x, typed[i].dtype) if i in typed else x
+            for i, x in leaves.items()
+        ]
+        write, results = functools.partial(_chunks.update, reads), [HANDLE_SHAPE]
+        natively = functools.partial(callback.call_natively, write, f"update {reads}", results)
+        portably = functools.partial(callback.call_portably, write, results)
+        operands = (handle, *self._wanted(state, ring, [rows]), *values)
+        return callback.either(natively, portably, results, *operands)[0]
+
     def prefetch(self, state: StorageState, ring: Ring, rows: Rows) -> Array:
         """Has the host start to fetch some rows. Returns a zero that must be used."""
         wanted, results = self._wanted(state, ring, [rows]), [((), np.int32)]
         natively = functools.partial(
             callback.call_natively,
             *(_chunks.prefetch, "prefetch", results),
-            kind=native.PREFETCH,
+            kind=native.PREFETCH if self.plan.kinds == (RAW,) else native.PYTHON,
             rows=wanted.rows.shape[1],
         )
         portably = functools.partial(callback.call_portably, _chunks.prefetch, results)

@@ -7,50 +7,80 @@ from typing import Any
 
 from jaxbuf import _chunks
 from jaxbuf._arrays.geometry import Geometry
-from jaxbuf._arrays.table import Table
+from jaxbuf._arrays.table import arrange
+from jaxbuf._chunks import COMPRESSED, RAW, WRITABLE
 from jaxbuf._step import checks
 from jaxbuf._step.row_format import RowFormat
 from jaxbuf._step.spec import Spec, show
 from jaxbuf._storage.base import ShardStorage, Storage
 from jaxbuf._storage.tiered import TieredStorage
 
+_OPTIONS = ("resident", "compress", "writable")
+
 
 class _Offloading(Storage):
     device_steps: int
     resident: Any
+    compress: Any
+    writable: Any
 
     def __post_init__(self) -> None:
-        names = [self.resident] if isinstance(self.resident, str) else self.resident
-        if not isinstance(names, list | tuple | set | frozenset):
-            raise TypeError(f"resident lists leaves, such as ('state',); got {self.resident!r}.")
+        steps = checks.integer("device_steps", self.device_steps, maximum=2**63)
         checks.settle(
-            self,
-            device_steps=checks.integer("device_steps", self.device_steps, maximum=2**63),
-            resident=tuple(sorted({checks.leaf_path("resident", name) for name in names})),
+            self, device_steps=steps, **{x: _paths(x, getattr(self, x)) for x in _OPTIONS}
         )
 
+    def _kinds(self, spec: Spec) -> dict[int, str]:
+        """Returns for each leaf the option that names it, or `RAW`."""
+        kinds: dict[int, str] = {}
+        for option in _OPTIONS:
+            for path in () if (paths := getattr(self, option)) is True else paths:
+                for i in spec.find(path, option):
+                    if kinds.setdefault(i, option) != option:
+                        raise ValueError(
+                            f"The leaf '{show(spec.leaves[i].path)}' is named by both {kinds[i]} "
+                            f"and {option}, but it can be stored in only one way. Drop one."
+                        )
+        rest = COMPRESSED if self.compress is True else RAW
+        return {i: kinds.get(i, rest) for i in range(len(spec.leaves))}
+
     def _fixed(self, spec: Spec) -> frozenset[int]:
-        resident = {i for path in self.resident for i in spec.find(path, "resident")}
-        return frozenset(range(len(spec.leaves))) - resident
+        return frozenset(i for i, kind in self._kinds(spec).items() if kind in (RAW, COMPRESSED))
+
+    @property
+    def _compresses(self) -> bool:
+        return bool(self.compress)
 
     def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> ShardStorage:
-        moved = Table(geometry, spec, sorted(self._fixed(spec)))
-        record = RowFormat(spec, tuple(i for column in moved.columns for i in column.record.leaves))
-        if record.nbytes:
+        kinds, columns, groups = self._kinds(spec), [], {}
+        for kind in (RAW, COMPRESSED, WRITABLE):
+            columns += (own := arrange(spec, [i for i in kinds if kinds[i] == kind]))
+            # Each compressed column is a group, so that reading a reward decodes no frame.
+            for leaves in own if kind == COMPRESSED else filter(None, [sum(own, ())]):
+                groups[RowFormat(spec, leaves)] = kind
+        if groups:
             share = -(-self.device_steps // (geometry.streams * shards))
-            plan = _chunks.ChunkPlan.of(geometry.streams, geometry.rows, share, (record,))
+            plan = _chunks.ChunkPlan.of(geometry.streams, geometry.rows, share, groups)
             if max(share, plan.device_rows) < geometry.rows:
                 directory = pathlib.Path(self.directory) if isinstance(self, Disk) else None
-                return TieredStorage(geometry, plan, directory)
-        return ShardStorage(geometry, spec, range(len(spec.leaves)))  # Nothing would ever move.
+                return TieredStorage(geometry, plan, columns, directory)
+        return ShardStorage(geometry, spec, kinds)  # Nothing would ever move.
 
     def _describe(self) -> dict[str, Any]:
-        resident = [show(path) for path in self.resident]
-        return {
-            "type": type(self).__name__,
-            "device_steps": self.device_steps,
-            "resident": resident,
-        }
+        described = {"type": type(self).__name__, "device_steps": self.device_steps}
+        for option in _OPTIONS:
+            if (paths := getattr(self, option)) or option == "resident":
+                described[option] = paths is True or [show(path) for path in paths]
+        return described
+
+
+def _paths(option: str, names: Any) -> Any:
+    if option == "compress" and isinstance(names, bool):
+        return names or ()
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise TypeError(f"{option} lists leaves, such as ('state',); got {names!r}.")
+    return tuple(sorted({checks.leaf_path(option, name) for name in names}))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,10 +93,15 @@ class Host(_Offloading):
         device_steps: About how many steps, over all streams, stay on the device.
         resident: Leaves that stay on the device for the full capacity, so that `Buffer.update`
             can write them. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
+        compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
+            same way. True means all that are neither resident nor writable.
+        writable: Leaves that leave the device and can still be written by `Buffer.update`.
     """
 
     device_steps: int
     resident: Any = ()
+    compress: Any = ()
+    writable: Any = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,12 +116,17 @@ class Disk(_Offloading):
         device_steps: About how many steps, over all streams, stay on the device.
         resident: Leaves that stay on the device for the full capacity, so that `Buffer.update`
             can write them. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
+        compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
+            same way. True means all that are neither resident nor writable.
+        writable: Leaves that leave the device and can still be written by `Buffer.update`.
     """
 
     directory: str | os.PathLike[str]
     _: dataclasses.KW_ONLY
     device_steps: int
     resident: Any = ()
+    compress: Any = ()
+    writable: Any = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,6 +3,7 @@
 import functools
 import pathlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax import Array, lax
 from jaxbuf import _chunks, _xla
 from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._arrays.table import Table
-from jaxbuf._chunks import HANDLE_SHAPE, ChunkPlan
+from jaxbuf._chunks import COMPRESSED, HANDLE_SHAPE, ChunkPlan
 from jaxbuf._step.spec import Leaves
 from jaxbuf._storage.base import HANDLE, Offload, ShardStorage, StorageState
 from jaxbuf._storage.fetching import Fetcher
@@ -33,14 +34,20 @@ class TieredStorage(ShardStorage):
     - `HANDLE`: the name of the host's store, and the version of its contents.
     """
 
-    def __init__(self, geometry: Geometry, plan: ChunkPlan, directory: pathlib.Path | None) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        plan: ChunkPlan,
+        columns: list[Any],
+        directory: pathlib.Path | None,
+    ) -> None:
         callback.require_cpu()
         spec = plan.records[0].spec
         moved = [i for record in plan.records for i in record.leaves]
         super().__init__(geometry, spec, (i for i in range(len(spec.leaves)) if i not in moved))
         self.plan, self.directory, self.max_rows = plan, directory, plan.write_rows
         short = Geometry(geometry.streams, plan.device_rows, time_major=False)
-        self.recent = Table(short, spec, moved, spare=1)
+        self.recent = Table(short, spec, columns, spare=1)
         self.offload = Offload(self.recent, plan, directory)
         self._fetcher = Fetcher(geometry, plan, self.recent)
 
@@ -114,9 +121,32 @@ class TieredStorage(ShardStorage):
         return [{**x, **y} for x, y in zip(residents, moved, strict=True)]
 
     def prefetch(self, state: StorageState, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
-        if self.directory is None:
-            return None  # The chunks of `Host` are in memory already.
+        if self.directory is None and COMPRESSED not in self.plan.kinds:
+            return None  # The rows are ready in memory.
         return self._fetcher.prefetch(state, ring, rows())
+
+    def overwrite(
+        self, state: StorageState, ring: Ring, rows: Rows, leaves: Leaves
+    ) -> StorageState:
+        state = super().overwrite(state, ring, rows, leaves)
+        if not (moved := {i: x for i, x in leaves.items() if i in self.recent.holder and x.size}):
+            return state
+        # A row that was handed over can still be in the short ring, and then both copies change.
+        short, age = (
+            self.recent.geometry,
+            self.geometry.age(_xla.take(ring.cursor, rows.stream), rows.slot),
+        )
+        slot = short.back(_xla.take(state["head"], rows.stream), age)
+        near = Rows(rows.stream, slot, (age <= short.rows) & jnp.asarray(rows.mask))
+        write = functools.partial(self._fetcher.update, state, ring, rows, moved)
+        handle = callback.change(write, state[HANDLE])
+        return state | {
+            "recent": self.recent.overwrite(state["recent"], near, moved),
+            HANDLE: handle,
+        }
+
+    def stored_bytes(self, state: StorageState) -> Array:
+        return callback.call_host(_chunks.stored_bytes, [((), np.float32)], state[HANDLE])[0]
 
     def cleared(self, state: StorageState) -> StorageState:
         # The counters go on: no read reaches beyond the ring's size, which is now 0.

@@ -27,6 +27,13 @@ class ItemData(NamedTuple):
     marks: Array
 
 
+class Overrides(NamedTuple):
+    """The arguments of one call that replace a view's own. They may be traced."""
+
+    gamma: Array | None = None
+    n: Array | None = None
+
+
 class View(abc.ABC):
     """A view is a frozen dataclass that says which rows start an item, and which rows it reads.
 
@@ -47,7 +54,7 @@ class View(abc.ABC):
         shape = (len(reader.valid), self._shape().length or 1)
         return jnp.broadcast_to(reader.valid[:, None], shape)
 
-    def _read(self, reader: ItemReader, gamma: Array | None) -> ItemData:
+    def _read(self, reader: ItemReader, overrides: Overrides) -> ItemData:
         """Returns the items at the reader's starts."""
         mask, timed = self._covered(reader), self._shape().length is not None
         (data,) = reader.steps(Window(0, mask if timed else mask[:, 0]), marks=mask.shape[1])

@@ -1,21 +1,22 @@
 """The view of n-step transitions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxbuf import _xla
 from jaxbuf._batch import Transition
-from jaxbuf._step import checks
+from jaxbuf._step import checks, inputs
 from jaxbuf._step.spec import Spec, path_of, show
 from jaxbuf._timeline.ring import FIRST, LAST, TERMINATED, TRUNCATED, has
 from jaxbuf._timeline.starts import EpisodeRule, EpisodeSoFar, ItemShape
-from jaxbuf._views.base import MAX_LENGTH, ItemData, View
+from jaxbuf._views.base import MAX_LENGTH, ItemData, Overrides, View
 from jaxbuf._views.reader import ItemReader, Window
 from jaxbuf._views.stack import freeze_stacks, lookback, stacked_leaves
 
@@ -29,11 +30,13 @@ class Transitions(View):
     one's. A truncated step without a closing row has no known successor, so it starts no item.
 
     Args:
-        n: The most steps in an item.
+        n: The most steps in an item. `sample(..., n=k)` lowers it to a traced value.
         gamma: The discount per step. `sample(..., gamma=g)` overrides it with a traced value.
         reward: A key, an attribute name, a tuple of them, or a function of one step. It may yield
             an array or a pytree, such as one reward per agent.
         stack: Leaves to return as frame stacks, in `first` and `next`; see `Stack`.
+        discount: Names a number of each step, as `reward` does, that multiplies gamma at that step.
+            A 0 cuts the return without ending the episode or its frame stack: Atari's lost life.
     """
 
     n: int = 1
@@ -41,10 +44,13 @@ class Transitions(View):
     gamma: float
     reward: str | int | tuple[str | int, ...] | Callable[[Any], Any] = "reward"
     stack: Any = None
+    discount: str | int | tuple[str | int, ...] | Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.reward):
             checks.leaf_path("Transitions' reward", self.reward)
+        if self.discount is not None and not callable(self.discount):
+            checks.leaf_path("Transitions' discount", self.discount)
         checks.settle(
             self,
             n=checks.integer("Transitions' n", self.n, maximum=MAX_LENGTH),
@@ -63,62 +69,111 @@ class Transitions(View):
 
     def _check(self, spec: Spec) -> None:
         super()._check(spec)
-        self._reward_leaves(spec)
+        self._summed_leaves(spec)
+        if self.discount is not None:
+            reward, discount = (
+                jax.eval_shape(functools.partial(_part_of, x), spec.example())
+                for x in (self.reward, self.discount)
+            )
+            shape, rewards = getattr(discount, "shape", None), jax.tree.leaves(reward)
+            if shape is None or any(x.shape[: len(shape)] != shape for x in rewards):
+                raise ValueError(
+                    "Transitions' discount must give one number for a step, or one array whose "
+                    f"axes are every reward's first; got {discount}, and the reward is {reward}."
+                )
 
-    def _read(self, reader: ItemReader, gamma: Array | None) -> ItemData:
+    def _read(self, reader: ItemReader, overrides: Overrides) -> ItemData:
         valid, position = reader.valid, _xla.iota(self.n)[None]
         marks = reader.marks(self.n)
         # Row `reach` is `next`: n rows on, unless the episode's last row comes sooner. If that
         # row is itself the terminating step, its reward counts too.
         reach = jnp.min(jnp.where(has(marks, LAST), position, self.n), axis=1)
         dies = has(marks, TERMINATED) & (position <= reach[:, None])
+        if overrides.n is not None:
+            n = jnp.clip(overrides.n, 1, self.n)
+            reach, dies = jnp.minimum(reach, n), dies & (position < n)
         counted = ((position < reach[:, None]) | dies) & valid[:, None]
         steps = _xla.total(counted, 1)
         ending = jnp.max(_xla.where_rows(counted, marks & (TERMINATED | TRUNCATED)), axis=1)
 
         windows = [Window(0, valid), Window(reach, valid, within=self.n)]
-        if self.n > 1 or self._stacks_reward(reader.spec):
-            windows.append(Window(0, counted, only=self._reward_leaves(reader.spec)))
+        summed = self._summed_leaves(reader.spec)
+        if self.n > 1 or stacked_leaves(self.stack, reader.spec).keys() & summed:
+            windows.append(Window(0, counted, only=summed))
         first, following, *more = reader.steps(*windows)
-        rewarded = more[0] if more else jax.tree.map(lambda x: x[:, None], first)
+        covered = more[0] if more else jax.tree.map(lambda x: x[:, None], first)
 
-        discount = jnp.float32(self.gamma) if gamma is None else gamma
-        powers = jnp.cumprod(jnp.full(self.n + 1, discount).at[0].set(1))
-        rewards = jax.vmap(jax.vmap(self._reward_of))(rewarded)
-        reward = jax.tree.map(lambda x: _discounted(x, powers, counted), rewards)
-        discount = _xla.where_rows(valid & ~has(ending, TERMINATED), _xla.take(powers, steps))
+        def at_each_step(name: Any) -> Any:
+            return jax.vmap(jax.vmap(functools.partial(_part_of, name)))(covered)
+
+        gamma = jnp.float32(self.gamma) if overrides.gamma is None else overrides.gamma
+        if self.discount is None:
+            powers = jnp.cumprod(jnp.full(self.n + 1, gamma).at[0].set(1))
+            weights, discount = powers[None, :-1], _xla.take(powers, steps)
+        else:
+            factors = gamma * at_each_step(self.discount).astype(np.float32)
+            uncounted = _xla.where_rows(~counted, jnp.ones_like(factors))
+            products = lax.cumprod(_xla.where_rows(counted, factors) + uncounted, axis=1)
+            weights = jnp.concatenate([jnp.ones_like(products[:, :1]), products[:, :-1]], axis=1)
+            discount = products[:, -1]
+        reward = jax.tree.map(lambda x: _discounted(x, weights, counted), at_each_step(self.reward))
+        discount = _xla.where_rows(valid & ~has(ending, TERMINATED), discount)
         data = Transition(first, following, reward, discount, steps)
         return ItemData(data, valid, ending | _xla.where_rows(valid, marks[:, 0] & FIRST))
 
-    def _reward_of(self, step: Any) -> Any:
-        if callable(self.reward):
-            return self.reward(step)
-        for key in checks.leaf_path("reward", self.reward):
-            children = jax.tree.leaves_with_path(step, is_leaf=lambda x, top=step: x is not top)
-            step = next(child for keys, child in children if path_of(keys) == (key,))
-        return step
-
-    def _reward_leaves(self, spec: Spec) -> tuple[int, ...]:
-        """Returns the leaves that the reward depends on. Only they are read at all n steps."""
-        if not callable(self.reward):
-            return spec.find(checks.leaf_path("reward", self.reward), "Transitions' reward")
-        program = jax.make_jaxpr(self.reward)(spec.example()).jaxpr
-        used = {id(x) for equation in program.eqns for x in equation.invars}
-        used.update(map(id, program.outvars))
-        return tuple(i for i, x in enumerate(program.invars) if id(x) in used)
-
-    def _stacks_reward(self, spec: Spec) -> bool:
-        return not stacked_leaves(self.stack, spec).keys().isdisjoint(self._reward_leaves(spec))
+    def _summed_leaves(self, spec: Spec) -> tuple[int, ...]:
+        """Returns the leaves of the reward and the discount. Only they are read at all n steps."""
+        found: set[int] = set()
+        for argument, name in (("reward", self.reward), ("discount", self.discount)):
+            if callable(name):
+                program = jax.make_jaxpr(name)(spec.example()).jaxpr
+                used = {id(x) for equation in program.eqns for x in equation.invars}
+                used.update(map(id, program.outvars))
+                found.update(i for i, x in enumerate(program.invars) if id(x) in used)
+            elif name is not None:
+                path = checks.leaf_path(argument, name)
+                found.update(spec.find(path, f"Transitions' {argument}"))
+        return tuple(sorted(found))
 
     def _describe(self) -> dict[str, Any]:
-        named = not callable(self.reward)
-        reward = show(checks.leaf_path("reward", self.reward)) if named else None
-        return super()._describe() | {"reward": reward}
+        def named(name: Any) -> str | None:
+            return None if callable(name) else show(checks.leaf_path("a leaf", name))
+
+        described = super()._describe() | {"reward": named(self.reward)}
+        if described.pop("discount") is not None:
+            described["discount"] = named(self.discount) or True
+        return described
 
 
-def _discounted(rewards: Array, powers: Array, counted: Array) -> Array:
+def check_overrides(view: View, gamma: Any, n: Any) -> Overrides:
+    """Checks the `gamma` and `n` of a call that reads with `view`."""
+    if gamma is None and n is None:
+        return Overrides()
+    if not isinstance(view, Transitions):
+        name = "n" if gamma is None else "gamma"
+        raise ValueError(f"{name}= is for view=Transitions(...), but the view is {view}.")
+    if isinstance(n, Array):
+        if n.shape or not jnp.issubdtype(n.dtype, jnp.integer):
+            raise TypeError(f"n must be one integer; got {n.dtype} of shape {n.shape}.")
+        n = n.astype(np.int32)
+    elif n is not None:
+        n = np.int32(checks.integer("n, which can only lower the view's own,", n, 1, view.n))
+    return Overrides(inputs.gamma(gamma), n)
+
+
+def _part_of(name: Any, step: Any) -> Any:
+    """Returns what a key, a tuple of keys or a function selects from one step."""
+    if callable(name):
+        return name(step)
+    for key in checks.leaf_path("a leaf", name):
+        children = jax.tree.leaves_with_path(step, is_leaf=lambda x, top=step: x is not top)
+        step = next(child for keys, child in children if path_of(keys) == (key,))
+    return step
+
+
+def _discounted(rewards: Array, weights: Array, counted: Array) -> Array:
     """Sums `[N, n, ...]` rewards over n, in float32 or wider."""
     if rewards.dtype not in (np.float64, np.complex64, np.complex128):
         rewards = rewards.astype(np.float32)
-    weights = jnp.expand_dims(powers[:-1].astype(rewards.dtype), (0, *range(2, rewards.ndim)))
+    weights = jnp.expand_dims(weights.astype(rewards.dtype), range(weights.ndim, rewards.ndim))
     return jnp.sum(_xla.where_rows(counted, rewards * weights), axis=1)

@@ -83,7 +83,7 @@ def test_a_warm_sample_runs_no_python(buffer, monkeypatch):
 def two_groups(directory):
     """A store whose 2 streams have each handed over rows 0 to 39, and have 8 more on the device."""
     spec = Spec.of({"a": np.int32(0), "b": np.zeros(3, np.uint8)})
-    plan = _chunks.ChunkPlan.of(2, 64, 8, (RowFormat(spec, (0,)), RowFormat(spec, (1,))))
+    plan = _chunks.ChunkPlan.of(2, 64, 8, {RowFormat(spec, (i,)): _chunks.RAW for i in (0, 1)})
     handle = _chunks.create(plan, directory)
     a = np.arange(2 * 40, dtype=np.uint32)[:, None]
     counts = np.array([[20, 20], [99, 99], [0, 0]], np.int32)

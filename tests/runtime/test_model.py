@@ -14,6 +14,11 @@ from tests.support.lockstep import BATCH, Calls, Lockstep
 FIRST, ZEROS = {"obs": Stack(3)}, {"obs": Stack(2, fill="zeros", axis=0)}
 BOTH = {"obs": Stack(4, fill="zeros"), "reward": Stack(2)}
 
+
+def discount_of(step):
+    return (step["obs"][0] % 3).astype("float32") / 2
+
+
 # Each view, and its `stack` again for the model.
 VIEWS = {
     "steps": (Steps(), {}),
@@ -31,6 +36,7 @@ VIEWS = {
     "two_steps": (Transitions(2, gamma=0.5, stack=FIRST), FIRST),
     "long": (Slices(16, cross_episodes=True), {}),
     "long_padded": (Slices(16, pad=True), {}),
+    "discounted": (Transitions(4, gamma=0.5, stack=ZEROS, discount=discount_of), ZEROS),
     "three_steps": (Transitions(3, gamma=0.5, stack=BOTH), BOTH),
 }
 SAMPLERS = {
@@ -66,6 +72,10 @@ def hold_to_model(folder, view, sampler, storage, rows, streams, calls, operatio
         "device": jaxbuf.Device(),
         "host": jaxbuf.Host(device_steps=1, resident=["note"]),
         "disk": jaxbuf.Disk(folder / "chunks", device_steps=1, resident=["note"]),
+        "packed_host": jaxbuf.Host(device_steps=1, compress=True, writable=["note"]),
+        "packed_disk": jaxbuf.Disk(
+            folder / "chunks", device_steps=1, compress="obs", writable="note"
+        ),
     }[storage]
     buffer = jaxbuf.Buffer(
         rows * (streams or 1),
@@ -93,6 +103,8 @@ COVERING = [
     ("slices", "by_episode", "device", 13, 2, Calls(final=(False,))),
     ("slices_padded", "online_prioritized", "host", 25, 3, Calls(online=(True, False))),
     ("crossing_strided", "online", "disk", 24, None, Calls()),
+    ("discounted", "uniform", "packed_disk", 24, 3, Calls(ns=(1, 2, 4), halves=True)),
+    ("crossing", "prioritized", "packed_host", 40, 2, Calls(halves=True)),
     ("episodes", "fifo", "device", 11, 4, Calls()),
     (
         "three_steps",
@@ -188,3 +200,11 @@ GRID = [
 )
 def test_the_grid(view, sampler, storage, path, tmp_path, quick_compiles):
     hold_to_model(tmp_path, view, sampler, storage, 24, 3, FEW_CALLS, WRITING, runs=4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("storage", ["packed_host", "packed_disk"])
+@pytest.mark.parametrize("view", ["steps_stacked", "slices_padded", "episodes", "three_steps"])
+def test_compressed_and_writable_leaves(view, storage, path, tmp_path, quick_compiles):
+    calls = Calls(lengths=(27,), shapes=((BATCH,),), halves=True)
+    hold_to_model(tmp_path, view, "uniform", storage, 24, 3, calls, EVERYTHING, runs=4)

@@ -121,7 +121,7 @@ class Run:
 
     @property
     def folder(self):
-        return self.store.writer.folder.path
+        return self.store.folder.path
 
     def chunks(self):
         """Its chunk files, once nothing is being written."""

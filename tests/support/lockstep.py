@@ -29,6 +29,7 @@ class Calls:
     lengths: tuple = (None, 5, 31)  # None is `add`.
     shapes: tuple = ((BATCH,), (3, 2))
     gammas: tuple = (None,)
+    ns: tuple = (None,)
     online: tuple = (True,)
     halves: bool = False  # Whether each sample is also made by draw and read.
 
@@ -110,11 +111,12 @@ class Lockstep:
         shape, online = self.pick(self.calls.shapes), self.pick(self.calls.online)
         transitions = isinstance(self.buffer.view, jaxbuf.Transitions)
         gamma = self.pick(self.calls.gammas) if transitions else None
+        options = {"gamma": gamma, "n": self.pick(self.calls.ns) if transitions else None}
         before, key = self.state, self.key()
-        self.state, batch = self.buffer.sample(before, key, shape, gamma=gamma, online=online)
+        self.state, batch = self.buffer.sample(before, key, shape, **options, online=online)
         if self.calls.halves:
             state, drawn = self.buffer.draw(before, key, shape, online=online)
-            halves = self.buffer.read(state, drawn, gamma=gamma)
+            halves = self.buffer.read(state, drawn, **options)
             jax.tree.map(np.testing.assert_array_equal, halves, (self.state, batch))
         batch = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[len(shape) :]), batch)
         assert len(batch.mask) == math.prod(shape)
@@ -124,7 +126,7 @@ class Lockstep:
             probability, epoch_end = self.model.accept(rows[part], online)
             np.testing.assert_allclose(batch.probability[part], probability, rtol=1e-4)
             assert batch.epoch_end[part].tolist() == epoch_end
-        compare(batch, [self.model.item(row, gamma) for row in rows])
+        compare(batch, [self.model.item(row, **options) for row in rows])
         self.sampled.append((batch.index, rows))
         self.supplied += sum(row is not None for row in rows)
 

@@ -155,7 +155,7 @@ class Model:
         flags = {name: row is not None and getattr(row, name) for name in FLAGS}
         return {"data": data, "mask": row is not None, **flags}
 
-    def item(self, start, gamma=None):
+    def item(self, start, gamma=None, n=None):
         """What a batch holds for one item, or for None. For slices, a list over time."""
         view, rows = self.view, self.covered(start, strides=False) if start else []
         if isinstance(view, jaxbuf.Steps):
@@ -164,12 +164,13 @@ class Model:
             length = view.length if isinstance(view, jaxbuf.Slices) else view.max_length
             return [self.step(row) for row in rows + [None] * (length - len(rows))]
         gamma, item = view.gamma if gamma is None else gamma, self.step(start)
-        following, discount = None, 0.0
+        rows, following, discount = rows[:n], None, 0.0
+        factors = [gamma * float(view.discount(x.data) if view.discount else 1) for x in rows]
         if start:
             following = start.episode[min(start.offset + len(rows), len(start.episode) - 1)]
-            discount = 0.0 if rows[-1].terminated else gamma ** len(rows)
+            discount = 0.0 if rows[-1].terminated else math.prod(factors)
             item |= {"terminated": rows[-1].terminated, "truncated": rows[-1].truncated}
-        reward = sum(gamma**k * float(row.data["reward"]) for k, row in enumerate(rows))
+        reward = sum(math.prod(factors[:k]) * float(x.data["reward"]) for k, x in enumerate(rows))
         data = jaxbuf.Transition(
             item["data"], self.step(following)["data"], reward, discount, len(rows)
         )

@@ -1,0 +1,32 @@
+"""The threads on which all stores decode and copy."""
+
+import concurrent.futures
+import functools
+import os
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+COUNT = min(os.cpu_count() or 1, 8)
+
+
+@functools.cache
+def _pool(process: int) -> concurrent.futures.Executor:  # A forked child needs its own.
+    return concurrent.futures.ThreadPoolExecutor(COUNT, "jaxbuf-worker")
+
+
+class Task(Generic[T]):
+    """Work that begins in the background. Whoever needs it before it has begun does it."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = functools.cache(work)
+        try:
+            self._future = _pool(os.getpid()).submit(self._work)
+        except RuntimeError:  # Python is ending.
+            self._future = concurrent.futures.Future()
+
+    def cancel(self) -> bool:
+        return self._future.cancel()
+
+    def result(self) -> T:
+        return self._work() if self.cancel() else self._future.result()
