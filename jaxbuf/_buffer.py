@@ -170,8 +170,8 @@ class Buffer:
             batch_size: A number, or a shape such as `(updates, batch)` for several batches as if
                 from successive calls.
             gamma: For `Transitions`: replaces its gamma, and may be traced.
-            n: For `Transitions`: replaces its n by one from 1 up to that, and may be traced. The
-                items start where they would anyway.
+            n: For `Transitions`: replaces its n by one from 1 up to that, and may be traced. A
+                JAX array is clipped to that range. The items start where they would anyway.
             online: For `Online`: False draws from the fallback alone, for evaluation.
         """
         programs, arrays = Core.of(self).open(state)

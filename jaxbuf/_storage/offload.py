@@ -91,8 +91,8 @@ class Host(_Offloading):
 
     Args:
         device_steps: About how many steps, over all streams, stay on the device.
-        resident: Leaves that stay on the device for the full capacity, so that `Buffer.update`
-            can write them. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
+        resident: Leaves that stay on the device for the full capacity, where reading and
+            `Buffer.update` are fastest. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
         compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
             same way. True means all that are neither resident nor writable.
         writable: Leaves that leave the device and can still be written by `Buffer.update`.
@@ -114,8 +114,8 @@ class Disk(_Offloading):
     Args:
         directory: A local folder. Each `init` or restore makes its own subfolder in it.
         device_steps: About how many steps, over all streams, stay on the device.
-        resident: Leaves that stay on the device for the full capacity, so that `Buffer.update`
-            can write them. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
+        resident: Leaves that stay on the device for the full capacity, where reading and
+            `Buffer.update` are fastest. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
         compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
             same way. True means all that are neither resident nor writable.
         writable: Leaves that leave the device and can still be written by `Buffer.update`.
