@@ -92,7 +92,8 @@ class Host(_Offloading):
     Args:
         device_steps: About how many steps, over all streams, stay on the device.
         resident: Leaves that stay on the device for the full capacity, where reading and
-            `Buffer.update` are fastest. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
+            `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in
+            `resident=[("agent", "h")]`.
         compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
             same way. True means all that are neither resident nor writable.
         writable: Leaves that leave the device and can still be written by `Buffer.update`.
@@ -115,7 +116,8 @@ class Disk(_Offloading):
         directory: A local folder. Each `init` or restore makes its own subfolder in it.
         device_steps: About how many steps, over all streams, stay on the device.
         resident: Leaves that stay on the device for the full capacity, where reading and
-            `Buffer.update` are fastest. Name a nested leaf by a tuple of keys: `resident=[("agent", "h")]`.
+            `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in
+            `resident=[("agent", "h")]`.
         compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
             same way. True means all that are neither resident nor writable.
         writable: Leaves that leave the device and can still be written by `Buffer.update`.
