@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -40,18 +40,26 @@ def update(
                 write = RowWrite(rows[begin], leaf.offset, new[begin:end])
                 writes[owners[begin], leaf.group].append(write)
 
-        jobs, before = [], []
-        for (number, group), some in writes.items():
-            part = store.open(chunk := store.chunks[number], group)
-            assert isinstance(part, WritablePart)
-            jobs.append(functools.partial(part.update, some, own_file=store.folder is not None))
-            before.append((chunk, part, part.file, part.contents()))
+        own_file = store.folder is not None
+        jobs: list[Callable[[], bool]] = [
+            functools.partial(_part(store, *place).update, some, own_file)
+            for place, some in writes.items()
+        ]
         if sum(x.nbytes for x in values) >= _PARALLEL_BYTES:
-            jobs = [threads.Task(job).result for job in jobs]  # type: ignore[misc]
-        for job in reversed(jobs):
-            job()
-        # The old contents are held until here, since the native reader still points at them.
-        for chunk, part, file, _ in before:
-            if file is not None and part.file is None:
-                store.unsealed(chunk)
+            jobs = [threads.Task(job).result for job in jobs]
+        failed = [place for place, job in reversed([*zip(writes, jobs, strict=True)]) if not job()]
+        for number, group in failed:
+            # One batch can touch every chunk, and only a backlog's worth may come into memory.
+            if store.writer and own_file:
+                store.writer.make_room()
+                store.check_open()
+            old = _part(store, number, group).unseal(writes[number, group], own_file)
+            store.unsealed(store.chunks[number])
+            del old  # Until here, the native reader pointed at it.
         return store.version
+
+
+def _part(store: ChunkStore, number: int, group: int) -> WritablePart:
+    part = store.open(store.chunks[number], group)
+    assert isinstance(part, WritablePart)
+    return part

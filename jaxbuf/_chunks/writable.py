@@ -48,10 +48,10 @@ class WritablePart(RawPart):
         with self._changing:
             super().write(path, old, keep_open)
 
-    def update(self, writes: Sequence[RowWrite], own_file: bool) -> None:
+    def update(self, writes: Sequence[RowWrite], own_file: bool) -> bool:
         """Writes some rows. The part must be open, and another thread may hold the store's lock.
 
-        If its file cannot be written, or is not its own, the part goes back into memory.
+        It returns False if its file cannot be written, or is not its own: `unseal` must follow.
         """
         with self._changing:
             contents = self.contents()
@@ -60,13 +60,25 @@ class WritablePart(RawPart):
             for save in self._saves:
                 touched = {x.row + i for x in writes for i in range(len(x.values))}
                 save.rows |= {i: rows[i].copy() for i in touched - save.rows.keys()}
-            if self.file is not None and not (own_file and self._write_through(rows, writes)):
-                self.memory = contents.copy() if self.memory is None else self.memory
-                if own_file:
-                    self.delete()
-                self.file = self._mapped = None
-            if self.memory is not None:
-                _apply(self.memory.reshape(rows.shape), writes)
+            if self.file is not None:
+                return own_file and self._write_through(rows, writes)
+            _apply(rows, writes)
+            return True
+
+    def unseal(self, writes: Sequence[RowWrite], own_file: bool) -> object:
+        """Takes the open part back into memory, and finishes there an `update` that failed.
+
+        It returns an object to hold until no reader can be using the old contents.
+        """
+        with self._changing:
+            contents = self.contents()
+            assert contents is not None
+            memory = contents.copy() if self.memory is None else self.memory
+            _apply(memory.reshape(-1, self.group.record.nbytes), writes)
+            if own_file:
+                self.delete()
+            self.memory, self.file, self._mapped = memory, None, None
+            return contents
 
     def _write_through(self, rows: np.ndarray, writes: Sequence[RowWrite]) -> bool:
         # Writing through the map would kill the process if a copy-on-write filesystem were full.
