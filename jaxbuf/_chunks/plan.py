@@ -37,6 +37,17 @@ class ChunkPlan:
     """
     chunk_blocks: int
 
+    def __post_init__(self) -> None:
+        rows, groups = (
+            self.chunk_blocks * self.block_rows,
+            zip(self.records, self.kinds, strict=True),
+        )
+        if any(kind == COMPRESSED and rows * x.nbytes >= MOST_BYTES for x, kind in groups):
+            raise ValueError(
+                f"compress needs less than 2 GiB of a leaf in each chunk, but this buffer's chunks "
+                f"have {rows} rows. Use fewer streams on each device, or a smaller capacity."
+            )
+
     @classmethod
     def of(cls, streams: int, rows: int, share: int, groups: dict[RowFormat, str]) -> "ChunkPlan":
         """Chooses the sizes so that about `share` rows of each stream stay on the device."""
@@ -51,11 +62,6 @@ class ChunkPlan:
         handovers = min(2**22 // (across * block), rows // (16 * block))
         handovers = max(handovers, 1, -(-rows // (block * MAX_CHUNKS)))
         device_rows, grace = max(share // block, 4) * block, max(-(-share // block), 4)
-        if COMPRESSED in kinds and handovers * across * block >= MOST_BYTES:
-            raise ValueError(
-                f"compress needs chunks below 2 GiB, but {block} rows of all {streams} streams "
-                "already take more, or the buffer is over 8 TB. Shard it, or use fewer streams."
-            )
         return cls(streams, rows, records, kinds, block, device_rows, grace, handovers * streams)
 
     def among(self, stores: int) -> "ChunkPlan":

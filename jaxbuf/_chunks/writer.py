@@ -115,7 +115,8 @@ class ChunkWriter:
                     replaced[group].delete()
         except Exception as error:  # If this thread died, the program would wait for ever.
             _delete([old] if old else [])
-            failure = f"Cannot write the chunk {path}: {getattr(error, 'strerror', None) or error}"
+            what = f"write the chunk {path}" if path else "compress a chunk"
+            failure = f"Cannot {what}: {getattr(error, 'strerror', None) or error}"
             if self._failure is None:
                 with contextlib.suppress(Warning):  # A filter may turn it into an exception.
                     message = f"{failure}. It waits in memory and is tried again."
