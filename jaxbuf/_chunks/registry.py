@@ -6,6 +6,7 @@ blocks over.
 """
 
 import atexit
+import collections
 import os
 import pathlib
 import secrets
@@ -23,6 +24,8 @@ from jaxbuf._chunks.store import ABSENT, ChunkStore
 
 HANDLE_SHAPE = ((1, 3), np.uint32)
 _readers: dict[int, StoreReader] = {}
+_last_sizes: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
+"""The names and sizes of the last stores to close. Nothing orders `stats` before `close`."""
 
 
 def _forget_in_child() -> None:
@@ -114,7 +117,14 @@ def update(
 
 def stored_bytes(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
     """Sets the result to the size of the chunks of the store that the operand names."""
-    results[0][...] = find(operands[0]).store.stored_bytes()
+    name = _name(operands[0])
+    reader = _readers.get(name)
+    size = None if reader is None else reader.store.stored_bytes()
+    if name not in _readers:  # It was closed, perhaps just now.
+        size = dict(_last_sizes.copy()).get(name)
+    if size is None:
+        raise RuntimeError(ABSENT)
+    results[0][...] = size
 
 
 def prefetch(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
@@ -139,7 +149,10 @@ def close(handles: np.ndarray) -> None:
     """Closes the store of one handle, or of each in an array of them."""
     with _interrupts.Deferred():
         for handle in handles.reshape(-1, *HANDLE_SHAPE[0]):
-            if (reader := _readers.pop(_name(handle), None)) is not None:
+            name = _name(handle)
+            if (reader := _readers.get(name)) is not None:
+                _last_sizes.append((name, reader.store.stored_bytes()))
+            if (reader := _readers.pop(name, None)) is not None:
                 reader.close()
 
 
