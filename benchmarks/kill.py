@@ -4,7 +4,8 @@
 
 Each life is a forked process. It restores the newest checkpoint, compares every row with what it
 must hold, and then trains and saves asynchronously until it gets SIGKILL. The parent
-imports JAX but never starts it, so a life pays for one compilation and no import.
+imports JAX but never starts it, so a life pays for one compilation and no import. One leaf is
+stored as it is, one is compressed, and one is writable: sampling a row stamps it with the tick.
 """
 
 import argparse
@@ -32,10 +33,15 @@ STREAMS, ROWS, DRAWS = len(PERIODS), 128, 512
 PATIENCE = 600
 
 
-def step(stream, number):
-    """Steps that hold their own stream and number, in every word."""
+def step(stream, number, tick):
+    """Steps that hold their own stream and number in every word, and were written at `tick`."""
     name = (number * STREAMS + stream).astype(np.int32)
-    return {"name": name, "obs": name[..., None] * 31 + np.arange(512, dtype=np.int32)}
+    obs = name[..., None] * 31 + np.arange(512, dtype=np.int32)
+    return {"name": name, "obs": obs, "frame": obs // 8, "stamp": stamp(name, tick)}
+
+
+def stamp(name, tick):
+    return (name + tick)[..., None] + np.arange(64, dtype=np.int32)
 
 
 def taken(tick):
@@ -46,7 +52,11 @@ def taken(tick):
 def check(data, tick):
     """The names of some sampled rows, which must be whole and among those stored at `tick`."""
     number, stream = np.divmod(np.asarray(data["name"]), STREAMS)
-    np.testing.assert_array_equal(data["obs"], step(stream, number)["obs"])
+    stamped = np.asarray(data["stamp"])[:, 0] - np.asarray(data["name"])
+    jax.tree.map(np.testing.assert_array_equal, data, step(stream, number, stamped))
+    # A tick stamps a row with a chance of 63% or more, so an old stamp is an update that was lost.
+    if not ((stamped <= tick) & (stamped > tick - 32)).all():
+        raise AssertionError(f"A row's stamp is not the one that it had at tick {tick}.")
     age = taken(tick)[stream] - number
     if not ((age >= 1) & (age <= ROWS)).all():
         raise AssertionError(f"A row is not among those stored at tick {tick}.")
@@ -58,19 +68,24 @@ def live(root, parent):
     jax.config.update("jax_disable_most_optimizations", True)
     warnings.filterwarnings("ignore", ".*leftover chunks")
     logging.disable(logging.WARNING)
-    storage = jaxbuf.Disk(root / "work", device_steps=STREAMS * ROWS // 4)
-    buffer = jaxbuf.Buffer(STREAMS * ROWS, streams=STREAMS, storage=storage)
-    example = step(np.int32(0), np.int32(0))
+    capacity = STREAMS * ROWS
+    storage = jaxbuf.Disk(
+        root / "work", device_steps=capacity // 4, compress="frame", writable="stamp"
+    )
+    buffer = jaxbuf.Buffer(capacity, streams=STREAMS, storage=storage)
+    example = step(np.int32(0), np.int32(0), 0)
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     manager = ocp.CheckpointManager(root / "saved", options=options)
 
     @jax.jit
-    def train(state, steps, mask, key):
-        return buffer.sample(buffer.add(state, steps, mask=mask), key, DRAWS)
+    def train(state, steps, mask, key, now):
+        state, batch = buffer.sample(buffer.add(state, steps, mask=mask), key, DRAWS)
+        return buffer.update(state, batch.index, {"stamp": stamp(batch.data["name"], now)}), batch
 
     def advance(state, tick, mask, seed):
-        steps = step(np.arange(STREAMS), taken(tick))
-        return train(state, steps, mask, np.array([0, seed], np.uint32))
+        now = tick + int(mask.any())
+        steps = step(np.arange(STREAMS), taken(tick), now)
+        return train(state, steps, mask, np.array([0, seed], np.uint32), now)
 
     if start := manager.latest_step() or 0:
         state = manager.restore(start, args=jaxbuf.RestoreArgs(buffer, example))

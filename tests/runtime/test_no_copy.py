@@ -104,6 +104,8 @@ QUICK_OFFLOADING = [
     ("slices", "by_episode", "host", SAMPLE_FIRST),
     ("episodes", "prioritized", "disk", ADD_FIRST),
     ("transitions", "online", "disk", SAMPLE_FIRST),
+    ("slices", "uniform", "packed host", SAMPLE_FIRST),
+    ("steps", "uniform", "packed disk", "ahead update? add"),
 ]
 OFFLOADING = [
     *itertools.product(VIEWS, SAMPLERS, ("host", "disk"), (ADD_FIRST, SAMPLE_FIRST)),
@@ -112,6 +114,12 @@ OFFLOADING = [
         for pair in (("steps", "uniform"), ("transitions", "online"))
         for storage in ("host", "disk")
         for order in ("add sample", "sample add", "ahead add", "sample? extend?")
+    ),
+    *itertools.product(
+        ("steps", "slices", "transitions"),
+        ["uniform"],
+        ("packed host", "packed disk"),
+        (ADD_FIRST, SAMPLE_FIRST, "ahead update? add", "update sample extend update"),
     ),
 ]
 

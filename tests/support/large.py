@@ -40,8 +40,10 @@ def make(view="steps", sampler="uniform", **more):
 
 
 def offloaded(kind, directory):
-    """The storage that is called "host" or "disk"."""
-    storage = jaxbuf.Host if kind == "host" else functools.partial(jaxbuf.Disk, directory)
+    """The storage that is called "host" or "disk", or either with "packed " in front."""
+    storage = jaxbuf.Host if kind.endswith("host") else functools.partial(jaxbuf.Disk, directory)
+    if kind.startswith("packed"):
+        return storage(device_steps=SHARE, compress="obs", writable="h")
     return storage(device_steps=SHARE, resident=["h"])
 
 
