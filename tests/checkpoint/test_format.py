@@ -12,7 +12,7 @@ import jaxbuf
 from jaxbuf.__main__ import main
 from tests.checkpoint.stored.write import KINDS, buffer_of, step, storage_of
 from tests.support import ROOT
-from tests.support.disk_rig import ROWS, WORK, Run, assert_same, files_in, flip
+from tests.support.disk_rig import ROWS, WORK, Run, assert_same, files_in, flip, make, steps_named
 
 FOLDER = ROOT / "tests/checkpoint/stored/format-1"
 DRAWN = json.loads((FOLDER / "drawn.json").read_text())
@@ -95,6 +95,19 @@ def test_the_documented_reader_reads_and_checks_a_new_checkpoint(read_steps, tmp
     flip(saved.path / "shard-00000/steps-00001.npy", 1000)
     with pytest.raises(ValueError, match="steps-00001"):
         read_steps(saved.path)
+
+
+@pytest.mark.parametrize("capacity", [512, 8192], ids=["one_bundle", "many_bundles"])
+def test_the_documented_reader_reads_compressed_files(capacity, read_steps, tmp_path):
+    storage = jaxbuf.Disk(WORK, device_steps=capacity // 4, compress=True, writable="half")
+    run = Run(make(storage, capacity=capacity)).advance([capacity // 2 + 3, 99, 7, 0], stride=64)
+    streams = read_steps(run.save(tmp_path / "saved").path)
+    run.close()
+    assert "bundle_rows" in (tmp_path / "saved/shard-00000/index.json").read_text()
+    found = {name: np.concatenate([x[name] for x, _ in streams]) for name in streams[0][0]}
+    np.testing.assert_array_equal(np.sort(found["name"]), run.expected())
+    expected = steps_named(found["name"])
+    assert_same(found, expected | {"half": expected["half"].view(np.uint16)})
 
 
 @pytest.mark.parametrize("kind", KINDS)
