@@ -18,7 +18,9 @@ from benchmarks import (  # noqa: F401
     harness,
     launches,
     operations,
+    packed,
     python_calls,
+    recording,
     report,
     training,
 )
@@ -78,11 +80,14 @@ def main() -> int:
     # get one of their own.
     groups: dict[str, list[str]] = {}
     for name in names:
-        alone = name.startswith("disk/") or "offloaded" in name or name == "loop/sharded"
+        alone = (
+            name.startswith(("disk/", "packed/")) or "offloaded" in name or name == "loop/sharded"
+        )
         groups.setdefault(name if alone else name.split("/")[0], []).append(name)
     with tempfile.TemporaryDirectory() as directory:
         path, failed = pathlib.Path(directory, "results.jsonl"), False
         path.touch()
+        os.environ.setdefault(recording.CACHE, directory)
         for group, members in groups.items():
             more = {"JAX_NUM_CPU_DEVICES": "2"} if group == "loop/sharded" else {}
             python = sys.executable

@@ -13,6 +13,7 @@ SECTIONS = {
     "compile": "Compile time",
     "training": "Training",
     "disk": "Disk and checkpoints",
+    "packed": "Compressed and writable leaves",
     "launches": "Compiled for an H100, per iteration: counts, not times",
 }
 
