@@ -133,7 +133,7 @@ class Bundles:
 
 def batch_size(bundle_bytes: int) -> int:
     """Returns how many bundles to decode in one call, so that they stay in a core's cache."""
-    return max(1, min(2**19 // bundle_bytes, 128))
+    return max(1, min(2**20 // bundle_bytes, 128))
 
 
 def decode(wanted: Sequence[tuple[Bundles, int]]) -> list[memoryview]:
