@@ -107,7 +107,7 @@ def test_only_the_needed_bundles_are_decoded_and_each_once(ahead, path, monkeypa
     if ahead:
         state, drawn = jax.block_until_ready(buffer.draw(state, KEY, 64))
         (started,) = registry.find(state._contents.storage["handle"])._decoders[1]._ahead
-        for task, _ in started.values():
+        for task in started.values():
             task.result()
         before = len(decoded)
         state, batch = jax.block_until_ready(buffer.read(state, drawn))
