@@ -83,6 +83,7 @@ def record(*games: str) -> Recording:
 
     With all four, a stream that repeats it comes back to a step after 3,000 rows, and no other
     stream ever has that step. A chunk spans 250 rows at most here, so none holds a step twice.
+    Chunks share a dictionary, so its four frames do come back: 4 of 48,000.
     """
     played = [_cached(game) for game in games]
     steps = {name: np.concatenate([x[name] for x in played]) for name in played[0]}
