@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,8 +51,8 @@ def fetch(
         sizes = [[count * parts // _PARTS for parts in range(_PARTS)] for _, count in spans]
         needed = jnp.stack([_xla.total(far[first : first + count]) for first, count in spans])
         fits = _xla.everywhere(jnp.all(needed[:, None] <= np.array(sizes, np.int32), axis=0))
-        branches: list[Any] = [*(functools.partial(part, parts) for parts in range(_PARTS)), whole]
-        return lax.switch(_xla.total(~fits), branches)
+        branches = [*(functools.partial(part, parts) for parts in range(_PARTS)), whole]
+        return _xla.switch(_xla.total(~fits), branches, like=(handle, wanted))
 
     if sum(read.rows * read.width for read in reads) < SMALL_BYTES:
         return whole()

@@ -1,5 +1,6 @@
 """Keeps a buffer's programs working under the caller's own `jit`, `vmap` and `shard_map`."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -44,6 +45,11 @@ def vary(tree: T, like: Any = None) -> T:
     if like is not None:
         axes = frozenset().union(*map(_varying, jax.tree.leaves(like)))
     return jax.tree.map(lambda leaf: _vary_over(leaf, axes), tree)
+
+
+def switch(index: Array, branches: Sequence[Any], like: Any) -> Any:
+    """Is `lax.switch` for branches of which only some use `like`."""
+    return lax.switch(index, [lambda branch=branch: vary(branch(), like) for branch in branches])
 
 
 def zeros_of(like: jax.ShapeDtypeStruct) -> Array:

@@ -1,5 +1,6 @@
 """The forms that a GPU or TPU gets give what the model says, when they run on the CPU."""
 
+import functools
 import math
 import re
 
@@ -146,3 +147,23 @@ def test_no_large_array_of_a_tpu_program_is_padded(platform, monkeypatch):
     large = [x for x in shapes if math.prod(x) >= 2**20 and x[0] >= 2**15]
     assert len(large) >= 5
     assert (max(map(padding_on_a_tpu, large)) < 1.07) == (platform == "tpu")
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.parametrize("platform", ["gpu", pytest.param("tpu", marks=pytest.mark.full)])
+def test_they_work_under_the_users_own_shard_map(platform, monkeypatch):
+    def run(buffer, key):
+        state, results = devices.use_every_method(buffer, buffer.init(EXAMPLE), key[0])
+        buffer.close(state)
+        return results[0].data.first["obs"]
+
+    def batches(storage):
+        program = functools.partial(run, make("transitions", "online", storage))
+        mapped = jax.shard_map(
+            program, mesh=devices.mesh_of(), in_specs=jax.P("data"), out_specs=jax.P("data")
+        )
+        return jax.jit(mapped)(jax.random.split(jax.random.key(0)))
+
+    expected = batches(None)
+    pretend(platform, monkeypatch)
+    assert_same(batches(devices.HOST), expected)
