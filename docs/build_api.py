@@ -14,7 +14,7 @@ SECTIONS = {
     "Views": ["Steps", "Slices", "Episodes", "Transitions", "Transition", "Stack"],
     "Samplers": ["Uniform", "Prioritized", "WithoutReplacement", "Online"],
     "Storages": ["Device", "Host", "Disk"],
-    "Checkpoints": ["save", "restore", "SaveArgs", "RestoreArgs"],
+    "Checkpoints": ["save", "restore", "open", "SaveArgs", "RestoreArgs"],
     "Python loops": ["ReplayBuffer"],
     "Other data": ["mix", *(f"datasets.{name}" for name in jaxbuf.datasets.__all__)],
 }

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from jaxbuf import _checkpoint, datasets
 from jaxbuf._batch import Batch, Draw, Index, Memory, Transition
 from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint.opening import open
 from jaxbuf._mix import mix
 from jaxbuf._samplers.online import Online
 from jaxbuf._samplers.prioritized import Prioritized
@@ -49,6 +50,7 @@ __all__ = [
     "WithoutReplacement",
     "datasets",
     "mix",
+    "open",
     "restore",
     "save",
 ]

@@ -1,6 +1,7 @@
 """`Buffer`: the public methods, which check their arguments and call the compiled programs."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import chex
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxbuf import _interrupts, _xla
 from jaxbuf._batch import Batch, Draw, Index, Memory
+from jaxbuf._runtime import whole
 from jaxbuf._runtime.core import Core
 from jaxbuf._samplers.base import Sampler
 from jaxbuf._samplers.uniform import Uniform
@@ -120,6 +122,7 @@ class Buffer:
         truncated: ArrayLike | None = None,
         final: Any = None,
         mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
     ) -> State:
         """Appends one step per stream.
 
@@ -131,9 +134,12 @@ class Buffer:
             final: Part of a step, such as `{"obs": next_obs}`. Where a flag is set it is stored as
                 a closing row after the step, with the other leaves zero.
             mask: `[S]`: a stream whose mask is false is left as it is.
+            priority: `[S]`, or one number: the priority of the item that starts at this step,
+                whenever that becomes valid. Without a prioritized sampler it is ignored.
         """
         programs, arrays = (core := Core.of(self)).open(state)
-        checked = core.check_steps(programs.spec, step, (terminated, truncated, mask), final, False)
+        flags = (terminated, truncated, mask, priority)
+        checked = core.check_steps(programs.spec, step, flags, final, timed=False)
         return programs.state(programs.add(arrays, checked))
 
     def extend(
@@ -145,10 +151,12 @@ class Buffer:
         truncated: ArrayLike | None = None,
         final: Any = None,
         mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
     ) -> State:
         """`add` for `[T, S, ...]`, time first as `lax.scan` stacks it. Equal to T adds."""
         programs, arrays = (core := Core.of(self)).open(state)
-        checked = core.check_steps(programs.spec, steps, (terminated, truncated, mask), final, True)
+        flags = (terminated, truncated, mask, priority)
+        checked = core.check_steps(programs.spec, steps, flags, final, timed=True)
         return programs.state(programs.extend(arrays, checked))
 
     def sample(
@@ -201,6 +209,7 @@ class Buffer:
         state: State,
         items: Draw | Index,
         *,
+        view: View | None = None,
         gamma: chex.Numeric | None = None,
         n: chex.Numeric | None = None,
     ) -> tuple[State, Batch]:
@@ -212,14 +221,41 @@ class Buffer:
         Args:
             state: As for `sample`.
             items: A `Draw`; or an `Index`, whose items get the probability `1 / num_items`.
+            view: Reads another view from the same first rows. An item is masked unless its row
+                would start one in that view, strides aside. `Steps()` reads any stored row.
             gamma: As for `sample`.
             n: As for `sample`.
         """
         programs, arrays = Core.of(self).open(state)
         items = inputs.items(items)
         self._check_divides(jax.tree.leaves(items)[0].shape)
-        *changes, batch = programs.read(arrays, items, check_overrides(self.view, gamma, n))
+        view = Core.of(self).check_view(view)
+        *changes, batch = programs.read(arrays, items, check_overrides(view, gamma, n), view)
         return programs.state(arrays.changed(*changes)), batch
+
+    def index(
+        self, state: State, stream: ArrayLike, position: ArrayLike, *, rows: bool = False
+    ) -> Index:
+        """Names items by their position, for `read`, `update` and `update_priorities`.
+
+        The arguments broadcast, and may be traced. A position or stream that is out of range names
+        nothing: it reads as masked, and writes nothing.
+
+        >>> buffer = jaxbuf.Buffer(4)
+        >>> state = buffer.extend(buffer.init(0), jnp.arange(6))
+        >>> buffer.read(state, buffer.index(state, 0, [0, -1]))[1].data.tolist()
+        [2, 5]
+
+        Args:
+            state: Not consumed.
+            stream: With `streams=None` it is 0.
+            position: Among the stream's valid items. 0 is the oldest, and -1 the newest.
+            rows: Counts the stored rows instead of the items.
+        """
+        programs, arrays = Core.of(self).open(state)
+        checks.one_of("rows", rows, False, True)
+        stream, position = inputs.integers(stream, "stream"), inputs.integers(position, "position")
+        return programs.index(arrays, stream, position, bool(rows))
 
     def sample_future(
         self, state: State, key: chex.PRNGKey, index: Index, *, gamma: chex.Numeric | None = None
@@ -246,17 +282,27 @@ class Buffer:
         """Sets the priorities of sampled items. Without a prioritized sampler it does nothing.
 
         Stale and masked items are skipped, and among repeats the largest wins. NaN and infinite
-        priorities are ignored, and counted in `stats`.
+        priorities are ignored, and counted in `stats`. One number stands for all.
         """
         programs, arrays = Core.of(self).open(state)
         index = inputs.index(index)
-        priorities = inputs.priorities(priorities, index._slot.shape)
+        shape = index._slot.shape
+        hint = (
+            f"the index has {shape}. Give one number per item; for slices, reduce over time first"
+        )
+        priorities = inputs.priorities(priorities, shape, "priorities", hint)
         if not Core.of(self).prioritized or not index._slot.size:
             return state
         return programs.state(programs.update_priorities(arrays, index, priorities))
 
     def update(
-        self, state: State, index: Index, fields: Step, *, mask: ArrayLike | None = None
+        self,
+        state: State,
+        index: Index,
+        fields: Step,
+        *,
+        mask: ArrayLike | None = None,
+        view: View | None = None,
     ) -> State:
         """Overwrites some leaves at the steps that were sampled; for `Transitions`, the first step.
 
@@ -269,19 +315,21 @@ class Buffer:
             index: `batch.index`.
             fields: Part of a step, shaped as in `batch.data`.
             mask: Shaped as `batch.mask`, or one per item.
+            view: As for `read`. With `Steps()` it writes single rows, also of stacked leaves.
         """
         programs, arrays = Core.of(self).open(state)
         index, spec = inputs.index(index), programs.spec
-        items, length = index._slot.shape, programs.engine.item.length
+        shown = Core.of(self).check_view(view)
+        items, length = index._slot.shape, shown._shape().length
         self._check_divides(items)
         rows = items if length is None else (*items, length)
         hint = f"the index and the view make the leading axes {rows}"
-        stacked, fixed = stacked_leaves(self.view.stack, spec), self.storage._fixed(spec)
+        stacked, fixed = stacked_leaves(shown.stack, spec), self.storage._fixed(spec)
         leaves = inputs.writable(spec, fields, rows, hint, stacked, fixed)
         mask = inputs.flag(mask, (rows, items), "mask", hint)
         if not leaves or not index._slot.size:
             return state
-        return programs.state(programs.update(arrays, index, leaves, mask))
+        return programs.state(programs.update(arrays, index, leaves, mask, view))
 
     def truncate(self, state: State, mask: ArrayLike | None = None) -> State:
         """Ends each stream's open episode as truncated: for a resume with fresh environments.
@@ -292,19 +340,63 @@ class Buffer:
         mask = inputs.flag(mask, (Core.of(self).stream_shape,), "mask", f"streams={self.streams}")
         return programs.state(programs.truncate(arrays, mask))
 
-    def size(self, state: State) -> Array:
-        """The stored rows, closing rows included."""
+    def size(self, state: State, *, per_stream: bool = False) -> Array:
+        """The stored rows, closing rows included: in all, or as `[streams]` with `per_stream`."""
         programs, arrays = Core.of(self).open(state)
-        return programs.stat(arrays, "size")
+        return programs.stat(arrays, "size", bool(per_stream))
 
-    def num_items(self, state: State) -> Array:
-        """The valid items, or with `Online(None)` those that are waiting."""
+    def num_items(self, state: State, *, per_stream: bool = False) -> Array:
+        """The valid items, or with `Online(None)` those that are waiting; counted as in `size`."""
         programs, arrays = Core.of(self).open(state)
-        return programs.stat(arrays, "num_items")
+        return programs.stat(arrays, "num_items", bool(per_stream))
 
     def can_sample(self, state: State, min_items: ArrayLike = 1) -> Array:
         """Whether `num_items(state) >= min_items`."""
         return self.num_items(state) >= min_items
+
+    def iter_rows(
+        self,
+        state: State,
+        *,
+        stream: int | None = None,
+        max_rows: int | None = None,
+        progress: bool = True,
+    ) -> Iterator[Batch]:
+        """Yields all stored rows as batches of read-only NumPy arrays `[T, ...]`. Not for jit.
+
+        Each stream's rows come oldest first, one stream after the other, for this process's
+        shards. Nothing is stacked or padded, and `final` marks the closing rows.
+
+        Args:
+            state: Not consumed. Do not write to it before the iteration has ended.
+            stream: Only this stream.
+            max_rows: The most rows in a batch. By default that is about 16 MiB.
+            progress: Shows a progress bar on standard error once it has taken a second.
+        """
+        return whole.rows(Core.of(self), lambda use: use(state), stream, max_rows, progress)
+
+    def iter_episodes(
+        self, state: State, *, stream: int | None = None, progress: bool = True
+    ) -> Iterator[Batch]:
+        """`iter_rows` with one batch per episode, the cut oldest and the open one included."""
+        rows = self.iter_rows(state, stream=stream, progress=progress)
+        return whole.episodes(rows, Core.of(self).rows)
+
+    def relabel(
+        self, state: State, function: Callable[[Step], Step], *, progress: bool = True
+    ) -> State:
+        """Writes `function(steps)` over every stored step, in bounded memory. Not for jit.
+
+        Closing rows stay as they are. On `Host` and `Disk` the leaves must be `resident` or
+        `writable`. If it fails or is interrupted, the given state is usable, and partly relabelled.
+
+        Args:
+            state: Consumed, unless `donate=False`.
+            function: Maps `[N, ...]` steps, unstacked, to a part of them. It also gets closing rows
+                and rows of zeros, whose results are dropped, so it must treat each row by itself.
+            progress: As for `iter_rows`.
+        """
+        return whole.relabel(Core.of(self), state, function, progress)
 
     def clear(self, state: State) -> State:
         """Empty again, in the same memory. Earlier indices go stale."""

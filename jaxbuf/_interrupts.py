@@ -5,10 +5,11 @@ donated and before the new one is kept, or after a lock was taken and before its
 """
 
 import _signal  # The wrappers in `signal` take ten times as long, and these calls are frequent.
+import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -65,6 +66,14 @@ def check() -> None:
     """Lets a Ctrl-C that is waiting take effect now."""
     if pending():
         _signal.getsignal(_SIGINT)._deliver()
+
+
+def checking(results: Any) -> Iterator[Any]:
+    """Yields the results of a pool's `map`. Ctrl-C takes effect between two, and ends the rest."""
+    with contextlib.closing(results):
+        for result in results:
+            check()
+            yield result
 
 
 def guard_callbacks() -> None:

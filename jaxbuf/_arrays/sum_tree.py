@@ -30,7 +30,10 @@ Levels = tuple[Array, ...]
 
 @struct.dataclass
 class SumTree:
-    """Holds a non-negative float32 mass for each row, and draws rows by it."""
+    """Holds a float32 mass for each row, and draws rows by it.
+
+    A negative leaf is a mass that waits for its row to start an item. Until then it counts as 0.
+    """
 
     levels: Levels
     streams: int = struct.field(pytree_node=False)
@@ -39,12 +42,27 @@ class SumTree:
     def values(self) -> Array:
         return self.levels[0]
 
-    def set(self, *writes: tuple[Rows, Any]) -> "SumTree":
-        """Applies writes in order. Each gives one mass to some distinct `[N, streams]` rows."""
-        leaves, changed = self.levels[0], []
-        for rows, mass in writes:
+    def set(self, rows: Rows, mass: Array) -> "SumTree":
+        """Sets the masses of some distinct `[N, streams]` rows."""
+        leaf = rows.slot * self.streams + rows.stream
+        leaves = _xla.put(self.values, leaf, jnp.broadcast_to(mass, leaf.shape), rows.mask)
+        return self._refreshed(leaves, leaf)
+
+    def admit(self, written: list[tuple[Rows, Any]], admitted: Rows, usual: Array) -> "SumTree":
+        """Takes the mass from the `written` rows, and then gives one to the `admitted` rows.
+
+        Each written row comes with the mass that is to wait for it, or 0. A row for which none
+        waits gets the `usual` one.
+        """
+        leaves, changed = self.values, []
+        for rows, waiting in written:
             changed.append(leaf := rows.slot * self.streams + rows.stream)
-            leaves = _xla.put(leaves, leaf, jnp.full(leaf.shape, mass, np.float32), rows.mask)
+            leaves = _xla.put(
+                leaves, leaf, 0 - jnp.full(leaf.shape, waiting, np.float32), rows.mask
+            )
+        changed.append(leaf := admitted.slot * self.streams + admitted.stream)
+        waiting = _xla.read(lambda: -_xla.take(leaves, leaf))
+        leaves = _xla.put(leaves, leaf, jnp.where(waiting > 0, waiting, usual), admitted.mask)
         return self._refreshed(leaves, jnp.concatenate(changed))
 
     def replace_masses(self, rows: Rows, mass: Array) -> tuple["SumTree", Array]:
@@ -116,6 +134,7 @@ def _children(level: Array, parent: Array) -> Array:
 
 def _sums(children: Any) -> Any:
     """Returns the sums of `[N, FAN]` children, in JAX or NumPy."""
+    children = children.clip(min=0)
     while children.shape[1] > 1:
         half = children.shape[1] // 2
         children = children[:, :half] + children[:, half:]
@@ -130,7 +149,7 @@ def descend(
     One float32 target could reach only 2^24 leaves. So the stratum's interval goes down the tree
     instead, and each stored level draws a fresh point in what is left of it.
     """
-    heap = _heap(levels[-1])
+    heap = _heap(jnp.maximum(levels[-1], 0))
     total = heap[1]
     low, high = stratum / strata * total, (stratum + 1) / strata * total
     node, begin = _search_heap(heap, _point(low, high, seed.uniform(low.shape)))
@@ -144,6 +163,7 @@ def descend(
         else:
             families = level.reshape(-1, FAN)
             children = _xla.take_transposed(families, _xla.prefetch(families, node))
+        children = jnp.maximum(children, 0)
         # Summed one by one, a child with no mass begins exactly where the next one does.
         end, begins = _xla.scan(lambda at, mass: (at + mass, at), jnp.zeros_like(mass), children)
         point = _point(low, jnp.minimum(high, end), seed.uniform(low.shape, depth))

@@ -138,8 +138,10 @@ def check_per_row(values: np.ndarray, flags: np.ndarray, entry: PerRow) -> None:
     need(values.dtype == entry.dtype and values.shape == flags.shape, "it does not fit flags.npy")
     for tile in tiles(*flags.shape) if isinstance(entry, Masses) else ():
         some = values[tile]
-        usable = (some >= np.float32(1e-25)) & (some <= np.float32(1e28))
-        right = np.where(flags[tile] & START, usable, some == 0).all()
+        size = np.where(start := flags[tile] & START != 0, some, -some)  # Others' masses wait.
+        right = (
+            (size >= np.float32(1e-25)) & (size <= np.float32(1e28)) | ~start & (some == 0)
+        ).all()
         need(right, "it does not have a mass at exactly the starts in flags.npy")
 
 

@@ -33,7 +33,13 @@ def opened(folder: Folder, buffer: Buffer) -> Iterator[Checkpoint]:
         yield Checkpoint(folder)
 
 
-def load(checkpoint: Checkpoint, buffer: Buffer, example: Any, nesting: Any = None) -> State:
+def load(
+    checkpoint: Checkpoint,
+    buffer: Buffer,
+    example: Any,
+    nesting: Any = None,
+    same_buffer: bool = False,
+) -> State:
     """Returns the state in a checkpoint, after checking each file that it takes anything from.
 
     Without an `example`, steps are nested as `nesting` is, or else as the manifest says.
@@ -42,7 +48,7 @@ def load(checkpoint: Checkpoint, buffer: Buffer, example: Any, nesting: Any = No
         raise TypeError("`example` is one step, as given to init, not a state.")
     spec = Spec.of(_example(checkpoint, nesting) if example is None else example)
     where = "this process" if example is None else "the example"
-    saved_as = _match(checkpoint, buffer, spec, where)
+    saved_as = _match(checkpoint, None if same_buffer else buffer, spec, where)
     programs = Core.of(buffer).programs(spec)
     engine = programs.engine
 
@@ -71,16 +77,18 @@ def _example(checkpoint: Checkpoint, nesting: Any) -> Any:
     return jax.tree.map(lambda i: structure.like(manifest["leaves"][i]), nesting)
 
 
-def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec, where: str) -> list[int]:
+def _match(checkpoint: Checkpoint, buffer: Buffer | None, spec: Spec, where: str) -> list[int]:
     """Checks that the checkpoint fits `buffer` and `spec`. Returns each leaf's saved position."""
 
     def fixed(config: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in config.items() if name not in ("storage", "shards")}
+        view = {name: x for name, x in config["view"].items() if name != "gamma"}
+        return config | {"view": view, "storage": None, "shards": None}
 
     theirs = {tuple(x["path"]): f"{x['dtype']}{x['shape']}" for x in checkpoint.manifest["leaves"]}
     ours = {leaf.path: str(leaf) for leaf in spec.leaves}
-    configs = fixed(checkpoint.manifest["buffer"]), fixed(Core.of(buffer).describe())
-    found = differences(*configs, "the checkpoint")
+    config = checkpoint.manifest["buffer"]
+    own = config if buffer is None else Core.of(buffer).describe()
+    found = differences(fixed(config), fixed(own), "the checkpoint")
     found += [
         f"leaf '{show(path)}' is {theirs.get(path, 'absent')} in the checkpoint, but "
         f"{ours.get(path, 'absent')} in {where}"
@@ -93,7 +101,8 @@ def _match(checkpoint: Checkpoint, buffer: Buffer, spec: Spec, where: str) -> li
         manifest = checkpoint.folder.describe(format.MANIFEST)
         raise ValueError(
             f"The checkpoint does not fit this buffer, according to {manifest}: "
-            f"{'; '.join(found)}. Only the storage and the sharding may differ. "
+            f"{'; '.join(found)}. Only the storage, the sharding and gamma may differ. To move the "
+            "steps into any other buffer, use jaxbuf.datasets.load_checkpoint. "
             "`python -m jaxbuf inspect` shows what was saved."
         )
     saved = [tuple(x["path"]) for x in checkpoint.manifest["leaves"]]

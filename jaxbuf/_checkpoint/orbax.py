@@ -174,8 +174,8 @@ def save(path: str | os.PathLike[str], buffer: Buffer, state: State) -> None:
 def restore(path: str | os.PathLike[str], buffer: Buffer, example: Any = None) -> State:
     """The state in a checkpoint, checked against its checksums and for sense.
 
-    The storage and the sharding may differ from those it was saved with; any other difference is
-    an error. With the same buffer, the run continues bit for bit.
+    The storage, the sharding and gamma may differ from those it was saved with; for any other
+    difference use `datasets.load_checkpoint`. With the same buffer, the run continues bit for bit.
 
     Args:
         path: What `save` was given, or an item's folder in a `CheckpointManager`'s step.

@@ -1,18 +1,21 @@
 """Reads a checkpoint's files. It needs no buffer, and no JAX backend."""
 
+import concurrent.futures
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbuf import _interrupts
-from jaxbuf._checkpoint import consistency, format, schema
+from jaxbuf._checkpoint import consistency, format, schema, structure
 from jaxbuf._checkpoint.folder import Folder
 from jaxbuf._chunks import npy
 from jaxbuf._chunks.bundles import Bundles
 from jaxbuf._chunks.npy import SealedFile
 from jaxbuf._step.row_format import RowFormat
+
+_CHECKERS = 3
 
 
 class SavedFile(NamedTuple):
@@ -50,6 +53,16 @@ class Checkpoint:
         with format.blaming(self.folder, name):
             schema.check_replay(document, self.manifest)
         return document
+
+    def nesting(self) -> Any:
+        """Returns a step whose leaves are their positions: as it was nested, or else in dicts."""
+        described = self.manifest.get("structure")
+        for name in self.documents if described is None else ():  # Format 1 has it there.
+            described = self.document(name).get("structure")
+        if described is not None:
+            return structure.nesting(described)
+        with format.blaming(self.folder, format.MANIFEST):
+            return structure.nested_by_path([x["path"] for x in self.manifest["leaves"]])
 
     def _array_files(self, shard: int) -> dict[str, SavedFile]:
         prefix, entries = format.shard_folder(shard), self.index(shard)["arrays"]
@@ -130,7 +143,7 @@ class ShardSteps:
 
     def __init__(self, checkpoint: Checkpoint, streams: range, saved_as: Sequence[int]) -> None:
         self._checkpoint, self._saved_as = checkpoint, saved_as
-        self._whole_shard = len(streams) == checkpoint.shard_streams
+        self._whole_shards = not len(streams) % checkpoint.shard_streams
         self.files: list[SavedFile] = []
         each, tables = checkpoint.shard_streams, []
         for shard in range(streams[0] // each, streams[-1] // each + 1):
@@ -169,24 +182,35 @@ class ShardSteps:
         wanted, found = [self._saved_as[i] for i in record.leaves], []
         order = np.argsort(self._segments["file"], kind="stable")
         bounds = np.searchsorted(self._segments["file"][order], np.arange(len(self.files) + 1))
-        for number, file in enumerate(self.files):
-            if not (entry := file.entry)["block_rows"] or set(wanted).isdisjoint(entry["leaves"]):
-                continue
-            form = (entry["block_rows"], entry.get("bundle_rows", 0), entry["leaves"])
-            if form != (block_rows, bundle_rows, wanted) or not self._whole_shard:
-                return []
-            head, body = self._checkpoint.contents(file)
-            path = self._checkpoint.folder.local(file.name)
+        own = {
+            number: file
+            for number, file in enumerate(self.files)
+            if file.entry["block_rows"] and not set(wanted).isdisjoint(file.entry["leaves"])
+        }
+        forms = ((x["block_rows"], x.get("bundle_rows", 0), x["leaves"]) for _, x in own.values())
+        if not self._whole_shards or any(x != (block_rows, bundle_rows, wanted) for x in forms):
+            return []
+        for number, (file, head, checksum) in zip(own, self._checked(own.values()), strict=True):
+            entry, path = file.entry, self._checkpoint.folder.local(file.name)
             fits = bundle_rows or head == npy.header(record.dtype(), (entry["rows"],))
             if path is None or not fits:
                 return []
-            current = self._checkpoint.manifest["format"] > 1
-            checksum = entry["checksum"] if current else npy.checksum(head, body)
             segments = self._segments[order[bounds[number] : bounds[number + 1]]]
             # A link to a symbolic link would not keep the bytes behind it.
             sealed = SealedFile(path.resolve(), entry["rows"], checksum, entry["bytes"])
             found.append((sealed, segments))
         return found
+
+    def _checked(self, files: Iterable[SavedFile]) -> list[tuple[SavedFile, bytes, int]]:
+        """Verifies files on several threads, and returns their headers and present checksums."""
+
+        def check(file: SavedFile) -> tuple[SavedFile, bytes, int]:
+            head, body = self._checkpoint.contents(file)
+            current = self._checkpoint.manifest["format"] > 1
+            return file, head, file.entry["checksum"] if current else npy.checksum(head, body)
+
+        with concurrent.futures.ThreadPoolExecutor(_CHECKERS) as pool:
+            return list(_interrupts.checking(pool.map(check, files)))
 
     def _lookup_of(self, saved: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the segments that hold a leaf, sorted by stream and first row, and their keys."""

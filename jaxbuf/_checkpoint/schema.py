@@ -25,16 +25,16 @@ def check_manifest(manifest: dict[str, Any]) -> Core:
     """Checks the manifest, and returns the core of a buffer with its rings, view and sampler."""
     whole("format", manifest["format"], 1, VERSION)
     config, leaves = manifest["buffer"], manifest["leaves"]
-    core = Core(structure.buffer_of(config))
+    need(isinstance(leaves, list) and leaves, "it lists no leaves")
+    for leaf in leaves:
+        _check_leaf(leaf)
+    core = Core(structure.buffer_of(manifest))
     for part in ("view", "sampler"):
         described = core.describe()[part] | {"type": str(config[part]["type"])}
         need(described == config[part], f"its {part} is incomplete")
     need(isinstance(config["storage"], dict), "it has no storage")
     streams = core.streams
     need(not streams % whole("shards", config["shards"], 1, streams), "its shards are uneven")
-    need(isinstance(leaves, list) and leaves, "it lists no leaves")
-    for leaf in leaves:
-        _check_leaf(leaf)
     documents = manifest.get("documents", [])
     need(type(documents) is list and set(documents) <= {*_DOCUMENTS}, "it lists unknown documents")
     check_nesting(manifest.get("structure"), leaves)

@@ -45,7 +45,7 @@ class Snapshot:
         alone = getattr(cursor, "is_fully_addressable", True) and jax.process_count() > 1
         self.process = finding.process_folder() if alone else ""
         """The subfolder to write to if each process has a state of its own, and otherwise empty."""
-        self._shards = programs.mesh.local_shards(shard)
+        self._shards = jax.tree.map(np.asarray, programs.mesh.local_shards(shard))
         with _interrupts.Deferred():
             storage, shards = self._engine.storage, self._shards.items()
             self._files = {i: steps.export(storage, x.storage, x.ring) for i, x in shards}
@@ -82,11 +82,7 @@ class Snapshot:
             return entry
 
         with concurrent.futures.ThreadPoolExecutor(_WRITERS) as pool:
-            listed = []
-            with contextlib.closing(pool.map(write_steps, range(len(files)))) as written:  # type: ignore[type-var]
-                for entry in written:
-                    _interrupts.check()
-                    listed.append(entry)
+            listed = list(_interrupts.checking(pool.map(write_steps, range(len(files)))))
             kept = bookkeeping.export(self._engine, shard)
             fields = np.dtype([(name, x.dtype) for name, x in kept.streams.items()])
             streams = np.rec.fromarrays(list(kept.streams.values()), dtype=fields)

@@ -1,7 +1,6 @@
 """Moves a shard's steps into and out of a checkpoint, from its columns and its chunks."""
 
 import concurrent.futures
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -100,10 +99,7 @@ def _load_rows(table: Table, source: SavedSteps, span: NewestRows) -> tuple[np.n
     with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
         for column, array in zip(table.columns, arrays, strict=True):
             stretches = span.stretches(column.record.nbytes)
-            filled: Any = pool.map(functools.partial(fill, column, array), stretches)
-            with contextlib.closing(filled):
-                for _ in filled:
-                    _interrupts.check()
+            list(_interrupts.checking(pool.map(functools.partial(fill, column, array), stretches)))
     return arrays
 
 

@@ -9,12 +9,12 @@ from flax.core import FrozenDict
 
 from jaxbuf._buffer import Buffer
 from jaxbuf._samplers.base import Sampler
-from jaxbuf._step.spec import Spec
+from jaxbuf._step.spec import LeafPath, Spec, show
 from jaxbuf._views.episodes import Episodes
 from jaxbuf._views.slices import Slices
 from jaxbuf._views.stack import Stack
 from jaxbuf._views.steps import Steps
-from jaxbuf._views.transitions import Transitions
+from jaxbuf._views.transitions import Transitions, unsaved
 
 KEY_KINDS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 _MAPPINGS: dict[str, Any] = {
@@ -69,28 +69,49 @@ def nesting(node: Any) -> Any:
     return _SEQUENCES[kind](map(nesting, items))
 
 
-def buffer_of(config: dict[str, Any]) -> Buffer:
-    """Builds an unsharded buffer from its saved description, which checks the arguments too."""
-    view, sampler = _part(config["view"]), _part(config["sampler"])
+def nested_by_path(paths: list[list[str]]) -> Any:
+    """Returns dicts that hold each path's position at that path, and keep the paths' order."""
+    if paths == [[]]:
+        return 0
+
+    def nest(items: list[tuple[list[str], int]]) -> Any:
+        if not items[0][0]:
+            ((_, position),) = items
+            return position
+        groups = collections.defaultdict(list)
+        for (key, *rest), position in items:
+            groups[key].append((rest, position))
+        kind = dict if list(groups) == sorted(groups) else collections.OrderedDict
+        return kind((key, nest(group)) for key, group in groups.items())
+
+    return nest([(path, position) for position, path in enumerate(paths)])
+
+
+def path_named(name: str, manifest: dict[str, Any]) -> LeafPath:
+    """Returns the path that a description spells as `name`. A key may hold a slash itself."""
+    paths = (tuple(x["path"][:n]) for x in manifest["leaves"] for n in range(len(x["path"]) + 1))
+    return max((x for x in paths if show(x) == name), key=len, default=(name,))
+
+
+def buffer_of(manifest: dict[str, Any]) -> Buffer:
+    """Returns a buffer on one device with the saved rings, view and sampler."""
+    config = manifest["buffer"]
+    view, sampler = _view(config["view"], manifest), _sampler(config["sampler"])
     return Buffer(config["capacity"], streams=config["streams"], view=view, sampler=sampler)
 
 
-def _part(config: dict[str, Any]) -> Any:
-    arguments = dict(config)
-    name = arguments.pop("type")
-    if "stack" not in arguments:
-        kind: Any = {x.__name__: x for x in Sampler.__subclasses__()}[name]
-    else:  # A view. Its name can be that of a user's subclass, so its arguments tell its kind.
-        kind = next((view for key, view in _VIEWS.items() if key in arguments), Steps)
-        arguments["stack"] = {path: Stack(**x) for path, x in arguments["stack"].items()}
-    if arguments.get("fallback") is not None:
-        arguments["fallback"] = _part(arguments["fallback"])
-    if arguments.get("reward", "") is None:
-        arguments["reward"] = _unknown_reward
-    if arguments.get("discount") is True:
-        arguments["discount"] = _unknown_reward
+def _view(config: dict[str, Any], manifest: dict[str, Any]) -> Any:
+    # The type can be that of a user's subclass, so the arguments tell the kind.
+    kind = next((view for key, view in _VIEWS.items() if key in config), Steps)
+    arguments = {name: value for name, value in config.items() if name != "type"}
+    arguments["stack"] = {path_named(k, manifest): Stack(**x) for k, x in config["stack"].items()}
+    for name in arguments.keys() & {"reward", "discount"}:
+        path = path_named(config[name], manifest) if isinstance(config[name], str) else None
+        arguments[name] = unsaved if path is None else path[0] if len(path) == 1 else path
     return kind(**arguments)
 
 
-def _unknown_reward(step: Any) -> Any:
-    raise ValueError("The reward or the discount was a function, which a checkpoint does not hold.")
+def _sampler(config: dict[str, Any]) -> Any:
+    kinds: Any = {x.__name__: x for x in reversed(Sampler.__subclasses__())}
+    arguments = {k: _sampler(x) if isinstance(x, dict) else x for k, x in config.items()}
+    return kinds[arguments.pop("type")](**arguments)

@@ -36,12 +36,12 @@ class ChunkPlan:
     read. The read still finds its rows, as long as that write fits the device share.
     """
     chunk_blocks: int
+    in_place: bool = False
+    """Whether a restore maps the checkpoint's chunks, instead of copying them into memory."""
 
     def __post_init__(self) -> None:
-        rows, groups = (
-            self.chunk_blocks * self.block_rows,
-            zip(self.records, self.kinds, strict=True),
-        )
+        rows = self.chunk_blocks * self.block_rows
+        groups = zip(self.records, self.kinds, strict=True)
         if any(kind == COMPRESSED and rows * x.nbytes >= MOST_BYTES for x, kind in groups):
             raise ValueError(
                 f"compress needs less than 2 GiB of a leaf in each chunk, but this buffer's chunks "
@@ -49,7 +49,9 @@ class ChunkPlan:
             )
 
     @classmethod
-    def of(cls, streams: int, rows: int, share: int, groups: dict[RowFormat, str]) -> "ChunkPlan":
+    def of(
+        cls, streams: int, rows: int, share: int, groups: dict[RowFormat, str], block_rows: int = 0
+    ) -> "ChunkPlan":
         """Chooses the sizes so that about `share` rows of each stream stay on the device."""
         records, kinds = tuple(groups), tuple(groups.values())
         across = streams * sum(record.nbytes for record in records)
@@ -57,7 +59,7 @@ class ChunkPlan:
         # a sixteenth of the capacity, which bounds dead rows on disk. But a step and its closing
         # row need two rows, and the host's index needs a limit.
         block = min(share // 8, rows // 16, npy.FILE_BYTES // across)
-        block = max(block, 2, -(-rows // 2**16))
+        block = block_rows or max(block, 2, -(-rows // 2**16))
         # Small hand-overs share a chunk: of 4 MiB if the capacity allows.
         handovers = min(2**22 // (across * block), rows // (16 * block))
         handovers = max(handovers, 1, -(-rows // (block * MAX_CHUNKS)))

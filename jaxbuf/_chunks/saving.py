@@ -126,7 +126,7 @@ def _adopt(
             _link(file.path, files[group].path, store.plan.kinds[group] != WRITABLE)
         stream = segments["stream"].astype(np.int64)
         number = (segments["first"] + segments["count"] - rows[stream]) // block - 1
-        store.adopt(files, store.folder is None, stream, number, segments["row"] // block)
+        store.adopt(files, stream, number, segments["row"] // block)
 
 
 def _link(source: pathlib.Path, target: pathlib.Path, shared: bool) -> None:

@@ -48,7 +48,7 @@ class ChunkStore:
 
     def __init__(self, name: int, plan: ChunkPlan, folder: RunFolder | None) -> None:
         self.plan, self.lock, self.version = plan, threading.Condition(), 0
-        self.folder, self.has_files = folder, folder is not None
+        self.folder, self.has_files = folder, folder is not None or plan.in_place
         """Without a folder, it can still read files that are a checkpoint's, and never its own."""
         seals, library = folder is not None or COMPRESSED in plan.kinds, native.library()
         self.writer = ChunkWriter(folder, self.lock, self.unpin) if seals else None
@@ -119,20 +119,20 @@ class ChunkStore:
             self._append(stream, number, columns, np.arange(len(stream)))
             np.add.at(self.index.held, stream, 1)
 
-    def adopt(
-        self, files: Sequence[SealedFile], copy: bool, stream: Any, number: Any, at: np.ndarray
-    ) -> None:
+    def adopt(self, files: Sequence[SealedFile], stream: Any, number: Any, at: np.ndarray) -> None:
         """Makes a chunk of one restored file per group, with live blocks at the positions `at`.
 
-        It reads the files into memory with `copy`, and otherwise maps them when they are needed.
+        A store without files reads them into memory. Any other maps them when they are needed.
         """
         with self.lock:
             chunk = self._new_chunk()
             for part, file in zip(chunk.parts, files, strict=True):
-                if copy:
-                    part.load(file)
+                if self.has_files:
+                    part.file = file
                 else:
-                    part.file, self.has_files = file, True
+                    part.load(file)
+                if self.plan.in_place:
+                    part.open()  # The map keeps the bytes, even if the checkpoint is deleted.
             chunk.live, chunk.filled = len(at), files[0].rows // self.plan.block_rows
             self.index.place(chunk, at, stream, number)
             np.add.at(self.index.held, stream, 1)

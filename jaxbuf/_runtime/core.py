@@ -23,6 +23,7 @@ from jaxbuf._step import inputs
 from jaxbuf._step.spec import Spec
 from jaxbuf._storage.base import HANDLE
 from jaxbuf._storage.offload import Disk
+from jaxbuf._views.base import View
 from jaxbuf._views.steps import Steps
 
 if TYPE_CHECKING:
@@ -133,7 +134,7 @@ class Core:
     def check_steps(self, spec: Spec, steps: Any, flags: Any, final: Any, timed: bool) -> NewSteps:
         """Checks the arguments of `add`, or if `timed` of `extend`.
 
-        The `flags` are `terminated`, `truncated` and `mask`.
+        The `flags` are `terminated`, `truncated`, `mask` and `priority`.
         """
         argument, leading = "steps" if timed else "step", self.stream_shape
         leaves = inputs.flatten(spec, steps, argument)
@@ -146,11 +147,28 @@ class Core:
         ]
         terminated, truncated, mask = (
             inputs.flag(value, (leading,), name, hint)
-            for name, value in zip(("terminated", "truncated", "mask"), flags, strict=True)
+            for name, value in zip(("terminated", "truncated", "mask"), flags, strict=False)
         )
         self._check_episode_ends(terminated is not None or truncated is not None, final is not None)
         closing = None if final is None else inputs.subtree(spec, final, leading, "final", hint)
-        return NewSteps(leaves, terminated, truncated, mask, closing)
+        if (priority := flags[3]) is not None:
+            priority = inputs.priorities(priority, leading, "priority", f"{hint}, or one number")
+        priority = priority if self.prioritized else None
+        return NewSteps(leaves, terminated, truncated, mask, closing, priority)
+
+    def check_view(self, view: Any) -> View:
+        """Returns the view that a call names, or with None the buffer's own."""
+        if view is None:
+            return self.buffer.view
+        if not isinstance(view, View):
+            raise TypeError(f"view must be an instance such as jaxbuf.Slices(32); got {view!r}.")
+        lookback, span, *_ = view._shape()
+        if span + lookback > self.rows:
+            raise ValueError(
+                f"An item of {view} needs {span + lookback} rows, but each stream's ring has only "
+                f"{self.rows}. Use a shorter view."
+            )
+        return view
 
     def _check_episode_ends(self, flagged: bool, closes: bool) -> None:
         if closes and not self.takes_final:

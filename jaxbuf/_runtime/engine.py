@@ -48,15 +48,18 @@ class NewSteps(NamedTuple):
     truncated: Array | None
     mask: Array | None
     final: dict[int, Array] | None
+    priority: Array | None = None
 
 
 def _writes(method: Callable[..., StateArrays]) -> Callable[..., StateArrays]:
     """Orders an operation that returns the whole new state."""
 
     @functools.wraps(method)
-    def ordered(self: "Engine", arrays: StateArrays, *arguments: Any) -> StateArrays:
+    def ordered(
+        self: "Engine", arrays: StateArrays, *arguments: Any, **options: Any
+    ) -> StateArrays:
         with _xla.ordering(arrays.ring.cursor) as order:
-            arrays = method(self, arrays, *arguments)
+            arrays = method(self, arrays, *arguments, **options)
         return arrays.changed(order.token, {})
 
     return ordered
@@ -153,16 +156,20 @@ class Engine:
             values.append(jax.tree.map(jnp.zeros_like, values[0]) | self._encode(steps.final, 2))
         writes = list(zip(rows, values, strict=True))
         storage = self.storage.write(arrays.storage, arrays.ring, placed.count, writes)
-        return self._admit(arrays._replace(storage=storage), ring, placed)
+        arrays = arrays._replace(storage=storage)
+        return self._admit(arrays, ring, placed, written=rows, priority=steps.priority)
 
     @_writes
     def truncate(self, arrays: StateArrays, mask: Array | None) -> StateArrays:
         mask = jnp.ones(self.geometry.streams, bool) if mask is None else mask
         return self._admit(arrays, *rings.truncate(self.geometry, arrays.ring, mask))
 
-    def _admit(self, arrays: StateArrays, ring: Ring, placed: Placement) -> StateArrays:
+    def _admit(
+        self, arrays: StateArrays, ring: Ring, placed: Placement, **more: Any
+    ) -> StateArrays:
         """Brings the starts and the sampler up to date with a write that has led to `ring`."""
         starts, change = self.starts.advance(arrays.starts, ring, placed)
+        change = dataclasses.replace(change, **more)
         cuts = arrays.cuts and arrays.cuts.advance(change)
         changed = self.sampler._observe(self._context, self._shown(arrays), change)
         return self._with(arrays._replace(ring=ring, starts=starts, cuts=cuts), changed)
@@ -231,14 +238,33 @@ class Engine:
         return changed, jax.tree.map(lambda x: x.reshape(shape), drawn)
 
     @_reads
+    def index(
+        self, arrays: StateArrays, stream: Array, position: Array, *, rows: bool
+    ) -> tuple[SamplerState, Index]:
+        """Every shard gets all positions, names those that are its own, and adds to the others."""
+        ring, starts = arrays.ring, self.starts.valid(arrays.starts, arrays.ring)
+        stream -= self._first_stream(arrays)
+        count = _xla.take(ring.size if rows else starts.count, stream)
+        rank = jnp.where(position < 0, position + count, position)
+        valid = (stream >= 0) & (stream < self.geometry.streams) & (rank >= 0) & (rank < count)
+        rank = _xla.where_rows(valid, rank)
+        if rows:
+            slot = self.geometry.back(_xla.take(ring.cursor, stream), count - rank)
+        else:
+            slot = starts.slot(stream, rank)
+        own = self._index(arrays, Picks(stream, slot, valid, valid, valid))
+        named, slot, lap = map(self.shards.sum, (own._stream + 1, own._slot, own._lap))
+        return {}, Index(named - 1, slot, lap)
+
+    @_reads
     def read(
-        self, arrays: StateArrays, items: Draw | Index, *, overrides: Overrides
+        self, arrays: StateArrays, items: Draw | Index, *, view: View, overrides: Overrides
     ) -> tuple[SamplerState, Batch]:
-        index = items.index if isinstance(items, Draw) else items
-        reader = self._reader(arrays, at := self._rows_of(arrays, index))
-        valid = self.view._is_start(reader)
-        if self.item.lookback:
-            valid &= rings.has_frames(self.geometry, arrays.ring, *at[:2], self.item.lookback)
+        index, lookback = items.index if isinstance(items, Draw) else items, view._shape().lookback
+        reader = self._reader(arrays, at := self._rows_of(arrays, index), view)
+        valid = view._is_start(reader)
+        if lookback:
+            valid &= rings.has_frames(self.geometry, arrays.ring, *at[:2], lookback)
         valid = (reader := reader.masked(valid)).valid
         if isinstance(items, Draw):
             probability, epoch_end = items.probability.reshape(-1), items.epoch_end.reshape(-1)
@@ -246,7 +272,7 @@ class Engine:
             probability = jnp.full(valid.shape, one_in(self.stats(arrays)["num_items"]))
             epoch_end = jnp.zeros_like(valid)
         picks = Picks(at.stream, at.slot, valid, _xla.where_rows(valid, probability), epoch_end)
-        return {}, self._batch(arrays, picks, self.view._read(reader, overrides), index._slot.shape)
+        return {}, self._batch(arrays, picks, view._read(reader, overrides), index._slot.shape)
 
     @_reads
     def sample_future(
@@ -260,9 +286,10 @@ class Engine:
         picks = Picks(*rows[:2], reader.valid, probability, jnp.zeros_like(reader.valid))
         return {}, self._batch(arrays, picks, Steps()._read(reader, Overrides()), index._slot.shape)
 
-    def _reader(self, arrays: StateArrays, starts: Rows) -> ItemReader:
+    def _reader(self, arrays: StateArrays, starts: Rows, view: View | None = None) -> ItemReader:
         gather = Gatherer(self.storage, arrays.storage, arrays.ring).gather
-        return ItemReader(self.geometry, arrays.ring, self.spec, self.view.stack, gather, starts)
+        stacks = (view or self.view).stack
+        return ItemReader(self.geometry, arrays.ring, self.spec, stacks, gather, starts)
 
     def _index(self, arrays: StateArrays, picks: Picks) -> Index:
         stream = jnp.where(picks.valid, picks.stream + self._first_stream(arrays), -1)
@@ -311,16 +338,26 @@ class Engine:
 
     @_writes
     def update(
-        self, arrays: StateArrays, index: Index, fields: Leaves, mask: Array | None
+        self,
+        arrays: StateArrays,
+        index: Index,
+        fields: Leaves,
+        mask: Array | None,
+        *,
+        view: View | None,
     ) -> StateArrays:
-        reader = self._reader(arrays, self._rows_of(arrays, index))
-        covered = self.view._covered(reader)
+        reader, own = self._reader(arrays, self._rows_of(arrays, index)), view is None
+        view = view or self.view
+        timed = view._shape().length is not None
+        if timed or not own:  # One row of the buffer's own view may be any row, such as a goal.
+            reader = reader.masked(view._is_start(reader))
+        covered = view._covered(reader)
         if mask is not None:
             covered &= mask.reshape(len(covered), -1)
         stream, slot, _ = reader.rows(0, covered.shape[1])
         stream, slot, covered = stream.reshape(-1), slot.reshape(-1), covered.reshape(-1)
         rows = Rows(stream, slot, _last_of_each(self.geometry.address(stream, slot), covered))
-        leaves = self._encode(fields, index._slot.ndim + (self.item.length is not None))
+        leaves = self._encode(fields, index._slot.ndim + timed)
         storage = self.storage.overwrite(arrays.storage, arrays.ring, rows, leaves)
         arrays = arrays._replace(storage=storage)
         if arrays.shard is None:
@@ -329,19 +366,25 @@ class Engine:
         misplaced = _xla.total((index._stream >= 0) & (shard != arrays.shard[0])).astype(np.uint32)
         return self._with(arrays, {MISPLACED: self._shown(arrays)[MISPLACED] + misplaced})
 
-    def stats(self, arrays: StateArrays) -> dict[str, Array]:
-        size, count, state = arrays.ring.size, arrays.starts.count, self._shown(arrays)
+    def counts(self, arrays: StateArrays) -> dict[str, Array]:
+        """Returns the statistics that have a value for each stream."""
+        size, count = arrays.ring.size, arrays.starts.count
         counts = {"size": size, "num_items": count, "device_rows": size}
         counts |= dict.fromkeys(("host_rows", "disk_rows"), jnp.zeros_like(size))
         if offload := self.storage.offload:
             counts["device_rows"] = near = jnp.minimum(size, offload.plan.device_rows)
             counts["disk_rows" if offload.directory else "host_rows"] = size - near
-        totals = {name: self.shards.sum(_xla.total(x)) for name, x in counts.items()}
+        own = self.sampler._stats(self._context, self._shown(arrays), count)
+        return counts | {name: x for name, x in own.items() if x.ndim}
+
+    def stats(self, arrays: StateArrays) -> dict[str, Array]:
+        state, counts = self._shown(arrays), self.counts(arrays).items()
+        totals = {name: self.shards.sum(x.sum(dtype=x.dtype)) for name, x in counts}
         if self._compresses:
             totals["stored_bytes"] = self.shards.sum(self.storage.stored_bytes(arrays.storage))
         if MISPLACED in state:
             totals[MISPLACED] = self.shards.sum(state[MISPLACED])
-        return totals | self.sampler._stats(self._context, state, count)
+        return self.sampler._stats(self._context, state, arrays.starts.count) | totals
 
 
 def _seed(arrays: StateArrays, key: Array) -> Seed:

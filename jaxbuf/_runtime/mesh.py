@@ -77,20 +77,18 @@ class MeshLayout:
         return self._reshard(P(), tree)
 
     def local_shards(self, state: StateArrays) -> dict[int, StateArrays]:
-        """Returns the shards that are this process's to save, as NumPy arrays, by their number."""
+        """Returns the shards that are this process's to save, by their number, on their devices."""
         if self.devices is None:  # In a program that spans processes, the first one has the chunks.
             cursor: Any = state.ring.cursor
             spans = not getattr(cursor, "is_fully_addressable", True)
             if spans and min(x.process_index for x in cursor.devices()) != jax.process_index():
                 return {}
-            return {0: jax.tree.map(np.asarray, state)}
+            return {0: jax.tree.map(_local, state) if spans else state}
         state, numbers = jax.device_put(state, self._shardings(state)), self._numbers()
 
         def on(device: Any) -> StateArrays:
             return jax.tree.map(
-                lambda x: next(
-                    np.asarray(s.data) for s in x.addressable_shards if s.device == device
-                ),
+                lambda x: next(s.data for s in x.addressable_shards if s.device == device),
                 state,
             )
 
@@ -149,3 +147,7 @@ def _replicated(array: jax.Array) -> jax.Array:
     """
     sharding = jax.typeof(array).sharding
     return jax.sharding.reshard(array, sharding.update(spec=P())) if any(sharding.spec) else array
+
+
+def _local(array: jax.Array) -> jax.Array:
+    return array.addressable_shards[0].data

@@ -12,12 +12,14 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from jaxbuf import _xla
-from jaxbuf._batch import Draw, Index
+from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._runtime.engine import Engine, NewSteps
 from jaxbuf._runtime.mesh import MeshLayout
 from jaxbuf._state import State, StateArrays, StateLayout
 from jaxbuf._step.spec import Leaves
 from jaxbuf._storage.tiered import TieredStorage
+from jaxbuf._views.base import Overrides
+from jaxbuf._views.steps import Steps
 
 Argument = tuple[Any, P]
 """A value, and how it is split over the shards."""
@@ -41,14 +43,16 @@ class Programs:
         self.add = writing(self._add)
         self.extend = writing(self._extend)
         self.truncate = writing(self._truncate)
-        self.update = writing(self._update)
+        self.update = writing(self._update, static_argnums=4)
         self.update_priorities = writing(self._update_priorities)
         self.sample = jax.jit(self._sample, static_argnums=(3, 4))
         self.draw = jax.jit(self._draw, static_argnums=(2, 3))
-        self.read = jax.jit(self._read)
+        self.read = jax.jit(self._read, static_argnums=3)
+        self.index = jax.jit(self._index, static_argnums=3)
+        self.shard_rows = jax.jit(self._shard_rows)
         self.sample_future = jax.jit(self._sample_future)
         self.stats = jax.jit(self._stats)
-        self.stat = jax.jit(self._stat, static_argnums=1)
+        self.stat = jax.jit(self._stat, static_argnums=(1, 2))
 
     def state(self, arrays: StateArrays) -> State:
         """Wraps arrays that one of these programs, or a restore, has made."""
@@ -104,10 +108,12 @@ class Programs:
         mask = mask if mask is None or self._stream_axis else mask[None]
         return self._writing(self.engine.truncate, arrays, (mask, self.mesh.split()))
 
-    def _update(self, arrays: StateArrays, index: Index, fields: Leaves, mask: Any) -> StateArrays:
+    def _update(
+        self, arrays: StateArrays, index: Index, fields: Leaves, mask: Any, view: Any
+    ) -> StateArrays:
         split = self.mesh.split(index._slot.ndim - 1)
         arguments = ((x, split) for x in (index, fields, mask))
-        return self._writing(self.engine.update, arrays, *arguments)
+        return self._writing(functools.partial(self.engine.update, view=view), arrays, *arguments)
 
     def _update_priorities(self, arrays: StateArrays, index: Index, priority: Array) -> StateArrays:
         shape, shards = priority.shape, self.mesh.shards.count
@@ -135,10 +141,25 @@ class Programs:
         draw = self._drawing(self.engine.draw, shape, online)
         return self._reading(draw, arrays, len(shape), (key, P()))
 
-    def _read(self, arrays: StateArrays, items: Draw | Index, overrides: Any) -> Any:
+    def _read(self, arrays: StateArrays, items: Draw | Index, overrides: Any, view: Any) -> Any:
+        view._check(self.spec)
         axes = jax.tree.leaves(items)[0].ndim
         split = self.mesh.split(axes - 1)
-        return self._reading(self.engine.read, arrays, axes, (items, split), overrides=overrides)
+        read = functools.partial(self.engine.read, view=view)
+        return self._reading(read, arrays, axes, (items, split), overrides=overrides)
+
+    def _shard_rows(self, arrays: StateArrays, index: Index) -> Batch:
+        """Reads single rows from the arrays of one shard, without the others."""
+        rows = Draw(
+            index, jnp.ones(len(index._slot), np.float32), jnp.zeros(len(index._slot), bool)
+        )
+        return self.engine.read(arrays, rows, view=Steps(), overrides=Overrides())[2]
+
+    def _index(self, arrays: StateArrays, stream: Array, position: Array, rows: bool) -> Index:
+        def index(arrays: StateArrays, *named: Array) -> Index:
+            return self.engine.index(arrays, *jnp.broadcast_arrays(*named), rows=rows)[2]
+
+        return self._run(index, arrays, (stream, P()), (position, P()), out=P())
 
     def _sample_future(self, arrays: StateArrays, key: Array, gamma: Any, index: Index) -> Any:
         axes = index._slot.ndim
@@ -158,16 +179,22 @@ class Programs:
     def _stats(self, arrays: StateArrays) -> dict[str, Array]:
         return self._run(self.engine.stats, arrays, out=P())
 
-    def _stat(self, arrays: StateArrays, name: str) -> Array:
-        return self._stats(arrays)[name]
+    def _stat(self, arrays: StateArrays, name: str, per_stream: bool) -> Array:
+        if not per_stream:
+            return self._stats(arrays)[name]
+
+        def of_all_streams(arrays: StateArrays) -> Array:
+            return self.mesh.shards.each(self.engine.counts(arrays)[name]).reshape(-1)
+
+        return self._run(of_all_streams, arrays, out=P())
 
 
-def _donating(function: Callable[..., StateArrays]) -> Callable[..., StateArrays]:
+def _donating(function: Callable[..., StateArrays], **options: Any) -> Callable[..., StateArrays]:
     """Jits `function` so that it consumes its first argument, unless a transformation is at work.
 
     An uncompiled `jax.grad` may hand back as a result an array that it has also donated.
     """
-    keeps, consumes = jax.jit(function), jax.jit(function, donate_argnums=0)
+    keeps, consumes = jax.jit(function, **options), jax.jit(function, donate_argnums=0, **options)
 
     def call(*arguments: Any) -> StateArrays:
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))

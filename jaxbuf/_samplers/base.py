@@ -84,7 +84,10 @@ class Sampler(abc.ABC):
     def _stats(
         self, context: SamplerContext, state: SamplerState, count: Array
     ) -> dict[str, Array]:
-        """Returns scalars over all shards for `Buffer.stats`, given each stream's valid starts."""
+        """Returns statistics, given each stream's `count` of valid starts.
+
+        Each is a scalar over all shards, or a count for each stream, which `Buffer.stats` sums.
+        """
         return {}
 
     def _describe(self) -> dict[str, Any]:

@@ -112,9 +112,9 @@ class Online(Sampler):
     def _stats(
         self, context: SamplerContext, state: SamplerState, count: Array
     ) -> dict[str, Array]:
-        queued = context.shards.sum(_xla.total(_queued_below(context, state["queue_front"], count)))
-        dropped = context.shards.sum(jnp.sum(state["queue_dropped"], dtype=np.uint32))
-        stats = self._rest._stats(context, state, count) | {"queued": queued, "dropped": dropped}
+        queued = _queued_below(context, state["queue_front"], count)
+        stats = self._rest._stats(context, state, count)
+        stats |= {"queued": queued, "dropped": state["queue_dropped"]}
         return stats | ({"num_items": queued} if self.fallback is None else {})
 
 

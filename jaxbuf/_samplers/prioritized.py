@@ -58,8 +58,22 @@ class Prioritized(Sampler):
     def _observe(
         self, context: SamplerContext, state: SamplerState, change: StartsChange
     ) -> SamplerState:
-        expired = [] if change.expired is None else [(change.expired(), 0)]
-        return {"mass": state["mass"].set(*expired, (change.admitted(), state["max_mass"]))}
+        changed, waiting = {}, jnp.float32(0)
+        if change.priority is not None:
+            live = change.written[0].mask
+            live = jnp.ones(change.priority.shape, bool) if live is None else live
+            mass, given = self._mass(jnp.abs(change.priority)), jnp.isfinite(change.priority)
+            changed = _noted(context, state, change.priority, mass, live, live & given)
+            waiting = _xla.where_rows(given, mass)
+        usual = (state | changed)["max_mass"]
+        if change.at_once:
+            rows = change.admitted() if change.priority is None else change.written[0]
+            return changed | {
+                "mass": state["mass"].set(rows, jnp.where(waiting > 0, waiting, usual))
+            }
+        gone = [*change.written[1:], *([change.expired()] if change.expired else [])]
+        written = [(rows, 0) for rows in gone] + [(x, waiting) for x in change.written[:1]]
+        return changed | {"mass": state["mass"].admit(written, change.admitted(), usual)}
 
     def _draw(
         self, context: SamplerContext, state: SamplerState, request: DrawRequest
@@ -76,23 +90,33 @@ class Prioritized(Sampler):
         self, context: SamplerContext, state: SamplerState, at: Rows, priorities: Array
     ) -> SamplerState:
         assert at.mask is not None
-        priorities, finite = jnp.abs(priorities), jnp.isfinite(priorities)
-        mass = self._mass(priorities)
+        mass, finite = self._mass(jnp.abs(priorities)), jnp.isfinite(priorities)
         tree, applied = state["mass"].replace_masses(at._replace(mask=at.mask & finite), mass)
-        highest, heaviest, ignored = _xla.reduce_together(
-            (lax.max, _xla.where_rows(applied, priorities)),
-            (lax.max, _xla.where_rows(applied, mass)),
-            (lax.add, (at.mask & ~finite).astype(np.uint32)),
-        )
-        return {
-            "mass": tree,
-            "max_priority": context.shards.max(jnp.maximum(state["max_priority"], highest)),
-            "max_mass": context.shards.max(jnp.maximum(state["max_mass"], heaviest)),
-            "ignored": state["ignored"] + ignored,
-        }
+        return {"mass": tree} | _noted(context, state, priorities, mass, at.mask, applied)
 
     def _stats(
         self, context: SamplerContext, state: SamplerState, count: Array
     ) -> dict[str, Array]:
         ignored = context.shards.sum(state["ignored"])
         return {"max_priority": state["max_priority"], "ignored_priorities": ignored}
+
+
+def _noted(
+    context: SamplerContext,
+    state: SamplerState,
+    priorities: Array,
+    mass: Array,
+    given: Array,
+    applied: Array,
+) -> SamplerState:
+    """Raises the maxima to the `applied` priorities, and counts the `given` that are not finite."""
+    highest, heaviest, ignored = _xla.reduce_together(
+        (lax.max, _xla.where_rows(applied, jnp.abs(priorities)).reshape(-1)),
+        (lax.max, _xla.where_rows(applied, mass).reshape(-1)),
+        (lax.add, (given & ~jnp.isfinite(priorities)).astype(np.uint32).reshape(-1)),
+    )
+    return {
+        "max_priority": context.shards.max(jnp.maximum(state["max_priority"], highest)),
+        "max_mass": context.shards.max(jnp.maximum(state["max_mass"], heaviest)),
+        "ignored": state["ignored"] + ignored,
+    }

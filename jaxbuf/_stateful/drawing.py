@@ -42,7 +42,7 @@ class ReadPrograms:
         self._buffer, self._tree, self._transform = buffer, tree, transform
         self.sample = jax.jit(self._sample, static_argnums=(3, 4))
         self.draw = jax.jit(self._draw, static_argnums=(2, 3))
-        self.read = jax.jit(self._read)
+        self.read = jax.jit(self._read, static_argnums=4)
         self.sample_future = jax.jit(self._sample_future)
 
     @staticmethod
@@ -62,10 +62,12 @@ class ReadPrograms:
         return _changed(leaves, state), _next_key(key), drawn
 
     def _read(
-        self, leaves: list[Array], key: Array, overrides: Any, items: Draw | Index
+        self, leaves: list[Array], key: Array, overrides: Any, items: Draw | Index, view: Any
     ) -> ReadResult:
-        state, batch = self._buffer.read(self._tree.unflatten(leaves), items, **overrides._asdict())
-        return _changed(leaves, state), key, self._transformed(batch)
+        state, batch = self._buffer.read(
+            self._tree.unflatten(leaves), items, view=view, **overrides._asdict()
+        )
+        return _changed(leaves, state), key, batch if view else self._transformed(batch)
 
     def _transformed(self, batch: Batch) -> Batch:
         if self._transform is None:

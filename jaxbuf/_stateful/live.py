@@ -108,14 +108,15 @@ class LiveState:
         call = as_dicts(call)
         if any(isinstance(x, Array) for x in jax.tree.leaves(call)):
             return call
-        steps, terminated, truncated, final, mask = call
-        flags = (terminated, truncated, mask)
+        steps, terminated, truncated, final, mask, priority = call
+        flags = (terminated, truncated, mask, priority)
         checked = self._core.check_steps(self.spec, steps, flags, final, True)
         extra = (1 << max(length - 1, 7).bit_length()) - length
         mask = checked.mask
         if mask is None:
             mask = np.ones((length, *self._core.stream_shape), bool)
-        call = jax.tree.map(np.asarray, (steps, checked.terminated, checked.truncated, final, mask))
+        call = (steps, checked.terminated, checked.truncated, final, mask, checked.priority)
+        call = jax.tree.map(np.asarray, call)
         return jax.tree.map(
             lambda x: np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)]), call
         )
@@ -127,9 +128,9 @@ class LiveState:
             self.stage.count = 0
 
     def _write(self, method: Callable[..., State], call: AddCall, steps: int) -> None:
-        step, terminated, truncated, final, mask = call
+        step, terminated, truncated, final, mask, priority = call
         flags = {"terminated": terminated, "truncated": truncated, "mask": mask}
-        self._keep(method(self.written, step, final=final, **flags))
+        self._keep(method(self.written, step, final=final, priority=priority, **flags))
         # A row that is overwritten ends its own item, and those that stack its frame.
         rows = steps * self._core.streams * (1 if final is None else 2)
         self._fewest_items -= rows * (1 + self._core.item.lookback)
@@ -168,9 +169,9 @@ class LiveState:
             self._exact = False
         return result
 
-    def read(self, key: Any, overrides: Any, items: Draw | Index) -> Batch:
+    def read(self, key: Any, overrides: Any, items: Draw | Index, view: Any) -> Batch:
         self._flush()
-        return self._took(self._drawing.read(self._leaves, key, overrides, items))[1]
+        return self._took(self._drawing.read(self._leaves, key, overrides, items, view))[1]
 
     def sample_future(self, key: Any, gamma: Any, index: Any) -> tuple[Array, Batch]:
         self._flush()

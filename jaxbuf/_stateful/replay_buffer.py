@@ -4,7 +4,7 @@ import math
 import os
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import chex
@@ -21,6 +21,7 @@ from jaxbuf._checkpoint.commit import commit
 from jaxbuf._checkpoint.folder import Directory, Folder, InMemory
 from jaxbuf._checkpoint.snapshot import Snapshot
 from jaxbuf._interrupts import Deferred
+from jaxbuf._runtime import whole
 from jaxbuf._runtime.core import Core
 from jaxbuf._samplers.without_replacement import WithoutReplacement
 from jaxbuf._state import State
@@ -30,6 +31,7 @@ from jaxbuf._stateful.live import LiveState
 from jaxbuf._stateful.staging import AddCall
 from jaxbuf._step import checks, inputs
 from jaxbuf._step.spec import Spec, Step, show
+from jaxbuf._views.base import View
 from jaxbuf._views.transitions import check_overrides
 
 Size = int | tuple[int, ...]
@@ -121,13 +123,14 @@ class ReplayBuffer:
         truncated: ArrayLike | None = None,
         final: Any = None,
         mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
     ) -> None:
         """Appends one step per stream; or, as in RLlib, several, known by one more leading axis.
 
         The values are checked and copied at the call. Small NumPy steps then wait on the host, and
         are written together before anything reads the buffer.
         """
-        call = (batch, terminated, truncated, final, mask)
+        call = (batch, terminated, truncated, final, mask, priority)
         with self._lock:
             # Collecting takes effect in its last assignment, so it needs no shield from Ctrl-C.
             if self._live is not None and self._live.stage.collect(call):
@@ -146,9 +149,10 @@ class ReplayBuffer:
         truncated: ArrayLike | None = None,
         final: Any = None,
         mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
     ) -> None:
         """`add` for `[T, S, ...]`, time first."""
-        call = (steps, terminated, truncated, final, mask)
+        call = (steps, terminated, truncated, final, mask, priority)
         with self._lock, Deferred():
             if self._spec is None:
                 self._begin(call, timed=True)
@@ -180,13 +184,38 @@ class ReplayBuffer:
         self,
         items: Draw | Index,
         *,
+        view: View | None = None,
         gamma: chex.Numeric | None = None,
         n: chex.Numeric | None = None,
     ) -> Batch:
-        """The second half of `sample`: some items, with their steps as they are now."""
-        overrides, items = check_overrides(self._buffer.view, gamma, n), inputs.items(items)
+        """The second half of `sample`. With a `view`, the `transform` is not applied."""
+        overrides = check_overrides(Core.of(self._buffer).check_view(view), gamma, n)
         with self._lock, Deferred():
-            return self._open().read(self._key, overrides, items)
+            return self._open().read(self._key, overrides, inputs.items(items), view)
+
+    def index(self, stream: ArrayLike, position: ArrayLike, *, rows: bool = False) -> Index:
+        """Names items, or with `rows` stored rows, by their position: -1 is a stream's newest."""
+        return self._with_state(lambda x: self._buffer.index(x, stream, position, rows=rows))
+
+    def iter_rows(
+        self, *, stream: int | None = None, max_rows: int | None = None, progress: bool = True
+    ) -> Iterator[Batch]:
+        """Yields the rows that are stored at the call, less any that are overwritten meanwhile."""
+        if self._spec is None:
+            return iter(())
+        return whole.rows(Core.of(self._buffer), self._with_state, stream, max_rows, progress)
+
+    def iter_episodes(self, *, stream: int | None = None, progress: bool = True) -> Iterator[Batch]:
+        """`iter_rows` with one batch per episode."""
+        rows = self.iter_rows(stream=stream, progress=progress)
+        return whole.episodes(rows, Core.of(self._buffer).rows)
+
+    def relabel(self, function: Callable[[Step], Step], *, progress: bool = True) -> None:
+        """Writes `function(steps)` over every stored step. Ctrl-C can leave that partly done."""
+        with self._lock, Deferred():
+            if self._spec is not None:
+                live = self._open()
+                live.replace(self._buffer.relabel(live.lend(), function, progress=progress))
 
     def sample_future(self, index: Index, *, gamma: chex.Numeric | None = None) -> Batch:
         """For each item, one later row of its episode. The `transform` is not applied."""
@@ -232,10 +261,12 @@ class ReplayBuffer:
         with self._lock, Deferred():
             self._open().change(self._buffer.update_priorities, index, priorities)
 
-    def update(self, index: Index, fields: Any, *, mask: ArrayLike | None = None) -> None:
+    def update(
+        self, index: Index, fields: Any, *, mask: ArrayLike | None = None, view: View | None = None
+    ) -> None:
         """Overwrites some leaves at the steps that were sampled."""
         with self._lock, Deferred():
-            self._open().change(self._buffer.update, index, fields, mask=mask)
+            self._open().change(self._buffer.update, index, fields, mask=mask, view=view)
 
     def truncate(self, mask: ArrayLike | None = None) -> None:
         """Ends each stream's open episode as truncated."""
@@ -250,13 +281,14 @@ class ReplayBuffer:
             if self._spec is not None:
                 self.state = self._buffer.clear(self._open().state())
 
-    def size(self) -> int:
-        """The stored rows, closing rows included."""
-        with self._lock, Deferred():
-            return 0 if self._spec is None else int(self._buffer.size(self._open().state()))
+    def size(self, *, per_stream: bool = False) -> Any:
+        """The stored rows, closing rows included: an int, or with `per_stream` a NumPy array."""
+        return self._count(self._buffer.size, per_stream)
 
-    def num_items(self) -> int:
-        """The valid items, or with `Online(None)` those that are waiting."""
+    def num_items(self, *, per_stream: bool = False) -> Any:
+        """The valid items, or with `Online(None)` those that are waiting; counted as in `size`."""
+        if per_stream:
+            return self._count(self._buffer.num_items, per_stream)
         with self._lock, Deferred():
             return 0 if self._spec is None else self._open().num_items()
 
@@ -295,7 +327,7 @@ class ReplayBuffer:
         return {"format": format.VERSION, "files": folder.files, "structure": nesting}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Goes back to a `get_state()`. Only the storage and the sharding may differ."""
+        """Goes back to a `get_state()`. Only the storage, the sharding and gamma may differ."""
         if not isinstance(state, dict) or not {"format", "files"} <= state.keys():
             raise TypeError(f"`state` must come from get_state(); got {type(state).__name__}.")
         if (version := state["format"]) not in range(1, format.VERSION + 1):
@@ -349,6 +381,16 @@ class ReplayBuffer:
 
     def _repr_html_(self) -> str:
         return self._table().html()
+
+    def _with_state(self, use: Callable[[State], Any]) -> Any:
+        with self._lock, Deferred():
+            return use(self._open().state())
+
+    def _count(self, method: Callable[..., Array], per_stream: bool) -> Any:
+        counts = np.zeros(self._buffer.streams or 1, np.int32)
+        if self._spec is not None:
+            counts = self._with_state(lambda state: np.array(method(state, per_stream=True)))
+        return counts if per_stream else int(counts.sum())
 
     def _size(self, num_items: Size | None) -> tuple[int, ...]:
         if (size := _shape("num_items", num_items) or self._batch_size) is None:

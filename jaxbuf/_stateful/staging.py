@@ -19,8 +19,8 @@ _MOST_BYTES = 1 << 18
 """A write costs as much as a full stage, so this bounds the waste when few steps wait."""
 _MOST_FORMS = 32
 
-AddCall = tuple[Any, Any, Any, Any, Any]
-"""The arguments of an add: the step, `terminated`, `truncated`, `final` and `mask`."""
+AddCall = tuple[Any, Any, Any, Any, Any, Any]
+"""The arguments of an add: the step, `terminated`, `truncated`, `final`, `mask` and `priority`."""
 
 
 class _Columns(NamedTuple):
@@ -78,12 +78,12 @@ class StepStage:
     def learn(self, call: AddCall) -> None:
         """Collects calls like this one from now on. `Buffer.add` must have accepted it."""
         leaves, tree = jax.tree_util.tree_flatten(call)
-        step, terminated, truncated, final, mask = call
+        step, terminated, truncated, final, mask, priority = call
         if (
             self._length < 2
             or len(self._forms) >= _MOST_FORMS
             or not all(isinstance(x, np.ndarray | np.generic | int | float) for x in leaves)
-            or any(isinstance(x, list | tuple) for x in (terminated, truncated, mask))
+            or any(isinstance(x, list | tuple) for x in (terminated, truncated, mask, priority))
         ):
             return
         if tree not in self._columns:
@@ -100,7 +100,8 @@ class StepStage:
             terminated, truncated, mask = jax.tree.map(
                 lambda _: np.zeros(shape, bool), (terminated, truncated, mask)
             )
-            arrays = jax.tree.leaves((step, terminated, truncated, final, mask))
+            priority = None if priority is None else np.zeros(shape, np.float32)
+            arrays = jax.tree.leaves((step, terminated, truncated, final, mask, priority))
             self._columns[tree] = _Columns(tree, arrays)
         columns = self._columns[tree]
         narrowed = [
@@ -118,10 +119,10 @@ class StepStage:
         tree, arrays = self._current
         if self.count == 1:
             return tree.unflatten([array[0] for array in arrays])
-        step, terminated, truncated, final, mask = tree.unflatten(arrays)
+        step, terminated, truncated, final, mask, priority = tree.unflatten(arrays)
         filled = np.zeros((self._length, *self._streams), bool)
         filled[: self.count] = True if mask is None else mask[: self.count]
-        return step, terminated, truncated, final, filled
+        return step, terminated, truncated, final, filled, priority
 
 
 def _doubtful(leaf: Any, dtype: np.dtype) -> bool:

@@ -239,17 +239,29 @@ def _copied(tree: Any) -> Any:
     return jax.tree.map(lambda x: x if isinstance(x, Array) else np.array(x), tree)
 
 
-def priorities(value: Any, shape: Shape) -> Any:
-    """Checks that `value` has one real number per item, and returns it as float32."""
-    array, _ = _as_array(value, "priorities")
-    if array.shape != shape:
-        raise ValueError(
-            f"`priorities` has shape {array.shape}, but the index has {shape}. Give one number per "
-            "item; for slices, reduce over the time axis first."
-        )
+def priorities(value: Any, shape: Shape, argument: str, hint: str) -> Any:
+    """Returns float32s of a `shape`, from those or from one number that stands for all."""
+    array, _ = _as_array(value, argument)
+    if array.shape not in (shape, ()):
+        raise ValueError(f"`{argument}` has shape {array.shape}, but {hint}.")
     if not _is_real(array.dtype):
-        raise TypeError(f"`priorities` must be real numbers; got {array.dtype}.")
-    return array.astype(np.float32)
+        raise TypeError(f"`{argument}` must be real numbers; got {array.dtype}.")
+    array = array.astype(np.float32)
+    spread = jnp.broadcast_to if isinstance(array, Array) else np.broadcast_to
+    return array if array.shape == shape else spread(array, shape)
+
+
+def integers(value: Any, argument: str) -> Any:
+    """Returns int32s. A value beyond their range becomes the nearest one, which names nothing."""
+    array, _ = _as_array(value, argument)
+    if not array.size and not isinstance(array, Array):
+        return array.astype(np.int32)
+    if is_key(array.dtype) or _kind(array.dtype) != 1:
+        raise TypeError(f"`{argument}` must be integers; got {array.dtype}.")
+    if not np.can_cast(array.dtype, np.int32):
+        low = max(-(2**31), int(jnp.iinfo(array.dtype).min))
+        array = array.clip(*np.array([low, 2**31 - 1], array.dtype))
+    return array.astype(np.int32)
 
 
 def axes_hint(streams: int | None, timed: bool) -> str:

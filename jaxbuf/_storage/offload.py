@@ -5,10 +5,9 @@ import os
 import pathlib
 from typing import Any
 
-from jaxbuf import _chunks
 from jaxbuf._arrays.geometry import Geometry
 from jaxbuf._arrays.table import arrange
-from jaxbuf._chunks import COMPRESSED, RAW, WRITABLE
+from jaxbuf._chunks import COMPRESSED, RAW, WRITABLE, ChunkPlan
 from jaxbuf._step import checks
 from jaxbuf._step.row_format import RowFormat
 from jaxbuf._step.spec import Spec, show
@@ -60,11 +59,14 @@ class _Offloading(Storage):
                 groups[RowFormat(spec, leaves)] = kind
         if groups:
             share = -(-self.device_steps // (geometry.streams * shards))
-            plan = _chunks.ChunkPlan.of(geometry.streams, geometry.rows, share, groups)
+            plan = self._plan(geometry, share, groups)
             if max(share, plan.device_rows) < geometry.rows:
                 directory = pathlib.Path(self.directory) if isinstance(self, Disk) else None
                 return TieredStorage(geometry, plan, columns, directory)
         return ShardStorage(geometry, spec, kinds)  # Nothing would ever move.
+
+    def _plan(self, geometry: Geometry, share: int, groups: dict[RowFormat, str]) -> ChunkPlan:
+        return ChunkPlan.of(geometry.streams, geometry.rows, share, groups)
 
     def _describe(self) -> dict[str, Any]:
         described = {"type": type(self).__name__, "device_steps": self.device_steps}
@@ -141,3 +143,19 @@ class Disk(_Offloading):
                 "Checkpoints can go elsewhere."
             )
         checks.settle(self, directory=os.path.abspath(os.path.expanduser(path)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InPlace(Host):
+    """A `Host` that `jaxbuf.open` makes, to read a checkpoint's chunks where they are."""
+
+    block_rows: int
+    chunk_blocks: int
+
+    def _plan(self, geometry: Geometry, share: int, groups: dict[RowFormat, str]) -> ChunkPlan:
+        plan = ChunkPlan.of(geometry.streams, geometry.rows, share, groups, self.block_rows)
+        blocks = max(plan.chunk_blocks, self.chunk_blocks)
+        return dataclasses.replace(plan, chunk_blocks=blocks, in_place=True)
+
+    def _describe(self) -> dict[str, Any]:
+        return super()._describe() | {"type": "Host", "block_rows": self.block_rows}

@@ -121,7 +121,7 @@ class TieredStorage(ShardStorage):
         return [{**x, **y} for x, y in zip(residents, moved, strict=True)]
 
     def prefetch(self, state: StorageState, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
-        if self.directory is None and COMPRESSED not in self.plan.kinds:
+        if not (self.directory or self.plan.in_place or COMPRESSED in self.plan.kinds):
             return None  # The rows are ready in memory.
         return self._fetcher.prefetch(state, ring, rows())
 

@@ -42,8 +42,10 @@ class EpisodeStarts:
         admitted = Rows(stream, geometry.back(ring.cursor[None], age), kept)
         after = state.advance(_xla.total(lost, 0), admitted.slot, kept)
         gone = state.count - after.count + _xla.total(arrived, 0)
-        change = (after.count, gone, lambda: admitted, lambda: expired, lambda: first, depth)
-        return after, StartsChange(*change)
+        others = (lambda: expired) if self.item.lookback else None
+        return after, StartsChange(
+            after.count, gone, lambda: admitted, others, lambda: first, depth
+        )
 
     def _arrivals(self, ring: Ring, placed: Placement) -> tuple[Array, Array, Array]:
         """Returns candidate rows, a mask of the new starts, and a mask of episodes' first rows.

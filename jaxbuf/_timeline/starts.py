@@ -5,7 +5,7 @@ in order. A sampler can therefore name one by its stream and its *rank*, which i
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -63,11 +63,17 @@ class StartsChange:
     admitted: Callable[[], Rows]
     """Returns the new starts as masked `[N, streams]` rows, oldest first."""
     expired: Callable[[], Rows] | None
-    """Returns the lost starts likewise. It is None if each of their slots was admitted again."""
+    """Returns the lost starts likewise. It is None if all of them are among the `written` rows."""
     opens: Callable[[], Array]
     """Returns which admitted starts lie in another episode than the start before them."""
     depth: int
     """The most starts of one stream that can have expired."""
+    at_once: bool = False
+    """Whether every row becomes a start as it is written."""
+    written: Sequence[Rows] = ()
+    """The `[T, streams]` rows of the new steps, and then those of their closing rows, if any."""
+    priority: Array | None = None
+    """`[T, streams]`: the priorities that came with the steps."""
 
 
 @dataclasses.dataclass(frozen=True)

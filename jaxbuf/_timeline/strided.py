@@ -73,5 +73,6 @@ class StridedStarts:
             return (here ^ before) >> EPISODE_SHIFT != 0
 
         every_row = (span, stride, lookback) == (1, 1, 0)
-        change = StartsChange(count, gone, admitted, None if every_row else expired, opens, depth)
+        lost = expired if lookback else None
+        change = StartsChange(count, gone, admitted, lost, opens, depth, at_once=every_row)
         return StridedState(count, since), change

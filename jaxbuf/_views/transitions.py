@@ -69,6 +69,8 @@ class Transitions(View):
 
     def _check(self, spec: Spec) -> None:
         super()._check(spec)
+        if unsaved in (self.reward, self.discount):
+            return  # Such a buffer can do all but read this view.
         self._summed_leaves(spec)
         if self.discount is not None:
             reward, discount = (
@@ -143,6 +145,14 @@ class Transitions(View):
         if described.pop("discount") is not None:
             described["discount"] = named(self.discount) or True
         return described
+
+
+def unsaved(step: Any) -> Any:
+    """Stands for a reward or discount function in a buffer that was rebuilt from a checkpoint."""
+    raise ValueError(
+        "This buffer's reward or discount was a function, which a checkpoint does not hold. Pass "
+        "view=Transitions(...) to read, or give jaxbuf.restore a buffer with the function."
+    )
 
 
 def check_overrides(view: View, gamma: Any, n: Any) -> Overrides:

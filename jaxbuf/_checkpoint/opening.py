@@ -1,0 +1,64 @@
+"""Rebuilds a buffer, as well as its state, from a checkpoint alone."""
+
+import contextlib
+import dataclasses
+import os
+from typing import Any
+
+from jaxbuf import _interrupts
+from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint import finding, format, load, structure
+from jaxbuf._checkpoint.folder import Directory
+from jaxbuf._checkpoint.reading import Checkpoint
+from jaxbuf._state import State
+from jaxbuf._step.spec import Step
+from jaxbuf._storage.base import Storage
+from jaxbuf._storage.device import Device
+from jaxbuf._storage.offload import Host, InPlace
+
+
+def open(
+    path: str | os.PathLike[str], *, storage: Storage | None = None, example: Step = None
+) -> tuple[Buffer, State]:
+    """Returns `(buffer, state)` from a checkpoint alone, on one device, after checking its files.
+
+    Steps that were off the device are sampled in place, from the checkpoint's own files, which
+    never change. So it opens a checkpoint that is larger than memory, in a read-only folder. Keep
+    the folder while you use the state. Steps that you add or update go to host memory.
+
+    Args:
+        path: As for `restore`.
+        storage: Restores into this storage instead, as `restore` would.
+        example: One step, if it holds your own classes. Without it they become dicts.
+    """
+    with _interrupts.Deferred():
+        folder = finding.locate(Directory(path))
+        checkpoint = Checkpoint(folder)
+    buffer = structure.buffer_of(checkpoint.manifest)
+    storage = _saved_storage(checkpoint, not folder.remote) if storage is None else storage
+    buffer = dataclasses.replace(buffer, storage=storage)
+    source: Any = (
+        load.opened(folder, buffer) if folder.remote else contextlib.nullcontext(checkpoint)
+    )
+    with _interrupts.Deferred(), source as checkpoint:
+        nesting = None if example is not None else checkpoint.nesting()
+        return buffer, load.load(checkpoint, buffer, example, nesting, same_buffer=True)
+
+
+def _saved_storage(checkpoint: Checkpoint, in_place: bool) -> Storage:
+    """Returns a storage whose chunks have the form of the saved ones, and that writes no file."""
+    saved = checkpoint.manifest["buffer"]["storage"]
+    if "device_steps" not in saved:
+        return Device()
+    with format.blaming(checkpoint.folder, format.MANIFEST):
+        options = {
+            name: names is True or [structure.path_named(x, checkpoint.manifest) for x in names]
+            for name in ("resident", "compress", "writable")
+            if (names := saved.get(name))
+        }
+        host = Host(device_steps=saved["device_steps"], **options)
+    files = (x.entry for shard in range(checkpoint.shards) for x in checkpoint.steps(shard))
+    if not in_place or not (chunks := [x for x in files if x["block_rows"]]):
+        return host
+    block, most = chunks[0]["block_rows"], max(x["rows"] for x in chunks)
+    return InPlace(**vars(host), block_rows=block, chunk_blocks=-(-most // block))

@@ -1,0 +1,166 @@
+"""Goes through all of a buffer's rows from Python, a bounded number at a time."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbuf import _display, _interrupts, _xla
+from jaxbuf._batch import Batch, Index
+from jaxbuf._runtime.core import Core
+from jaxbuf._state import State, StateArrays
+from jaxbuf._step import checks
+from jaxbuf._step.spec import Spec, is_key
+from jaxbuf._views.steps import Steps
+
+_PIECE_BYTES = 1 << 24
+_PIECE_ROWS = 1 << 16
+
+WithState = Callable[[Callable[[State], Any]], Any]
+"""Calls a function with the buffer's present state, which stays usable until that returns."""
+
+
+def _piece_rows(spec: Spec) -> int:
+    return max(1, min(_PIECE_BYTES // (sum(x.nbytes for x in spec.leaves) or 1), _PIECE_ROWS))
+
+
+def _outside_jit(name: str, arrays: StateArrays) -> None:
+    if isinstance(arrays.ring.cursor, jax.core.Tracer) or _xla.tracing():
+        raise TypeError(
+            f"{name} goes through the buffer from Python, so call it outside jit. Inside, use "
+            "index(..., rows=True) with read or update and view=Steps()."
+        )
+
+
+def rows(
+    core: Core, with_state: WithState, stream: int | None, max_rows: int | None, progress: bool
+) -> Iterator[Batch]:
+    """Checks the arguments, and returns an iterator over the rows that are stored now."""
+    if stream is not None:
+        stream = checks.integer("stream", stream, 0, core.streams - 1)
+    if max_rows is not None:
+        max_rows = checks.integer("max_rows", max_rows)
+
+    def extents(state: State) -> tuple[Spec, dict[int, range]]:
+        programs, arrays = core.open_whole(state)
+        _outside_jit("iter_rows", arrays)
+        found: dict[int, range] = {}
+        for shard, local in sorted(core.mesh.local_shards(arrays).items()):
+            lap, cursor, size = (
+                np.int64(getattr(local.ring, x)) for x in ("lap", "cursor", "size")
+            )
+            ends: Any = (lap + 2**32) * core.rows + cursor  # Laps wrap, so row 0 is as good as any.
+            spans = map(range, (ends - size).tolist(), ends.tolist())
+            found |= dict(enumerate(spans, shard * len(ends)))
+        return programs.spec, {s: x for s, x in found.items() if stream in (None, s)}
+
+    spec, spans = with_state(extents)
+    longest = max(map(len, spans.values()), default=0)
+    # All pieces have one size, a power of two if the rows are few, so that few programs compile.
+    size = min(max_rows or _piece_rows(spec), 1 << max(longest - 1, 255).bit_length())
+
+    def read(stream: int, wanted: range, state: State) -> Batch:
+        programs, arrays = core.open(state)
+        local = core.mesh.local_shards(arrays)[stream // programs.engine.geometry.streams]
+        lap, slot = np.divmod(
+            np.arange(wanted.start, wanted.start + size, dtype=np.uint64), np.uint64(core.rows)
+        )
+        streams = np.where(np.arange(size) < len(wanted), stream, -1).astype(np.int32)
+        index: Any = (streams, slot.astype(np.int32), lap.astype(np.uint32))
+        return jax.tree.map(_on_host, programs.shard_rows(local, Index(*index)))
+
+    def pieces() -> Iterator[Batch]:
+        total = sum(map(len, spans.values()))
+        with _display.progress("Reading", "rows", total=total, disable=not progress) as bar:
+            for stream, span in spans.items():
+                for begin in range(0, len(span), size):
+                    wanted = span[begin : begin + size]
+                    batch = with_state(functools.partial(read, stream, wanted))
+                    bar.update(len(wanted))
+                    # A `ReplayBuffer` may have overwritten the oldest of them meanwhile.
+                    if count := int(np.count_nonzero(batch.mask)):
+                        yield _part(batch, len(wanted) - count, len(wanted))
+
+    return pieces()
+
+
+def _on_host(array: Any) -> Any:
+    return array if is_key(array.dtype) else np.asarray(array)  # NumPy has no dtype for keys.
+
+
+def _part(batch: Batch, begin: int, end: int) -> Batch:
+    return jax.tree.map(lambda x: x[begin:end], batch)
+
+
+def episodes(pieces: Iterable[Batch], rows: int) -> Iterator[Batch]:
+    """Cuts and joins pieces of rows, from rings of `rows` rows, into one batch for each episode."""
+
+    def joined(parts: list[Batch]) -> Batch:
+        def join(*arrays: Any) -> Any:
+            return (jnp if is_key(arrays[0].dtype) else np).concatenate(arrays)
+
+        return jax.tree.map(join, *parts)  # It copies, so an episode keeps no whole piece alive.
+
+    parts: list[Batch] = []
+    following = None
+    for piece in pieces:
+        stream, slot, lap = (x.tolist() for x in jax.tree.leaves(_part(piece, 0, 1).index))
+        position = (lap[0] * rows + slot[0]) % (rows << 32)
+        opens = np.array(piece.first)
+        opens[0] |= (stream, position) != following
+        following = (stream, (position + len(opens)) % (rows << 32))
+        for begin, end in itertools.pairwise([0, *(np.flatnonzero(opens[1:]) + 1), len(opens)]):
+            if opens[begin] and parts:
+                yield joined(parts)
+                parts = []
+            parts.append(_part(piece, begin, end))
+    if parts:
+        yield joined(parts)
+
+
+def relabel(core: Core, state: State, function: Callable[[Any], Any], progress: bool) -> State:
+    """Writes `function(steps)` over every stored step, on all shards in step."""
+    if not callable(function):
+        raise TypeError(f"`function` must map steps to a part of them; got {function!r:.80}.")
+    programs, arrays = core.open_whole(state)
+    _outside_jit("relabel", arrays)
+    buffer, given, shards = (
+        dataclasses.replace(core.buffer, donate=True),
+        state,
+        core.mesh.shards.count,
+    )
+    longest, each = int(buffer.size(state, per_stream=True).max()), core.streams // shards
+    total = each * longest
+    size = min(_piece_rows(programs.spec), 1 << max(total - 1, 255).bit_length())
+
+    def piece(state: State, begin: int) -> State:
+        stream, row = np.divmod(np.arange(begin, begin + size), longest)
+        streams = np.where(stream < each, np.arange(shards)[:, None] * each + stream, -1)
+        index = buffer.index(state, streams.reshape(-1), np.tile(row, shards), rows=True)
+        state, batch = buffer.read(state, index, view=Steps())
+        fields = function(batch.data)
+        if begin == 0 and not core.buffer.donate:
+            state = jax.tree.map(jnp.copy, state)  # One copy, instead of one for every piece.
+        steps = batch.mask & ~batch.final
+        return jax.block_until_ready(buffer.update(state, index, fields, mask=steps, view=Steps()))
+
+    bar = _display.progress("Relabelling", "rows", total=total * shards, disable=not progress)
+    with _interrupts.Deferred(), bar:
+        try:
+            for begin in range(0, total, size):
+                _interrupts.check()
+                state = piece(state, begin)
+                bar.update(min(size, total - begin) * shards)
+        except BaseException as error:
+            if state is not given and (core.buffer.donate or programs.engine.storage.offload):
+                core.refill(given, state)
+                error.add_note("The state that was passed in is usable, and partly relabelled.")
+            raise
+        if _interrupts.pending() and state is not given:  # The caller will not get the result.
+            core.refill(given, state)
+    return state
