@@ -5,8 +5,6 @@ import itertools
 import os
 import pathlib
 import re
-import zipfile
-import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf.datasets._episodes import SavedEpisode, damaged, join_blocks, split
 from jaxbuf.datasets._loader import Loader, StepsTransform
+from jaxbuf.datasets._npz import open_archive, reading
 
 _NAME = re.compile(r"\d{8}T\d{6}\w*-(\w+)-(\w+)-(\d+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -43,8 +42,9 @@ def load_dreamer(
 
     DreamerV3 stores a reward with the observation that it arrives at. Here it moves one row back,
     to the action that earned it, and an episode's last row becomes a closing row, which a `Steps()`
-    buffer drops. `is_first`, `is_last`, `is_terminal` and `stepid` are left out. An episode that
-    was abandoned, or is still open, counts as truncated.
+    buffer drops. `is_first`, `is_last`, `is_terminal` and `stepid` are left out, as are `id` and
+    `reset` in folders from before April 2024. An episode that was abandoned, or is still open,
+    counts as truncated.
 
     If the folder has as many chains of chunks as the buffer has streams, each chain goes to one
     stream. Otherwise each episode goes to the emptiest stream. The other arguments are those of
@@ -62,7 +62,8 @@ def load_dreamer(
     keys = _keys(chains[0][0])
     if missing := [key for key in (*_FLAGS, "reward")[: 4 - keep_rows] if key not in keys]:
         raise damaged(chains[0][0].path, f"it lacks {', '.join(missing)}")
-    wanted = [key for key in keys if keep_rows or key not in (*_FLAGS, "stepid")]
+    own = ("id", "reset") if "id" in keys and "stepid" not in keys else ("stepid",)
+    wanted = [key for key in keys if keep_rows or key not in (*_FLAGS, *own)]
     load = functools.lru_cache(2 * loader.streams)(lambda chunk: _read(chunk, keys, wanted))
     return loader.load_timelines([_episodes(chain, keys, load, keep_rows) for chain in chains])
 
@@ -74,9 +75,8 @@ def _chains(folder: pathlib.Path) -> list[list[_DreamerFile]]:
     chunks: dict[str, _DreamerFile] = {}
     for path in sorted(folder.iterdir()):
         if (match := _NAME.fullmatch(path.name)) and path.is_file() and int(match[3]):
-            if match[1] in chunks:
-                raise damaged(path, f"{chunks[match[1]].path.name} has the same uuid")
-            chunks[match[1]] = _DreamerFile(path, match[2], int(match[3]))
+            chunk = _DreamerFile(path, match[2], int(match[3]))
+            chunks[match[1]] = _later(chunks[match[1]], chunk) if match[1] in chunks else chunk
     if not chunks:
         raise FileNotFoundError(
             f"{folder} has no DreamerV3 chunks, which are named TIME-UUID-SUCCESSOR-LENGTH.npz. "
@@ -91,6 +91,14 @@ def _chains(folder: pathlib.Path) -> list[list[_DreamerFile]]:
     if chunks:
         raise damaged(next(iter(chunks.values())).path, "its successors lead in a circle")
     return chains
+
+
+def _later(a: _DreamerFile, b: _DreamerFile) -> _DreamerFile:
+    """Returns the later of two saves of one chunk. Its successor is all zeros until it is full."""
+    early, late = sorted((a, b), key=lambda x: (x.length, bool(x.successor.strip("0"))))
+    if early.successor.strip("0") and early.successor != late.successor:
+        raise damaged(b.path, f"{a.path.name} has the same uuid and another successor")
+    return late
 
 
 def _episodes(
@@ -108,23 +116,19 @@ def _episodes(
 
 
 def _keys(chunk: _DreamerFile) -> list[str]:
-    try:
-        with zipfile.ZipFile(chunk.path) as archive:
-            return sorted(name.removesuffix(".npy") for name in archive.namelist())
-    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-        raise damaged(chunk.path, error) from error
+    with open_archive(chunk.path) as archive:
+        return sorted(archive)
 
 
 def _read(chunk: _DreamerFile, keys: list[str], wanted: Sequence[str]) -> NamedArrays:
     if (found := _keys(chunk)) != keys:
         raise damaged(chunk.path, f"it has the keys {found}, but the first chunk has {keys}")
-    try:
-        with chunk.path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+    with reading(chunk.path), chunk.path.open("rb") as file:
+        with np.load(file, allow_pickle=False) as archive:
             arrays = {key: np.asarray(archive[key]) for key in wanted}
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError) as error:
-        raise damaged(chunk.path, error) from error
     for key, array in arrays.items():
-        if array.shape[:1] != (chunk.length,):
+        if array.shape[:1] < (chunk.length,):
             cause = f"its name says {chunk.length} rows, but '{key}' has shape {array.shape}"
             raise damaged(chunk.path, cause)
-    return arrays
+    # Before April 2024, a partial chunk was saved with its unwritten rows.
+    return {key: array[: chunk.length] for key, array in arrays.items()}

@@ -20,8 +20,9 @@ class SavedEpisode(NamedTuple):
     steps: int
     terminated: bool
     closed: bool
-    """Whether row `steps`, the final observation, can be read too. It is alike across a dataset."""
+    """Whether row `steps`, the final observation, can be read too."""
     read: RowReader
+    """No call of it begins before an earlier one did."""
 
 
 def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> RowReader:

@@ -66,6 +66,22 @@ class Loader:
             self._deal(rehearsal, group)
         return self.load(groups, steps)
 
+    def load_rehearsed(
+        self, rehearsal: Iterable[SavedEpisode], episodes: Iterable[SavedEpisode]
+    ) -> State:
+        """Loads `episodes` if they fit. `rehearsal` yields the same ones, and none of it is read."""
+        heap, steps, finals, refusal = self._heap(), 0, 0, None
+        for episode in rehearsal:
+            steps, finals = steps + episode.steps, finals + episode.closed
+            try:
+                self._deal(heap, [episode])
+            except ValueError as error:  # The total says more, if that is too large as well.
+                refusal = refusal or error
+        self.check_total(steps, finals)
+        if refusal is not None:
+            raise refusal
+        return self.load(([episode] for episode in episodes), steps)
+
     def check_total(self, steps: int, finals: int) -> None:
         """Refuses a dataset that is larger than all free rows together."""
         rows = steps + finals * self.core.takes_final
@@ -139,7 +155,7 @@ class Loader:
     def _deal(self, heap: list[tuple[int, int]], group: EpisodeRun) -> int:
         """Returns the emptiest stream, and adds the rows of `group` to its size in `heap`."""
         size, stream = heap[0]
-        rows = sum(x.steps + (x.closed and self.core.takes_final) for x in group)
+        rows = sum(x.steps + self._closes(x) for x in group)
         if size + rows > self.core.rows and not self._overwrite:
             raise ValueError(
                 f"The dataset does not fit: {rows:,} rows must go to one stream, and the emptiest "
@@ -149,13 +165,15 @@ class Loader:
         heapq.heapreplace(heap, (size + rows, stream))
         return stream
 
+    def _closes(self, episode: SavedEpisode) -> bool:
+        return episode.closed and self.core.takes_final
+
     def _begin(self, episode: SavedEpisode) -> None:
         if self._state is None:
             row = self._transform(episode.read(0, 1))
             self._state = self._buffer.init(jax.tree.map(_one_row, row))
         self._spec = self.core.open(self._state)[0].spec
         self._leaves(episode, 0, 1)
-        self._closes = episode.closed and self.core.takes_final
         step_bytes = self.streams * sum(leaf.nbytes for leaf in self._spec.leaves)
         self._piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
         self._begun = True
@@ -173,17 +191,24 @@ class Loader:
         """Writes the next piece of every stream, and returns the number of steps in it."""
         self._stop_if_asked()
         shape, buffer = (self._piece, self.streams), self._buffer
+        # One `extend` closes all the episodes that it ends, or none. The longest queue decides.
+        closes = self._closes(max(queues, key=lambda queue: queue.steps).episodes[0])
         steps, final = (
             [np.zeros(shape + leaf.shape, leaf.dtype) for leaf in self._spec.leaves if wanted]
-            for wanted in (True, self._closes)
+            for wanted in (True, closes)
         )
         terminated, truncated, mask = np.zeros((3, *shape), bool)
         for stream, queue in enumerate(queues):
             at = 0
             while queue.steps and at < self._piece:
-                episode, begin, end = queue.take(self._piece - at)
+                most = self._piece - at
+                if self._closes(queue.episodes[0]) != closes:
+                    most = min(most, queue.episodes[0].steps - queue.written - 1)
+                    if not most:
+                        break
+                episode, begin, end = queue.take(most)
                 ends, count = end == episode.steps, end - begin
-                leaves = self._leaves(episode, begin, end + (ends and self._closes))
+                leaves = self._leaves(episode, begin, end + (ends and closes))
                 for column, rows in zip(steps, leaves, strict=True):
                     column[at : at + count, stream] = rows[:count]
                 at += count
@@ -195,7 +220,7 @@ class Loader:
 
         arguments = {"terminated": terminated, "truncated": truncated, "mask": mask}
         arguments["steps"] = self._spec.tree.unflatten(steps)
-        if self._closes:
+        if closes:
             arguments["final"] = self._spec.tree.unflatten(final)
         if buffer.streams is None:
             arguments = jax.tree.map(lambda x: x[:, 0], arguments)

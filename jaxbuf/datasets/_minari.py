@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxbuf._state import State
 from jaxbuf._step.spec import path_of, show
 from jaxbuf.datasets._episodes import SavedEpisode, damaged
 from jaxbuf.datasets._loader import EpisodeRun, Loader, StepsTransform
+from jaxbuf.datasets._table import check_keys, key_names
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
@@ -22,6 +24,7 @@ def load_minari(
     dataset: Any,
     state: State | None = None,
     *,
+    infos: bool | Iterable[str] = False,
     transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -29,13 +32,16 @@ def load_minari(
     """Adds a Minari dataset to a buffer, as steps `{"obs", "action", "reward"}`.
 
     Each episode goes whole to the emptiest stream. Its last observation becomes a closing row,
-    which a `Steps()` buffer drops. An episode that ends with neither flag counts as truncated.
+    which a `Steps()` buffer drops. An episode that ends with neither flag counts as truncated. One
+    that lacks its last observation gets no closing row, and the first such causes a warning.
 
     Args:
         buffer: Any buffer.
         dataset: A `MinariDataset`, or an iterable of its episodes.
         state: The state to add to, which is consumed; its open episodes are truncated first.
             None makes one from the data.
+        infos: True, or some keys of the infos, to store them under `"info"`. A row holds the info
+            that came with its observation, and zeros where the reset gave none.
         transform: Maps steps, as NumPy arrays `[T, ...]`, to the structure that you store. It sees
             any part of an episode, closing rows included, so it must treat each row by itself.
         overwrite: Lets the rings wrap. Otherwise a dataset that does not fit is a `ValueError`.
@@ -50,11 +56,12 @@ def load_minari(
             "`dataset` must be a MinariDataset, as minari.load_dataset returns it, or a list of "
             f"its episodes; got {dataset!r:.80}."
         )
-    return loader.load(_groups(dataset), steps)
+    wanted = infos if isinstance(infos, bool) else key_names("infos", infos)
+    return loader.load(_groups(dataset, wanted), steps)
 
 
-def _groups(dataset: Any) -> Iterator[EpisodeRun]:
-    episodes = None
+def _groups(dataset: Any, infos: bool | tuple[str, ...]) -> Iterator[EpisodeRun]:
+    episodes, warned = None, False
     for number in itertools.count():
         name = f"Episode {number} of the Minari dataset"
         try:
@@ -70,22 +77,35 @@ def _groups(dataset: Any) -> Iterator[EpisodeRun]:
                 "iterate_episodes() yields."
             )
         if len(data.rewards):
-            yield [_episode(name, data)]
+            episode = _episode(name, data, infos)
+            if not episode.closed and not warned:
+                warned = True
+                warnings.warn(
+                    f"{name} lacks its last observation. Such episodes get no closing row, so a "
+                    "truncated one's last step starts no transition.",
+                    stacklevel=5,
+                )
+            yield [episode]
 
 
-def _episode(name: str, data: Any) -> SavedEpisode:
+def _episode(name: str, data: Any, infos: bool | tuple[str, ...]) -> SavedEpisode:
     steps = len(data.rewards)
     fields = {field: getattr(data, field) for field in _FIELDS}
     # A text space is a list of strings, which a transform can encode or drop.
     fields = jax.tree.map(np.asarray, fields, is_leaf=lambda x: isinstance(x, list))
+    closed = any(x.shape[:1] != (steps,) for x in jax.tree.leaves(fields["observations"]))
     for keys, leaf in jax.tree.leaves_with_path(fields):
         path = path_of(keys)
-        if leaf.shape[:1] != (rows := steps + (path[0] == "observations"),):
+        if leaf.shape[:1] != (rows := steps + (closed and path[0] == "observations"),):
             cause = f"'{show(path)}' has shape {leaf.shape}, but {steps} steps need {rows} rows"
             raise damaged(name, cause)
     terminated, truncated = (fields[x].reshape(steps, -1).astype(bool) for x in _FIELDS[3:])
     if (early := (terminated | truncated).all(1)[:-1]).any():
         raise damaged(name, f"it has {steps} steps, but ends after {early.argmax() + 1}")
+    names = {"obs": "observations", "action": "actions", "reward": "rewards"}
+    parts = {ours: fields[theirs] for ours, theirs in names.items()}
+    if infos:
+        parts["info"] = _infos(name, data, infos, steps, closed)
 
     def read(begin: int, end: int) -> Any:
         def rows(leaf: np.ndarray) -> np.ndarray:
@@ -93,7 +113,28 @@ def _episode(name: str, data: Any) -> SavedEpisode:
                 return leaf[begin:end].copy()  # A transform may work in place.
             return np.concatenate([leaf[begin:], np.zeros_like(leaf[:1])])
 
-        names = {"obs": "observations", "action": "actions", "reward": "rewards"}
-        return {ours: jax.tree.map(rows, fields[theirs]) for ours, theirs in names.items()}
+        return jax.tree.map(rows, parts)
 
-    return SavedEpisode(steps, bool(terminated[-1].all()), True, read)
+    return SavedEpisode(steps, bool(terminated[-1].all()), closed, read)
+
+
+def _infos(name: str, data: Any, wanted: bool | tuple[str, ...], steps: int, closed: bool) -> Any:
+    """Returns an episode's infos, with a row for each of its observations."""
+    if not (infos := getattr(data, "infos", None)):
+        raise ValueError(f"{name} has no infos. Leave out `infos`.")
+    if isinstance(wanted, tuple):
+        check_keys(f"`infos` of {name[0].lower()}{name[1:]}", infos, wanted)
+        infos = {key: infos[key] for key in wanted}
+
+    def align(keys: Any, value: Any) -> np.ndarray:
+        leaf = np.asarray(value)
+        if leaf.shape[:1] not in ((steps,), (steps + 1,)):
+            raise ValueError(
+                f"{name} has {steps} steps, but its info '{show(path_of(keys))}' has shape "
+                f"{leaf.shape}. Name the keys to load with infos=[...]."
+            )
+        if closed and len(leaf) == steps:  # The reset did not give this key.
+            return np.concatenate([np.zeros_like(leaf[:1]), leaf])
+        return leaf
+
+    return jax.tree.map_with_path(align, infos, is_leaf=lambda x: isinstance(x, list))

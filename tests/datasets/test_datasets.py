@@ -145,7 +145,7 @@ def test_a_dataset_that_does_not_fit():
         ([], ValueError, "has no steps"),
         ("door/human-v2", TypeError, "minari.load_dataset"),
         ([{"rewards": [1]}], TypeError, "without .observations"),
-        ([episode(0, 3, observations=np.zeros(3))], ValueError, "damaged.*need 4 rows"),
+        ([episode(0, 3, observations=np.zeros(2))], ValueError, "damaged.*need 4 rows"),
         ([episode(0, 3, truncations=np.ones(3))], ValueError, "damaged.*ends after 1"),
         ([episode(0, 3), episode(1, 3, actions=np.ones(3))], TypeError, "'action' is float64"),
     ],

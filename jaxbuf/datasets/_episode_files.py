@@ -1,0 +1,159 @@
+"""Folders with one `.npz` per episode: DrQ-v2's, ExORL's and DreamerV2's."""
+
+import functools
+import os
+import pathlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxbuf._buffer import Buffer
+from jaxbuf._state import State
+from jaxbuf.datasets import _npz, _table
+from jaxbuf.datasets._episodes import SavedEpisode, damaged
+from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
+
+_FLAGS = ("is_first", "is_last", "is_terminal")
+_ARRIVING = ("action", "reward", "discount")
+_INNER = {"is_first": slice(1, None), "is_last": slice(-1)}
+"""The rows in which one episode never has each flag."""
+
+
+def load_episode_files(
+    buffer: Buffer,
+    path: str | os.PathLike[str],
+    state: State | None = None,
+    *,
+    terminated: bool | None = None,
+    shift: Iterable[str] | None = None,
+    extras: Iterable[str] = (),
+    transform: StepsTransform | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> State:
+    """Adds a folder with one `.npz` per episode, as DrQ-v2, ExORL and DreamerV2 write it.
+
+    A step is `{"obs", "action", "reward"}`, where `obs` is a dict if the data has several
+    observations. These projects store an action and its reward with the observation that they lead
+    to. Here both move one row back, and a file's last row becomes a closing row, which a `Steps()`
+    buffer drops. The other arguments are those of `load_minari`.
+
+    Args:
+        buffer: Any buffer.
+        path: The folder. Its `.npz` files are read in the order of the numbers in their names.
+        state: The state to add to, or None to make one from the data.
+        terminated: Whether every episode terminated, or none did. By default an episode did if its
+            last row has `is_terminal`, or without that key a `discount` of 0.
+        shift: The keys that move one row back. By default they are `action`, `reward` and
+            `discount`, and a file whose first action is not a placeholder is a `ValueError`.
+        extras: More keys to store, under their own names, such as `"physics"` or `"discount"`.
+    """
+    loader = Loader(buffer, state, transform, overwrite, progress)
+    if terminated is not None and not isinstance(terminated, bool | np.bool_):
+        raise TypeError(f"`terminated` must be True, False or None; got {terminated!r:.80}.")
+    moved = None if shift is None else _table.key_names("shift", shift)
+    extras = _table.key_names("extras", extras)
+    if "obs" in extras:
+        raise ValueError("`extras` has 'obs', which is the name of another part of a step.")
+    files = _files(pathlib.Path(path).expanduser().absolute())
+    block_bytes = PIECE_BYTES // loader.streams
+
+    def episodes() -> Iterator[SavedEpisode]:
+        layout = None
+        for file in files:
+            with _npz.open_archive(file) as archive:
+                _table.check_keys(file, archive, ("action", "reward", *extras, *(moved or ())))
+                seen = _observations(file, archive, extras)
+                columns = {key: archive[key] for key in (*seen, "action", "reward", *extras)}
+                ends = {key: archive[key] for key in (*_FLAGS, "discount") if key in archive}
+            rows = _table.count_rows(file, columns | ends)
+            found = {key: x.shape[1:] for key, x in columns.items()}
+            if found != (layout := layout or found):
+                raise damaged(file, f"its rows are {found}, but those of {files[0].name} {layout}")
+            if rows < 2:
+                continue
+            dead = _terminated(file, ends, terminated, "discount" in extras)
+            if moved is None:
+                _check_placeholder(file, columns["action"])
+            table = _table.Table(file, columns, block_bytes)
+            read = functools.partial(_read, table, seen, _ARRIVING if moved is None else moved)
+            yield SavedEpisode(rows - 1, dead, True, read)
+
+    return loader.load_rehearsed(episodes(), episodes())
+
+
+def _files(folder: pathlib.Path) -> list[pathlib.Path]:
+    """Returns the episodes' files, oldest first. DrQ-v2 does not pad the numbers in their names."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There are no episode files at {folder}: no such folder.")
+    files = [x for x in folder.glob("*.npz") if x.is_file() and not x.name.startswith(".")]
+    if not files:
+        raise FileNotFoundError(
+            f"{folder} has no .npz files. Pass the folder that holds one for each episode."
+        )
+    return sorted(files, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(32), x.name))
+
+
+def _observations(file: pathlib.Path, archive: _npz.Archive, extras: tuple[str, ...]) -> list[str]:
+    """Returns the keys that make up an observation."""
+    if "observation" in archive and not any(key in archive for key in _FLAGS):
+        return ["observation"]  # The rest is the simulator's state, or an agent's skill.
+    others = (*_ARRIVING, *_FLAGS, *extras)
+    if keys := sorted(x for x in archive if x not in others and not x.startswith("log_")):
+        return keys
+    raise ValueError(f"{file} has no observation. Its keys are: {', '.join(archive)}.")
+
+
+def _terminated(
+    file: pathlib.Path, columns: dict[str, Any], given: bool | None, keeps_discount: bool
+) -> bool:
+    """Returns whether the episode terminated, after checking that its flags describe just one."""
+    ends = {key: x[:].reshape(x.shape[0], -1) for key, x in columns.items()}
+    inner = [ends[key][rows] for key, rows in _INNER.items() if key in ends]
+    if any(flags.any() for flags in inner):
+        raise ValueError(
+            f"{file} holds more than one episode. If it is a DreamerV3 chunk, use load_dreamer."
+        )
+    discount = ends.get("discount")
+    if discount is not None and not keeps_discount:
+        if (discount[1:-1] != 1).any() or not np.isin(discount[-1], (0, 1)).all():
+            raise ValueError(
+                f"{file} has discounts that an episode's end does not explain, and they would be "
+                "lost. Pass extras=['discount'], and give Transitions discount='discount'."
+            )
+    if given is not None:
+        return bool(given)
+    if "is_terminal" in ends:
+        return bool(ends["is_terminal"][-1].all())
+    if discount is not None:
+        return not discount[-1].any()
+    raise ValueError(
+        f"{file} has neither 'is_terminal' nor 'discount', so a termination cannot be told from a "
+        "time limit. Pass terminated=True or terminated=False, which holds for all episodes."
+    )
+
+
+def _check_placeholder(file: pathlib.Path, actions: Any) -> None:
+    if np.nan_to_num(_table.Table(file, actions, 0).read(0, 1)).any():
+        raise ValueError(
+            f"The first action in {file} is not zero, so it may be a real one. Name the keys whose "
+            "first row is a placeholder: shift=['action', 'reward'] if a row holds the action that "
+            "led to its observation, or shift=['reward'] or shift=[] if it holds the one taken "
+            "there."
+        )
+
+
+def _read(
+    table: _table.Table, seen: list[str], moved: tuple[str, ...], begin: int, end: int
+) -> Any:
+    steps = {}
+    for key, rows in table.read(begin, min(end + 1, table.rows)).items():
+        if key in moved:
+            rows = np.concatenate([rows[1:], np.zeros_like(rows[:1])])
+        elif key in _ARRIVING and end == table.rows:
+            rows[-1] = 0
+        steps[key] = (_table.scalars(rows) if key in _ARRIVING[1:] else rows)[: end - begin]
+    obs = {key: steps.pop(key) for key in seen}
+    return steps | {"obs": obs if len(seen) > 1 else obs[seen[0]]}

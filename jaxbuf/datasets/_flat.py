@@ -1,0 +1,137 @@
+"""Flat arrays, in which all episodes follow each other: D4RL's, d3rlpy's and OGBench's."""
+
+import functools
+import math
+import operator
+import os
+import pathlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbuf._buffer import Buffer
+from jaxbuf._state import State
+from jaxbuf.datasets import _flat_ends, _npz, _table
+from jaxbuf.datasets._episodes import RowReader, SavedEpisode, damaged
+from jaxbuf.datasets._flat_ends import FLAGS, Span, Terminals
+from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
+
+_NAMES = {"observations": "obs", "actions": "action", "rewards": "reward", "masks": "mask"}
+_REQUIRED = ("observations", "actions", "terminals")
+_HDF5_SIGNATURE = b"\x89HDF"
+
+
+def load_arrays(
+    buffer: Buffer,
+    arrays: Mapping[str, Any] | str | os.PathLike[str],
+    state: State | None = None,
+    *,
+    terminals: Terminals | None = None,
+    time_limit: int | None = None,
+    extras: Iterable[str] = (),
+    transform: StepsTransform | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> State:
+    """Adds flat arrays, as D4RL, d3rlpy and OGBench publish them, to a buffer.
+
+    A step is `{"obs", "action"}`, with `"reward"` if there are `rewards` and `"mask"` if there are
+    `masks`. An episode ends at `terminals`, `timeouts` or `episode_terminals`, and wherever
+    `next_observations[t]` is not `observations[t + 1]`. It gets a closing row if the data holds
+    its final observation. The other arguments are those of `load_minari`.
+
+    Args:
+        buffer: Any buffer.
+        arrays: A mapping, such as an open HDF5 file, or the path of an `.npz`. It has
+            `observations`, `actions` and `terminals`, and is read in blocks.
+        state: The state to add to, or None to make one from the data.
+        terminals: What that array marks: a last step that `"terminated"`, one that was
+            `"truncated"`, or a row that holds only the `"final"` observation. By default the other
+            keys decide, and it is a `ValueError` if they do not.
+        time_limit: Truncates an episode after this many steps, for data that does not mark that.
+        extras: More keys to store, under their own names, such as `"infos/goal"`.
+    """
+    loader = Loader(buffer, state, transform, overwrite, progress)
+    extras = _table.key_names("extras", extras)
+    if taken := [key for key in extras if key in _NAMES.values()]:
+        raise ValueError(f"`extras` has '{taken[0]}', which is the name of another part of a step.")
+    if time_limit is not None and operator.index(time_limit) < 1:
+        raise ValueError(f"`time_limit` must be at least 1; got {time_limit}.")
+    what, columns = _open(arrays, extras)
+    meaning = _flat_ends.meaning(columns, terminals, time_limit)
+    inline = meaning == "final"
+    if inline and time_limit is not None:
+        raise ValueError("`time_limit` cannot cut episodes whose last row is a final observation.")
+    ends = {key: columns[key] for key in FLAGS if key in columns}
+    if "next_observations" in columns and not inline:
+        ends |= {key: columns[key] for key in ("observations", "next_observations")}
+    steps = {ours: columns[theirs] for theirs, ours in _NAMES.items() if theirs in columns}
+    steps |= {key: columns[key] for key in extras}
+
+    def episodes(readable: bool) -> Iterator[SavedEpisode]:
+        table = _table.Table(what, steps, PIECE_BYTES // loader.streams)
+        for span in _flat_ends.spans(_table.Table(what, ends, PIECE_BYTES), meaning, time_limit):
+            if count := span.end - span.begin - inline:
+                rows = table.section(span.begin, span.end) if readable else table.read
+                read = functools.partial(_read, rows, span, inline)
+                yield SavedEpisode(count, span.terminated, inline or span.final is not None, read)
+        if readable and table.rows:
+            table.read(table.rows - 1, table.rows)  # A checksum is tested at its array's end.
+
+    return loader.load_rehearsed(episodes(readable=False), episodes(readable=True))
+
+
+def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
+    """Returns the dataset's name for errors, and those of its arrays that are needed, unread."""
+    if isinstance(arrays, str | os.PathLike):
+        path = pathlib.Path(arrays).expanduser().absolute()
+        if path.is_dir():
+            raise IsADirectoryError(
+                f"{path} is a folder. Pass one .npz, or use load_episode_files."
+            )
+        with path.open("rb") as file:
+            if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
+                raise ValueError(f"{path} is an HDF5 file. Pass it open, as h5py.File(path).")
+        with _npz.open_archive(path) as archive:
+            return str(path), _columns(str(path), archive, extras)
+    if isinstance(arrays, np.lib.npyio.NpzFile) and arrays.zip is not None:
+        arrays = _npz.Archive(arrays.zip)  # NumPy would read each array whole, and may unpickle.
+    if not isinstance(arrays, Mapping):
+        raise TypeError(
+            "`arrays` must be a mapping of arrays, an open HDF5 file or the path of an .npz; got "
+            f"{arrays!r:.80}."
+        )
+    return "The dataset", _columns("The dataset", arrays, extras)
+
+
+def _columns(what: str, arrays: Mapping[str, Any], extras: tuple[str, ...]) -> dict[str, Any]:
+    _table.check_keys(what, arrays, (*_REQUIRED, *extras))
+    keys = (*_NAMES, *FLAGS, "next_observations", *extras)
+    columns = {key: _table.column(arrays, key) for key in keys if _table.has(arrays, key)}
+    _table.count_rows(what, columns)
+    for key in FLAGS:
+        if key in columns and math.prod(getattr(columns[key], "shape", (0, 0))[1:]) != 1:
+            raise damaged(what, f"'{key}' does not have one number for each row")
+    if "next_observations" in columns:
+        now, then = (
+            jax.tree.map(lambda x: tuple(x.shape), columns[key])
+            for key in ("observations", "next_observations")
+        )
+        if now != then:
+            raise damaged(what, f"'observations' has shape {now}, but 'next_observations' {then}")
+    return columns
+
+
+def _read(rows: RowReader, span: Span, inline: bool, begin: int, end: int) -> Any:
+    """Returns rows of an episode. With `inline`, its closing row is one of the dataset's rows."""
+    stored = span.end - span.begin
+    steps = rows(begin, min(end, stored))
+    if end > stored:
+        final = jax.tree.map(lambda x: np.zeros_like(x[:1]), steps) | {"obs": span.final}
+        steps = jax.tree.map(lambda x, y: np.concatenate([x, y.astype(x.dtype)]), steps, final)
+    elif inline and end == stored:
+        for leaf in jax.tree.leaves([steps.get(key) for key in ("action", "reward", "mask")]):
+            leaf[-1] = 0
+    return steps | {key: _table.scalars(steps[key]) for key in ("reward", "mask") if key in steps}
