@@ -23,6 +23,7 @@ from benchmarks import (  # noqa: F401
     recording,
     report,
     training,
+    whole,
 )
 from benchmarks.harness import CASES
 

@@ -67,6 +67,13 @@ def samplers() -> list[Row]:
     ]
 
 
+def recency() -> list[Row]:
+    work = Work(VECTOR)
+    draws = {"ours": loops.recent, "uniform": jaxbuf.Buffer.sample}
+    times = race({name: runner(loops.ours(work, x), work) for name, x in draws.items()})
+    return [Row("vector: a recency sampler", times["ours"], "`Uniform`", times["uniform"], 1 / 1.5)]
+
+
 def gather(title: str, work: Work) -> list[Row]:
     times = race({"ours": runner(loops.ours(work), work), "limit": limit(work)})
     return [Row(title, times["ours"], "`numpy.take`", times["limit"], 1 / 1.3, times["limit"])]
@@ -146,6 +153,7 @@ case(
     Work(PIXEL, "slices", steps=0, items=16, length=64),
 )
 case("loop/samplers", samplers)
+case("loop/recency", recency)
 case(
     "loop/large-prioritized",
     against_itself,

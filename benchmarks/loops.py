@@ -91,7 +91,16 @@ def fill(buffer: jaxbuf.Buffer, load: Workload):
     )
 
 
-def ours(work: Work, **more) -> Loop:
+def recent(buffer: jaxbuf.Buffer, state, key, items: int):
+    """A sampler on the public API: uniform over each stream's newest 1,000 items."""
+    count = buffer.num_items(state, per_stream=True)
+    stream = jax.random.randint(key, (items,), 0, len(count))
+    most = jnp.minimum(count[stream], 1000)
+    back = jax.random.randint(jax.random.fold_in(key, 1), (items,), 0, most)
+    return buffer.read(state, buffer.index(state, stream, -1 - back))
+
+
+def ours(work: Work, draw: Callable = jaxbuf.Buffer.sample, **more) -> Loop:
     """With episode flags wherever the view respects episodes."""
     buffer = buffer_for(work, **more)
 
@@ -101,7 +110,7 @@ def ours(work: Work, **more) -> Loop:
         return (buffer.add if work.steps == 1 else buffer.extend)(state, step, terminated=ends)
 
     def sample(state, key):
-        state, batch = buffer.sample(state, key, work.items)
+        state, batch = draw(buffer, state, key, work.items)
         if work.kind != "prioritized":
             return state, (batch.data, batch.mask)
         state = buffer.update_priorities(state, batch.index, _priorities(batch.data))

@@ -149,7 +149,7 @@ def descend(
     One float32 target could reach only 2^24 leaves. So the stratum's interval goes down the tree
     instead, and each stored level draws a fresh point in what is left of it.
     """
-    heap = _heap(jnp.maximum(levels[-1], 0))
+    heap = _heap(levels[-1] if levels[1:] else jnp.maximum(levels[0], 0))
     total = heap[1]
     low, high = stratum / strata * total, (stratum + 1) / strata * total
     node, begin = _search_heap(heap, _point(low, high, seed.uniform(low.shape)))
@@ -163,7 +163,8 @@ def descend(
         else:
             families = level.reshape(-1, FAN)
             children = _xla.take_transposed(families, _xla.prefetch(families, node))
-        children = jnp.maximum(children, 0)
+        if level is levels[0]:
+            children = jnp.maximum(children, 0)
         # Summed one by one, a child with no mass begins exactly where the next one does.
         end, begins = _xla.scan(lambda at, mass: (at + mass, at), jnp.zeros_like(mass), children)
         point = _point(low, jnp.minimum(high, end), seed.uniform(low.shape, depth))
