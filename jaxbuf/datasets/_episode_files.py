@@ -15,7 +15,8 @@ from jaxbuf.datasets import _npz, _table
 from jaxbuf.datasets._episodes import SavedEpisode, damaged
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 
-_FLAGS = ("is_first", "is_last", "is_terminal")
+_FLAGS = ("is_first", "is_last", "is_terminal", "reset", "done")
+"""DreamerV2's flags. Its early versions write the last two, with a `discount`."""
 _ARRIVING = ("action", "reward", "discount")
 _INNER = {"is_first": slice(1, None), "is_last": slice(-1)}
 """The rows in which one episode never has each flag."""
@@ -46,14 +47,15 @@ def load_episode_files(
         state: The state to add to, or None to make one from the data.
         terminated: Whether every episode terminated, or none did. By default an episode did if its
             last row has `is_terminal`, or without that key a `discount` of 0.
-        shift: The keys that move one row back. By default they are `action`, `reward` and
-            `discount`, and a file whose first action is not a placeholder is a `ValueError`.
+        shift: The keys that move one row back; `discount` moves with `reward`. By default they are
+            `action` and `reward`, and a file whose first action is not zero is a `ValueError`.
         extras: More keys to store, under their own names, such as `"physics"` or `"discount"`.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     if terminated is not None and not isinstance(terminated, bool | np.bool_):
         raise TypeError(f"`terminated` must be True, False or None; got {terminated!r:.80}.")
-    moved = None if shift is None else _table.key_names("shift", shift)
+    named = _table.key_names("shift", ("action", "reward") if shift is None else shift)
+    moved = (*named, "discount") if "reward" in named else named
     extras = _table.key_names("extras", extras)
     if "obs" in extras:
         raise ValueError("`extras` has 'obs', which is the name of another part of a step.")
@@ -64,7 +66,7 @@ def load_episode_files(
         layout = None
         for file in files:
             with _npz.open_archive(file) as archive:
-                _table.check_keys(file, archive, ("action", "reward", *extras, *(moved or ())))
+                _table.check_keys(file, archive, ("action", "reward", *extras, *named))
                 seen = _observations(file, archive, extras)
                 columns = {key: archive[key] for key in (*seen, "action", "reward", *extras)}
                 ends = {key: archive[key] for key in (*_FLAGS, "discount") if key in archive}
@@ -75,10 +77,10 @@ def load_episode_files(
             if rows < 2:
                 continue
             dead = _terminated(file, ends, terminated, "discount" in extras)
-            if moved is None:
+            if shift is None:
                 _check_placeholder(file, columns["action"])
             table = _table.Table(file, columns, block_bytes)
-            read = functools.partial(_read, table, seen, _ARRIVING if moved is None else moved)
+            read = functools.partial(_read, table, seen, moved)
             yield SavedEpisode(rows - 1, dead, True, read)
 
     return loader.load_rehearsed(episodes(), episodes())
@@ -141,7 +143,7 @@ def _check_placeholder(file: pathlib.Path, actions: Any) -> None:
             f"The first action in {file} is not zero, so it may be a real one. Name the keys whose "
             "first row is a placeholder: shift=['action', 'reward'] if a row holds the action that "
             "led to its observation, or shift=['reward'] or shift=[] if it holds the one taken "
-            "there."
+            "there. In each case the last row is read as the final observation, not as a step."
         )
 
 

@@ -15,7 +15,7 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf.datasets import _flat_ends, _npz, _table
 from jaxbuf.datasets._episodes import RowReader, SavedEpisode, damaged
-from jaxbuf.datasets._flat_ends import FLAGS, Span, Terminals
+from jaxbuf.datasets._flat_ends import FLAGS, INLINE, Span, Terminals
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 
 _NAMES = {"observations": "obs", "actions": "action", "rewards": "reward", "masks": "mask"}
@@ -48,9 +48,11 @@ def load_arrays(
             `observations`, `actions` and `terminals`, and is read in blocks.
         state: The state to add to, or None to make one from the data.
         terminals: What that array marks: a last step that `"terminated"`, one that was
-            `"truncated"`, or a row that holds only the `"final"` observation. By default the other
-            keys decide, and it is a `ValueError` if they do not.
-        time_limit: Truncates an episode after this many steps, for data that does not mark that.
+            `"truncated"`, or a row that holds only the `"final"` observation. With `"arrival"` it
+            marks a terminal observation, and rewards move one row back. By default the other keys
+            decide, and it is a `ValueError` if they do not.
+        time_limit: Truncates an episode after this many steps, whether or not `terminals` is set
+            there. It is for data that has no `timeouts`.
         extras: More keys to store, under their own names, such as `"infos/goal"`.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
@@ -59,9 +61,9 @@ def load_arrays(
         raise ValueError(f"`extras` has '{taken[0]}', which is the name of another part of a step.")
     if time_limit is not None and operator.index(time_limit) < 1:
         raise ValueError(f"`time_limit` must be at least 1; got {time_limit}.")
-    what, columns = _open(arrays, extras)
-    meaning = _flat_ends.meaning(columns, terminals, time_limit)
-    inline = meaning == "final"
+    what, keys, columns = _open(arrays, extras)
+    meaning = _flat_ends.meaning({*keys, *columns}, terminals, time_limit)
+    inline = meaning in INLINE
     if inline and time_limit is not None:
         raise ValueError("`time_limit` cannot cut episodes whose last row is a final observation.")
     ends = {key: columns[key] for key in FLAGS if key in columns}
@@ -75,7 +77,7 @@ def load_arrays(
         for span in _flat_ends.spans(_table.Table(what, ends, PIECE_BYTES), meaning, time_limit):
             if count := span.end - span.begin - inline:
                 rows = table.section(span.begin, span.end) if readable else table.read
-                read = functools.partial(_read, rows, span, inline)
+                read = functools.partial(_read, rows, span, meaning)
                 yield SavedEpisode(count, span.terminated, inline or span.final is not None, read)
         if readable and table.rows:
             table.read(table.rows - 1, table.rows)  # A checksum is tested at its array's end.
@@ -83,8 +85,8 @@ def load_arrays(
     return loader.load_rehearsed(episodes(readable=False), episodes(readable=True))
 
 
-def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
-    """Returns the dataset's name for errors, and those of its arrays that are needed, unread."""
+def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, Iterable[str], dict[str, Any]]:
+    """Returns the dataset's name for errors, its keys, and the arrays that are needed, unread."""
     if isinstance(arrays, str | os.PathLike):
         path = pathlib.Path(arrays).expanduser().absolute()
         if path.is_dir():
@@ -95,7 +97,7 @@ def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
             if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
                 raise ValueError(f"{path} is an HDF5 file. Pass it open, as h5py.File(path).")
         with _npz.open_archive(path) as archive:
-            return str(path), _columns(str(path), archive, extras)
+            return str(path), archive, _columns(str(path), archive, extras)
     if isinstance(arrays, np.lib.npyio.NpzFile) and arrays.zip is not None:
         arrays = _npz.Archive(arrays.zip)  # NumPy would read each array whole, and may unpickle.
     if not isinstance(arrays, Mapping):
@@ -103,7 +105,7 @@ def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
             "`arrays` must be a mapping of arrays, an open HDF5 file or the path of an .npz; got "
             f"{arrays!r:.80}."
         )
-    return "The dataset", _columns("The dataset", arrays, extras)
+    return "The dataset", arrays, _columns("The dataset", arrays, extras)
 
 
 def _columns(what: str, arrays: Mapping[str, Any], extras: tuple[str, ...]) -> dict[str, Any]:
@@ -124,14 +126,20 @@ def _columns(what: str, arrays: Mapping[str, Any], extras: tuple[str, ...]) -> d
     return columns
 
 
-def _read(rows: RowReader, span: Span, inline: bool, begin: int, end: int) -> Any:
-    """Returns rows of an episode. With `inline`, its closing row is one of the dataset's rows."""
+def _read(rows: RowReader, span: Span, meaning: Terminals, begin: int, end: int) -> Any:
+    """Returns rows of an episode, the last of which may be its closing row."""
     stored = span.end - span.begin
-    steps = rows(begin, min(end, stored))
+    if meaning == "arrival":
+        steps = rows(begin, min(end + 1, stored))
+        if "reward" in steps:
+            steps["reward"] = jax.tree.map(lambda x: np.roll(x, -1, 0), steps["reward"])
+        steps = jax.tree.map(lambda x: x[: end - begin], steps)
+    else:
+        steps = rows(begin, min(end, stored))
     if end > stored:
         final = jax.tree.map(lambda x: np.zeros_like(x[:1]), steps) | {"obs": span.final}
         steps = jax.tree.map(lambda x, y: np.concatenate([x, y.astype(x.dtype)]), steps, final)
-    elif inline and end == stored:
+    elif meaning in INLINE and end == stored:
         for leaf in jax.tree.leaves([steps.get(key) for key in ("action", "reward", "mask")]):
             leaf[-1] = 0
     return steps | {key: _table.scalars(steps[key]) for key in ("reward", "mask") if key in steps}

@@ -1,6 +1,6 @@
 """Finds where episodes end in flat arrays, and how."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -8,8 +8,10 @@ import numpy as np
 
 from jaxbuf.datasets._table import Table
 
-Terminals = Literal["terminated", "truncated", "final"]
-FLAGS = ("terminals", "timeouts", "episode_terminals", "valids", "masks")
+Terminals = Literal["terminated", "truncated", "final", "arrival"]
+FLAGS = ("terminals", "timeouts", "episode_terminals", "valids")
+INLINE = ("final", "arrival")
+"""The meanings under which an episode's last row is its final observation, and not a step."""
 
 
 class Span(NamedTuple):
@@ -22,7 +24,7 @@ class Span(NamedTuple):
     """The one row of `next_observations` that closes the episode, or None."""
 
 
-def meaning(keys: Mapping[str, Any], given: Terminals | None, time_limit: int | None) -> Terminals:
+def meaning(keys: Container[str], given: Terminals | None, time_limit: int | None) -> Terminals:
     """Returns what `terminals` marks. Unless that is given, the keys tell whose arrays they are."""
     if given is not None:
         if given not in get_args(Terminals):
@@ -30,6 +32,13 @@ def meaning(keys: Mapping[str, Any], given: Terminals | None, time_limit: int | 
                 f"`terminals` must be one of {get_args(Terminals)}; got {given!r:.80}."
             )
         return given
+    if "discrete_action" in keys and "version" not in keys:
+        raise ValueError(
+            "The arrays have 'discrete_action' but no 'version', like d3rlpy's files from before "
+            "1.1. Pass terminals='arrival' if a row holds the reward that arrived with its "
+            "observation, as d3rlpy then expected, or 'terminated' if it holds the one that its "
+            "action earned."
+        )
     if "valids" in keys:
         return "final"
     if "timeouts" in keys or "episode_terminals" in keys or time_limit is not None:
@@ -40,8 +49,8 @@ def meaning(keys: Mapping[str, Any], given: Terminals | None, time_limit: int | 
         return "final"
     raise ValueError(
         "The arrays have neither 'timeouts' nor 'next_observations', so a time limit may be "
-        "unmarked, or marked as a termination. If it is unmarked, as in D4RL's first files, pass "
-        "time_limit=, the most steps of an episode. If 'terminals' marks every end, say as what: "
+        "unmarked, or marked as a termination. If episodes have one, as in D4RL's first files, "
+        "pass its steps as time_limit=. Otherwise say what 'terminals' marks: "
         "terminals='terminated', 'truncated', or 'final' for a row that holds only the final "
         "observation."
     )
@@ -66,7 +75,8 @@ def spans(table: Table, terminals: Terminals, time_limit: int | None) -> Iterato
                 row = stop - 1 - begin
                 # A next observation that equals the following row may be the next episode's first.
                 final = _row(rows["next_observations"], row) if cut[row] else None
-                yield Span(start, stop, bool(dead[row]), final)
+                # Gym's `done`, which old data holds in `terminals`, is also set by the time limit.
+                yield Span(start, stop, bool(dead[row]) and stop - start != time_limit, final)
                 start = stop
 
 
@@ -74,13 +84,11 @@ def _flags(rows: dict[str, Any], terminals: Terminals) -> tuple[np.ndarray, np.n
     """Returns which rows are flagged as an episode's last, and which would terminate it."""
     flags = {key: rows[key].reshape(-1) != 0 for key in FLAGS if key in rows}
     never = np.zeros_like(flags["terminals"])
-    if terminals == "final":
+    last = flags["terminals"]
+    dead = last if terminals in ("terminated", "arrival") else never
+    if terminals == "final" and "valids" in flags:
         # OGBench's compact form sets `terminals` on the last step as well as on the row after it.
-        last = ~flags["valids"] if "valids" in flags else flags["terminals"]
-        dead = never
-    else:
-        last = flags["terminals"]
-        dead = last if terminals == "terminated" else ~flags.get("masks", ~never)
+        last = ~flags["valids"]
     return last | flags.get("timeouts", never) | flags.get("episode_terminals", never), dead
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ def load_minari(
     state: State | None = None,
     *,
     infos: bool | Iterable[str] = False,
+    missing: Literal["first", "last"] | None = None,
     transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -32,8 +33,7 @@ def load_minari(
     """Adds a Minari dataset to a buffer, as steps `{"obs", "action", "reward"}`.
 
     Each episode goes whole to the emptiest stream. Its last observation becomes a closing row,
-    which a `Steps()` buffer drops. An episode that ends with neither flag counts as truncated. One
-    that lacks its last observation gets no closing row, and the first such causes a warning.
+    which a `Steps()` buffer drops. An episode that ends with neither flag counts as truncated.
 
     Args:
         buffer: Any buffer.
@@ -42,6 +42,9 @@ def load_minari(
             None makes one from the data.
         infos: True, or some keys of the infos, to store them under `"info"`. A row holds the info
             that came with its observation, and zeros where the reset gave none.
+        missing: Which observation is absent from an episode that has only one for each step.
+            Without the `"last"` it gets no closing row, and without the `"first"` its first step is
+            left out. By default it is the last, with a warning.
         transform: Maps steps, as NumPy arrays `[T, ...]`, to the structure that you store. It sees
             any part of an episode, closing rows included, so it must treat each row by itself.
         overwrite: Lets the rings wrap. Otherwise a dataset that does not fit is a `ValueError`.
@@ -56,12 +59,16 @@ def load_minari(
             "`dataset` must be a MinariDataset, as minari.load_dataset returns it, or a list of "
             f"its episodes; got {dataset!r:.80}."
         )
+    if missing not in (None, "first", "last"):
+        raise ValueError(f"`missing` must be 'first', 'last' or None; got {missing!r:.80}.")
     wanted = infos if isinstance(infos, bool) else key_names("infos", infos)
-    return loader.load(_groups(dataset, wanted), steps)
+    return loader.load(_groups(dataset, wanted, missing), steps)
 
 
-def _groups(dataset: Any, infos: bool | tuple[str, ...]) -> Iterator[EpisodeRun]:
-    episodes, warned = None, False
+def _groups(
+    dataset: Any, infos: bool | tuple[str, ...], missing: str | None
+) -> Iterator[EpisodeRun]:
+    episodes = None
     for number in itertools.count():
         name = f"Episode {number} of the Minari dataset"
         try:
@@ -71,24 +78,29 @@ def _groups(dataset: Any, infos: bool | tuple[str, ...]) -> Iterator[EpisodeRun]
             return
         except (OSError, KeyError, ValueError, RuntimeError) as error:  # h5py's and Arrow's.
             raise damaged(name, error) from error
-        if missing := [field for field in _FIELDS if not hasattr(data, field)]:
+        if absent := [field for field in _FIELDS if not hasattr(data, field)]:
             raise TypeError(
-                f"{name} is a {type(data).__name__} without .{missing[0]}. Pass what "
+                f"{name} is a {type(data).__name__} without .{absent[0]}. Pass what "
                 "iterate_episodes() yields."
             )
         if len(data.rewards):
-            episode = _episode(name, data, infos)
-            if not episode.closed and not warned:
-                warned = True
+            episode = _episode(name, data, infos, missing)
+            if not episode.closed and missing is None:
+                missing = "last"
                 warnings.warn(
-                    f"{name} lacks its last observation. Such episodes get no closing row, so a "
-                    "truncated one's last step starts no transition.",
+                    f"{name} lacks an observation, which is taken to be the last: such episodes "
+                    "get no closing row. Pass missing='last' to confirm that, or missing='first' "
+                    "if Minari's DataCollector was saved in mid-episode, as for the early "
+                    "PointMaze and AntMaze datasets.",
                     stacklevel=5,
                 )
-            yield [episode]
+            if episode.steps:
+                yield [episode]
 
 
-def _episode(name: str, data: Any, infos: bool | tuple[str, ...]) -> SavedEpisode:
+def _episode(
+    name: str, data: Any, infos: bool | tuple[str, ...], missing: str | None
+) -> SavedEpisode:
     steps = len(data.rewards)
     fields = {field: getattr(data, field) for field in _FIELDS}
     # A text space is a list of strings, which a transform can encode or drop.
@@ -104,8 +116,12 @@ def _episode(name: str, data: Any, infos: bool | tuple[str, ...]) -> SavedEpisod
         raise damaged(name, f"it has {steps} steps, but ends after {early.argmax() + 1}")
     names = {"obs": "observations", "action": "actions", "reward": "rewards"}
     parts = {ours: fields[theirs] for ours, theirs in names.items()}
+    headless = missing == "first" and not closed
     if infos:
-        parts["info"] = _infos(name, data, infos, steps, closed)
+        parts["info"] = _infos(name, data, infos, steps, closed or headless)
+    if headless:  # Each observation is then the one that its row's action led to.
+        parts = jax.tree.map(lambda x: x[1:], parts) | {"obs": parts["obs"]}
+        steps, closed = steps - 1, True
 
     def read(begin: int, end: int) -> Any:
         def rows(leaf: np.ndarray) -> np.ndarray:
