@@ -38,6 +38,8 @@ class Checkpoint:
         self._indices: dict[int, dict[str, Any]] = {}
         self._verified: set[str] = set()
         self._consistent: set[int] = set()
+        self.interruptible = True
+        """Whether reading a file lets a waiting Ctrl-C through."""
 
     def index(self, shard: int) -> dict[str, Any]:
         if shard not in self._indices:
@@ -107,7 +109,8 @@ class Checkpoint:
 
     def contents(self, file: SavedFile) -> tuple[bytes, np.ndarray]:
         """Returns a file's header and body. The first call for each file checks its checksum."""
-        _interrupts.check()
+        if self.interruptible:
+            _interrupts.check()
         version = None if file.name in self._verified else self.manifest["format"]
         head, body = format.read_npy(self.folder, *file, version)
         if file.name not in self._verified and file.name.rpartition("/")[2].startswith("steps"):

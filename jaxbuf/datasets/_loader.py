@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import heapq
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +16,7 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._runtime.core import Core
 from jaxbuf._state import State
 from jaxbuf._step import inputs
+from jaxbuf._step.spec import is_key
 from jaxbuf.datasets._episodes import SavedEpisode
 
 PIECE_BYTES = 1 << 23
@@ -49,10 +51,10 @@ class Loader:
         self._transform = transform or (lambda rows: rows)
         self._overwrite, self._progress, self._begun = overwrite, progress, False
         self._warned = False
-        self._sizes, self._uses_up_given = [0] * self.streams, False
+        self.sizes, self._uses_up_given = [0] * self.streams, False
         if state is not None:
             programs, arrays = self.core.open(state)
-            self._sizes = np.asarray(arrays.ring.size).tolist()
+            self.sizes = np.asarray(arrays.ring.size).tolist()
             self._uses_up_given = buffer.donate or programs.engine.storage.offload is not None
 
     def load_timelines(self, timelines: Sequence[EpisodeRun]) -> State:
@@ -85,7 +87,7 @@ class Loader:
     def check_total(self, steps: int, finals: int) -> None:
         """Refuses a dataset that is larger than all free rows together."""
         rows = steps + finals * self.core.takes_final
-        free = self.core.rows * self.streams - sum(self._sizes)
+        free = self.core.rows * self.streams - sum(self.sizes)
         if rows > free and not self._overwrite:
             raise ValueError(
                 f"The dataset does not fit: its {steps:,} steps take {rows:,} rows, and the buffer "
@@ -94,9 +96,18 @@ class Loader:
 
     def load(self, groups: Iterable[EpisodeRun], steps: int | None) -> State:
         """Writes all `groups` and returns the state. It holds about one per stream at a time."""
+        return self.run(lambda advance: self._load(groups, advance), steps)
+
+    def run(self, write: Callable[[Callable[[int], object]], None], steps: int | None) -> State:
+        """Calls `write`, which uses `begin` and `put`, and returns the state or cleans up.
+
+        `write` gets a function that moves the progress bar by some steps.
+        """
         with _interrupts.Deferred():
             try:
-                self._load(groups, steps)
+                hidden = not self._progress
+                with _display.progress("Loading", "steps", total=steps, disable=hidden) as progress:
+                    write(progress.update)
             except BaseException as error:
                 self._abandon(error)
                 raise
@@ -109,24 +120,22 @@ class Loader:
                 self._revive_given(self._state)
             return self._state
 
-    def _load(self, groups: Iterable[EpisodeRun], steps: int | None) -> None:
+    def _load(self, groups: Iterable[EpisodeRun], advance: Callable[[int], object]) -> None:
         heap, queues = self._heap(), [_Queue() for _ in range(self.streams)]
-        progress = _display.progress("Loading", "steps", total=steps, disable=not self._progress)
-        with progress:
-            for group in groups:
-                self._stop_if_asked()
-                queue = queues[self._deal(heap, group)]
-                if group and not self._begun:
-                    self._begin(group[0])
-                while queue.steps and queue.steps >= self._piece:
-                    progress.update(self._write(queues))
-                queue.extend(group)
-            while any(queue.steps for queue in queues):
-                progress.update(self._write(queues))
+        for group in groups:
+            self._stop_if_asked()
+            queue = queues[self._deal(heap, group)]
+            if group and not self._begun:
+                self.begin(functools.partial(group[0].read, 0, 1))
+            while queue.steps and queue.steps >= self.piece:
+                advance(self._write(queues))
+            queue.extend(group)
+        while any(queue.steps for queue in queues):
+            advance(self._write(queues))
 
     def _stop_if_asked(self) -> None:
         """Lets a waiting Ctrl-C stop the load, unless that would lose the given state's steps."""
-        if not (self._uses_up_given and any(self._sizes) and self._state is not self._given):
+        if not (self._uses_up_given and any(self.sizes) and self._state is not self._given):
             _interrupts.check()
         elif _interrupts.pending() and not self._warned:
             self._warned = True
@@ -139,7 +148,7 @@ class Loader:
             return
         if self._given is None:
             self._buffer.close(self._state)
-        elif self._uses_up_given and not any(self._sizes) and not isinstance(error, Exception):
+        elif self._uses_up_given and not any(self.sizes) and not isinstance(error, Exception):
             self._revive_given(self._buffer.clear(self._state))
         elif self._buffer.donate:
             error.add_note("Loading had begun, so the state that was passed in is consumed.")
@@ -150,7 +159,7 @@ class Loader:
             self.core.refill(self._given, state)
 
     def _heap(self) -> list[tuple[int, int]]:
-        return sorted((size, stream) for stream, size in enumerate(self._sizes))
+        return sorted((size, stream) for stream, size in enumerate(self.sizes))
 
     def _deal(self, heap: list[tuple[int, int]], group: EpisodeRun) -> int:
         """Returns the emptiest stream, and adds the rows of `group` to its size in `heap`."""
@@ -168,47 +177,47 @@ class Loader:
     def _closes(self, episode: SavedEpisode) -> bool:
         return episode.closed and self.core.takes_final
 
-    def _begin(self, episode: SavedEpisode) -> None:
+    def begin(self, read_row: Callable[[], Any]) -> None:
+        """Makes the state from one row, or checks the row against it, and sets `piece`."""
         if self._state is None:
-            row = self._transform(episode.read(0, 1))
-            self._state = self._buffer.init(jax.tree.map(_one_row, row))
-        self._spec = self.core.open(self._state)[0].spec
-        self._leaves(episode, 0, 1)
-        step_bytes = self.streams * sum(leaf.nbytes for leaf in self._spec.leaves)
-        self._piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
+            self._state = self._buffer.init(jax.tree.map(_one_row, self._transform(read_row())))
+        self.spec = self.core.open(self._state)[0].spec
+        self.leaves(read_row(), 1)
+        step_bytes = self.streams * sum(leaf.nbytes for leaf in self.spec.leaves)
+        self.piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
         self._begun = True
 
-    def _leaves(self, episode: SavedEpisode, begin: int, end: int) -> list[np.ndarray]:
+    def leaves(self, rows: Any, count: int) -> list[Any]:
         """Returns some rows, transformed and checked. An unsafe dtype fails on the first rows."""
-        leaves = inputs.flatten(self._spec, self._transform(episode.read(begin, end)), "dataset")
-        hint = f"{end - begin} rows were read, and a transform keeps that leading axis"
+        leaves = inputs.flatten(self.spec, self._transform(rows), "dataset")
+        hint = f"{count} rows were read, and a transform keeps that leading axis"
         return [
-            inputs.conform(leaf, value, (end - begin,), "dataset", hint, by_dtype=True)
-            for leaf, value in zip(self._spec.leaves, leaves, strict=True)
+            inputs.conform(leaf, value, (count,), "dataset", hint, by_dtype=True)
+            for leaf, value in zip(self.spec.leaves, leaves, strict=True)
         ]
 
     def _write(self, queues: list["_Queue"]) -> int:
         """Writes the next piece of every stream, and returns the number of steps in it."""
-        self._stop_if_asked()
-        shape, buffer = (self._piece, self.streams), self._buffer
+        shape = (self.piece, self.streams)
         # One `extend` closes all the episodes that it ends, or none. The longest queue decides.
         closes = self._closes(max(queues, key=lambda queue: queue.steps).episodes[0])
         steps, final = (
-            [np.zeros(shape + leaf.shape, leaf.dtype) for leaf in self._spec.leaves if wanted]
+            [np.zeros(shape + leaf.shape, leaf.dtype) for leaf in self.spec.leaves if wanted]
             for wanted in (True, closes)
         )
         terminated, truncated, mask = np.zeros((3, *shape), bool)
         for stream, queue in enumerate(queues):
             at = 0
-            while queue.steps and at < self._piece:
-                most = self._piece - at
+            while queue.steps and at < self.piece:
+                most = self.piece - at
                 if self._closes(queue.episodes[0]) != closes:
                     most = min(most, queue.episodes[0].steps - queue.written - 1)
                     if not most:
                         break
                 episode, begin, end = queue.take(most)
                 ends, count = end == episode.steps, end - begin
-                leaves = self._leaves(episode, begin, end + (ends and closes))
+                wanted = count + (ends and closes)
+                leaves = self.leaves(episode.read(begin, begin + wanted), wanted)
                 for column, rows in zip(steps, leaves, strict=True):
                     column[at : at + count, stream] = rows[:count]
                 at += count
@@ -219,17 +228,27 @@ class Loader:
             mask[:at, stream] = True
 
         arguments = {"terminated": terminated, "truncated": truncated, "mask": mask}
-        arguments["steps"] = self._spec.tree.unflatten(steps)
+        arguments["steps"] = self.spec.tree.unflatten(steps)
         if closes:
-            arguments["final"] = self._spec.tree.unflatten(final)
+            arguments["final"] = self.spec.tree.unflatten(final)
+        self.put(arguments)
+        return int(mask.sum())
+
+    def put(
+        self, arguments: dict[str, Any], prepare: Callable[[State], State] | None = None
+    ) -> None:
+        """Calls `extend` with `[piece, streams]` arguments, on what `prepare` makes of the state."""
+        self._stop_if_asked()
+        buffer = self._buffer
         if buffer.streams is None:
             arguments = jax.tree.map(lambda x: x[:, 0], arguments)
         # Waiting for the piece before keeps pieces from piling up in the device's queue.
         state: State = jax.block_until_ready(self._state)
-        if self._state is self._given and any(self._sizes):
+        if self._state is self._given and any(self.sizes):
             self._state = state = buffer.truncate(state)
+        if prepare is not None:
+            self._state = state = prepare(state)
         self._state = buffer.extend(state, **arguments)
-        return int(mask.sum())
 
 
 @dataclasses.dataclass
@@ -255,10 +274,12 @@ class _Queue:
         return episode, begin, end
 
 
-def _one_row(rows: Any) -> np.ndarray:
+def _one_row(rows: Any) -> Any:
     if np.shape(rows)[:1] != (1,):
         raise ValueError(
             "`transform` takes and returns steps with a leading time axis, but for one step it "
             f"returned a leaf of shape {np.shape(rows)}."
         )
+    if isinstance(rows, jax.Array) and is_key(rows.dtype):
+        return rows[0]
     return np.asarray(rows)[0, ...]

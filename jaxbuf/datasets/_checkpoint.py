@@ -1,0 +1,138 @@
+"""jaxbuf's own checkpoints, as a dataset for any other buffer."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint import load
+from jaxbuf._checkpoint.folder import Directory
+from jaxbuf._checkpoint.reading import Checkpoint
+from jaxbuf._runtime.core import Core
+from jaxbuf._state import State
+from jaxbuf._step.spec import Spec, Step, show
+from jaxbuf.datasets._loader import Loader, StepsTransform
+from jaxbuf.datasets._pieces import pieces
+from jaxbuf.datasets._placing import DoesNotFit, Placing, RowRun, count_steps
+from jaxbuf.datasets._saved_rows import SavedRows, closing, prioritized_part
+
+
+def load_checkpoint(
+    buffer: Buffer,
+    path: str | os.PathLike[str],
+    state: State | None = None,
+    *,
+    example: Step = None,
+    transform: StepsTransform | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> State:
+    """Adds the steps of a jaxbuf checkpoint to any buffer, whatever buffer saved them.
+
+    The capacity, streams, view, sampler, storage and sharding may all differ, and with `transform`
+    so may the step. Closing rows and priorities carry over where both buffers have them, and open
+    episodes end as truncated. Every file is checked before anything is written.
+
+    If the checkpoint has as many streams as the buffer and each fits, it goes to the same stream.
+    Otherwise episodes go to the emptiest stream, and one that fits in none is cut. The other
+    arguments are those of `load_minari`.
+
+    Args:
+        buffer: Any buffer.
+        path: As for `jaxbuf.restore`.
+        state: The state to add to, or None to make one from the data.
+        example: One step as it was saved, if it holds your own classes. Without it they become
+            dicts, unless `state` has the same leaves and there is no `transform`.
+    """
+    loader = Loader(buffer, state, transform, overwrite, progress)
+    if isinstance(example, State):
+        raise TypeError("`example` is one step, as given to init, not a state.")
+    own = loader.core.open(state)[0].spec if state is not None and transform is None else None
+    with load.opened(Directory(path), buffer) as checkpoint:
+        nesting = _nesting(checkpoint, example, own)
+        saved = SavedRows(checkpoint)
+        placing = _placing(loader, saved, overwrite)
+        checkpoint.interruptible = False  # From here on, the loader knows when it is safe to stop.
+
+        def nested(leaves: list[Any]) -> Any:
+            return jax.tree.map(leaves.__getitem__, nesting)
+
+        def read(source: np.ndarray, row: np.ndarray) -> Any:
+            return nested(saved.read(source, row))
+
+        def one_row() -> Any:
+            run = next((x[-1] for x in placing.runs if x), None)
+            if run is None:
+                return nested(saved.zeros())
+            return read(np.array([run.source]), np.array([run.begin]))
+
+        def write(advance: Callable[[int], object]) -> None:
+            loader.begin(one_row)
+            prepare = functools.partial(_prepared, loader.core, placing, saved.max_priority)
+            for number, arguments in enumerate(pieces(loader, saved, placing.runs, read)):
+                loader.put(arguments, None if number else prepare)
+                advance(int(arguments["mask"].sum()))
+
+        return loader.run(write, placing.steps())
+
+
+def _nesting(checkpoint: Checkpoint, example: Step, own: Spec | None) -> Any:
+    """Returns a step whose leaves are their saved positions, nested as `example` or `own` is."""
+    paths = [tuple(x["path"]) for x in checkpoint.manifest["leaves"]]
+    spec = own if example is None else Spec.of(example)
+    wanted = [leaf.path for leaf in spec.leaves] if spec else []
+    if spec and sorted(wanted) == sorted(paths):
+        return spec.tree.unflatten(
+            range(len(paths)) if wanted == paths else map(paths.index, wanted)
+        )
+    if example is not None:
+        raise ValueError(
+            f"`example` has the leaves {', '.join(map(show, wanted))}, but the checkpoint has "
+            f"{', '.join(map(show, paths))}. Give one step as it was saved, and change it with "
+            "`transform`."
+        )
+    return checkpoint.nesting()
+
+
+def _placing(loader: Loader, saved: SavedRows, overwrite: bool) -> Placing:
+    """Plans the load, within the free rows if it can. Raises if it may not go beyond them."""
+    core, sizes = loader.core, loader.sizes
+    steps = sum(count_steps(saved, RowRun(i, 0, n)) for i, n in enumerate(saved.sizes))
+    orphans = sum(int(closing(saved.flags(i, 0, 1)).sum()) for i in range(len(saved.sizes)))
+    finals = sum(saved.sizes) - steps - orphans
+    loader.check_total(steps, finals)
+    fits = steps + finals * core.takes_final + sum(sizes) <= core.rows * core.streams
+    try:
+        placing = Placing(saved, core, sizes, overwrite=not fits)
+    except DoesNotFit as error:
+        if not overwrite:
+            raise ValueError(*error.args) from None
+        placing = Placing(saved, core, sizes, overwrite=True)
+    if placing.left_out:
+        logging.getLogger("jaxbuf").warning(
+            f"Leaving out {placing.left_out:,} of the checkpoint's {steps:,} steps: their episodes "
+            "would lack a beginning, which this view needs. An empty buffer with the saved number "
+            "of streams and at least the saved capacity takes them all."
+        )
+    return placing
+
+
+def _prepared(core: Core, placing: Placing, max_priority: float | None, state: State) -> State:
+    """Returns the state with what `extend` cannot give it: lost beginnings, and a past maximum."""
+    programs, arrays = core.open(core.buffer.clear(state) if placing.clears else state)
+    # An empty stream whose episode has begun is what a ring is once that beginning is overwritten.
+    begun = (placing.headless() * core.item.stride).astype(np.int32)
+    ring = arrays.ring.replace(open_rows=arrays.ring.open_rows + begun)
+    entries, sampler = dict(arrays.entries), prioritized_part(core.describe()["sampler"])
+    if sampler and max_priority is not None:
+        priority = jnp.float32(max_priority)
+        mass = jnp.minimum((priority + sampler["eps"]) ** sampler["alpha"], 1e28)
+        for name, value in (("max_priority", priority), ("max_mass", mass)):
+            entries[name] = jnp.maximum(entries[name], np.asarray(value))
+    return programs.state(arrays._replace(ring=ring, entries=entries))
