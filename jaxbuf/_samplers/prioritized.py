@@ -58,22 +58,29 @@ class Prioritized(Sampler):
     def _observe(
         self, context: SamplerContext, state: SamplerState, change: StartsChange
     ) -> SamplerState:
-        changed, waiting = {}, jnp.float32(0)
+        changed, waiting, usual = {}, jnp.float32(0), state["max_mass"]
         if change.priority is not None:
             live = change.written[0].mask
             live = jnp.ones(change.priority.shape, bool) if live is None else live
             mass, given = self._mass(jnp.abs(change.priority)), jnp.isfinite(change.priority)
             changed = _noted(context, state, change.priority, mass, live, live & given)
-            waiting = _xla.where_rows(given, mass)
-        usual = (state | changed)["max_mass"]
-        if change.at_once:
-            rows = change.admitted() if change.priority is None else change.written[0]
-            return changed | {
-                "mass": state["mass"].set(rows, jnp.where(waiting > 0, waiting, usual))
-            }
-        gone = [*change.written[1:], *([change.expired()] if change.expired else [])]
-        written = [(rows, 0) for rows in gone] + [(x, waiting) for x in change.written[:1]]
-        return changed | {"mass": state["mass"].admit(written, change.admitted(), usual)}
+            waiting, usual = _xla.where_rows(live & given, mass), changed["max_mass"]
+            if len(waiting) > 1:  # As from T adds, a start gets the highest mass up to its step.
+                so_far = context.shards.max(lax.cummax(waiting.max(axis=1)))
+                usual = jnp.maximum(state["max_mass"], so_far)
+                usual = usual[:, None] if change.at_once else _xla.take(usual, change.due())
+        tree = state["mass"]
+        if not change.at_once:
+            gone = [*change.written[1:], *([change.expired()] if change.expired else [])]
+            written = [(rows, 0) for rows in gone] + [(x, waiting) for x in change.written[:1]]
+            tree = tree.admit(written, change.admitted(), usual)
+        elif change.priority is None:
+            tree = tree.set(change.admitted(), usual)
+        else:
+            steps, *closing = change.written
+            tree = tree.set(steps, jnp.where(waiting > 0, waiting, usual))
+            tree = tree.set(closing[0], usual) if closing else tree
+        return changed | {"mass": tree}
 
     def _draw(
         self, context: SamplerContext, state: SamplerState, request: DrawRequest

@@ -7,7 +7,13 @@ from jaxbuf import _xla
 from jaxbuf._arrays.fifo import Fifo
 from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._timeline.ring import Placement, Ring, lacking_frames
-from jaxbuf._timeline.starts import EpisodeSoFar, ItemShape, StartsChange, ValidStarts
+from jaxbuf._timeline.starts import (
+    EpisodeSoFar,
+    ItemShape,
+    StartsChange,
+    ValidStarts,
+    first_step_with,
+)
 
 
 class EpisodeStarts:
@@ -43,9 +49,22 @@ class EpisodeStarts:
         after = state.advance(_xla.total(lost, 0), admitted.slot, kept)
         gone = state.count - after.count + _xla.total(arrived, 0)
         others = (lambda: expired) if self.item.lookback else None
+
+        def due() -> Array:
+            return first_step_with(offset, self._newest_after_each(placed))
+
         return after, StartsChange(
-            after.count, gone, lambda: admitted, others, lambda: first, depth
+            after.count, gone, lambda: admitted, others, lambda: first, due, depth
         )
+
+    def _newest(self, begin: Array, episode: EpisodeSoFar) -> Array:
+        """Returns the newest start of episodes from `begin` on, or the row before if none."""
+        return begin + jnp.maximum((self.rule.count(episode) - 1) * self.item.stride, -1)
+
+    def _newest_after_each(self, placed: Placement) -> Array:
+        rows, ended = placed.offset + placed.rows - placed.begin, placed.ended
+        so_far = EpisodeSoFar(rows, ended, placed.terminated, ended & placed.closes)
+        return self._newest(placed.begin, so_far)
 
     def _arrivals(self, ring: Ring, placed: Placement) -> tuple[Array, Array, Array]:
         """Returns candidate rows, a mask of the new starts, and a mask of episodes' first rows.
@@ -54,9 +73,6 @@ class EpisodeStarts:
         """
         rule, stride = self.rule, self.item.stride
 
-        def newest_start(begin: Array, episode: EpisodeSoFar) -> Array:
-            return begin + jnp.maximum((rule.count(episode) - 1) * stride, -1)  # -1 if none.
-
         def running(rows: Array) -> EpisodeSoFar:
             no = jnp.zeros(rows.shape, bool)
             return EpisodeSoFar(rows, ended=no, terminated=no, closed=no)
@@ -64,11 +80,8 @@ class EpisodeStarts:
         # For each step, find the newest start that its episode has when this write is over. It is
         # known at the episode's last step. Later episodes have later ones, so a running minimum
         # from the end carries it back to the other steps.
-        ended = placed.ended
-        rows = placed.offset + placed.rows - placed.begin
-        finished = EpisodeSoFar(rows, ended, placed.terminated, ended & placed.closes)
-        still_open = newest_start(placed.count - ring.open_rows, running(ring.open_rows))
-        newest = jnp.where(ended, newest_start(placed.begin, finished), still_open[None])
+        still_open = self._newest(placed.count - ring.open_rows, running(ring.open_rows))
+        newest = jnp.where(placed.ended, self._newest_after_each(placed), still_open[None])
         newest = newest if len(newest) == 1 else lax.cummin(newest, reverse=True)
 
         waiting = _xla.iota(max(1, rule.waiting(placed.limit)))[:, None]

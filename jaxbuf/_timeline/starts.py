@@ -8,8 +8,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Rows
 
 
@@ -66,6 +69,8 @@ class StartsChange:
     """Returns the lost starts likewise. It is None if all of them are among the `written` rows."""
     opens: Callable[[], Array]
     """Returns which admitted starts lie in another episode than the start before them."""
+    due: Callable[[], Array]
+    """Returns for each admitted start which of the write's T steps made it valid."""
     depth: int
     """The most starts of one stream that can have expired."""
     at_once: bool = False
@@ -74,6 +79,21 @@ class StartsChange:
     """The `[T, streams]` rows of the new steps, and then those of their closing rows, if any."""
     priority: Array | None = None
     """`[T, streams]`: the priorities that came with the steps."""
+
+
+def first_step_with(start: Array, newest: Array) -> Array:
+    """Finds the first step after which each of `[N, streams]` starts exists, by bisection.
+
+    `newest` is each stream's newest start after each of T steps. Both are offsets from one row.
+    """
+    steps, streams = newest.shape
+
+    def refine(step: Array, by: Array) -> tuple[Array, None]:
+        before = _xla.take(newest.reshape(-1), (step + by - 1) * streams + _xla.iota(streams)[None])
+        return jnp.where((step + by < steps) & (before < start), step + by, step), None
+
+    powers = 1 << np.arange((steps - 1).bit_length(), dtype=np.int32)[::-1]
+    return _xla.scan(refine, _xla.vary(jnp.zeros_like(start), like=(start, newest)), powers)[0]
 
 
 @dataclasses.dataclass(frozen=True)

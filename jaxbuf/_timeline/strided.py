@@ -8,7 +8,7 @@ from jax import Array
 from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._timeline.ring import EPISODE_SHIFT, Placement, Ring, lacking_frames, read_marks
-from jaxbuf._timeline.starts import ItemShape, StartsChange, ValidStarts
+from jaxbuf._timeline.starts import ItemShape, StartsChange, ValidStarts, first_step_with
 
 
 @struct.dataclass
@@ -72,7 +72,11 @@ class StridedStarts:
             here, before = read_marks(geometry, ring, stream[None], pair)
             return (here ^ before) >> EPISODE_SHIFT != 0
 
+        def due() -> Array:
+            offset = placed.count[None] - geometry.age(ring.cursor[None], admitted().slot)
+            return first_step_with(offset, placed.offset + placed.rows - span)
+
         every_row = (span, stride, lookback) == (1, 1, 0)
         lost = expired if lookback else None
-        change = StartsChange(count, gone, admitted, lost, opens, depth, at_once=every_row)
+        change = StartsChange(count, gone, admitted, lost, opens, due, depth, at_once=every_row)
         return StridedState(count, since), change
