@@ -260,12 +260,9 @@ class Engine:
     def read(
         self, arrays: StateArrays, items: Draw | Index, *, view: View, overrides: Overrides
     ) -> tuple[SamplerState, Batch]:
-        index, lookback = items.index if isinstance(items, Draw) else items, view._shape().lookback
+        index = items.index if isinstance(items, Draw) else items
         reader = self._reader(arrays, at := self._rows_of(arrays, index), view)
-        valid = view._is_start(reader)
-        if lookback:
-            valid &= rings.has_frames(self.geometry, arrays.ring, *at[:2], lookback)
-        valid = (reader := reader.masked(valid)).valid
+        valid = (reader := reader.masked(self._is_item(arrays, at, reader, view))).valid
         if isinstance(items, Draw):
             probability, epoch_end = items.probability.reshape(-1), items.epoch_end.reshape(-1)
         else:
@@ -290,6 +287,13 @@ class Engine:
         gather = Gatherer(self.storage, arrays.storage, arrays.ring).gather
         stacks = (view or self.view).stack
         return ItemReader(self.geometry, arrays.ring, self.spec, stacks, gather, starts)
+
+    def _is_item(self, arrays: StateArrays, at: Rows, reader: ItemReader, view: View) -> Array:
+        """Returns whether some rows would start whole items of a view, strides aside."""
+        valid = view._is_start(reader)
+        if lookback := view._shape().lookback:
+            valid &= rings.has_frames(self.geometry, arrays.ring, *at[:2], lookback)
+        return valid
 
     def _index(self, arrays: StateArrays, picks: Picks) -> Index:
         stream = jnp.where(picks.valid, picks.stream + self._first_stream(arrays), -1)
@@ -346,10 +350,12 @@ class Engine:
         *,
         view: View | None,
     ) -> StateArrays:
-        reader, own = self._reader(arrays, self._rows_of(arrays, index)), view is None
+        reader, own = self._reader(arrays, at := self._rows_of(arrays, index)), view is None
         view = view or self.view
         timed = view._shape().length is not None
-        if timed or not own:  # One row of the buffer's own view may be any row, such as a goal.
+        if not own:
+            reader = reader.masked(self._is_item(arrays, at, reader, view))
+        elif timed:  # One row of the buffer's own view may be any row, such as a goal.
             reader = reader.masked(view._is_start(reader))
         covered = view._covered(reader)
         if mask is not None:

@@ -28,6 +28,7 @@ VIEWS = {
     "slices_padded": (Slices(5, stride=2, pad=True, stack=ZEROS), ZEROS),
     "slices_sparse": (Slices(2, stride=3, pad=False), {}),
     "crossing": (Slices(4, cross_episodes=True), {}),
+    "crossing_one": (Slices(1, cross_episodes=True), {}),
     "crossing_strided": (Slices(3, stride=2, cross_episodes=True, stack=FIRST), FIRST),
     "crossing_sparse": (Slices(2, stride=5, cross_episodes=True), {}),
     "episodes": (Episodes(5), {}),
@@ -51,6 +52,12 @@ SAMPLERS = {
 }
 WRITING = ["write"] * 9 + ["sample"] * 8 + ["truncate", "update_priorities", "update_priorities"]
 EVERYTHING = WRITING * 2 + ["update", "sample_future", "read"] * 3 + ["clear"]
+NAMING = (
+    ["write", "read_named"] * 8
+    + ["sample"] * 6
+    + ["update_named", "go_through", "update_priorities"] * 2
+    + ["relabel", "truncate"]
+)
 
 # One program each for writing and for sampling.
 FEW_CALLS = Calls(lengths=(27,), shapes=((2, BATCH // 2),), halves=True)
@@ -65,7 +72,9 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-def hold_to_model(folder, view, sampler, storage, rows, streams, calls, operations, runs):
+def hold_to_model(
+    folder, view, sampler, storage, rows, streams, calls, operations, runs, middle="checkpoint"
+):
     view, stack = VIEWS[view]
     # Host and Disk keep 8 rows of each stream on the device.
     storage = {
@@ -91,7 +100,7 @@ def hold_to_model(folder, view, sampler, storage, rows, streams, calls, operatio
     @given(some, some, st.integers(0, 2**32))
     def run(before, after, seed):
         both = Lockstep(buffer, stack, calls, folder, seed)
-        both.run([*before, "checkpoint", *after, "sample"])
+        both.run([*before, middle, *after, "sample"])
         supplied.append(both.supplied)
 
     run()
@@ -208,3 +217,45 @@ def test_the_grid(view, sampler, storage, path, tmp_path, quick_compiles):
 def test_compressed_and_writable_leaves(view, storage, path, tmp_path, quick_compiles):
     calls = Calls(lengths=(27,), shapes=((BATCH,),), halves=True)
     hold_to_model(tmp_path, view, "uniform", storage, 24, 3, calls, EVERYTHING, runs=4)
+
+
+def hold_positions(folder, view, sampler, storage, others, rows=24, streams=2, also=(), **more):
+    views, operations = tuple(VIEWS[x] for x in others), [*NAMING, *also]
+    calls = Calls(lengths=(11,), shapes=((BATCH,),), priority=("each", "each", "one"), views=views)
+    hold_to_model(folder, view, sampler, storage, rows, streams, calls, operations, 6, **more)
+
+
+@pytest.mark.parametrize(
+    "view, sampler, storage, others",
+    [
+        ("three_steps", "prioritized", "packed_host", ("steps", "slices_padded")),
+        ("crossing_one", "online_prioritized", "device", ("episodes", "two_steps")),
+    ],
+)
+def test_positions_other_views_and_the_whole_buffer(
+    view, sampler, storage, others, tmp_path, quick_compiles
+):
+    hold_positions(tmp_path, view, sampler, storage, others)
+
+
+STORAGES = ("device", "host", "disk", "packed_host", "packed_disk")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("number, view", list(enumerate(VIEWS)))
+def test_each_view_with_positions(number, view, tmp_path, quick_compiles):
+    names, samplers = list(VIEWS), list(SAMPLERS)
+    others = [names[(number + i) % len(names)] for i in (3, 7, 14)]
+    sampler, storage = samplers[number % len(samplers)], STORAGES[number % len(STORAGES)]
+    streams, also = (None, 2, 3)[number % 3], ["clear", "checkpoint"]
+    middle = "checkpoint" if view == "discounted" else "reopen"  # A function is not saved.
+    options = {"rows": 32, "streams": streams, "also": also, "middle": middle}
+    hold_positions(tmp_path, view, sampler, storage, others, **options)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("number, view", list(enumerate(VIEWS)))
+def test_each_view_with_priorities_that_come_with_steps(number, view, tmp_path, quick_compiles):
+    calls = Calls(lengths=(None, 13), shapes=((BATCH,),), priority=("each", "each", "one", None))
+    storage, operations = ("device", "device", "host")[number % 3], [*WRITING * 2, "clear"]
+    hold_to_model(tmp_path, view, "prioritized", storage, 24, 2, calls, operations, runs=8)

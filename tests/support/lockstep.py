@@ -1,6 +1,7 @@
 """Applies each operation to a buffer and to the model, and compares all that can be seen."""
 
 import dataclasses
+import itertools
 import math
 import tempfile
 
@@ -18,6 +19,7 @@ EXAMPLE = {
     "note": np.int32(0),  # What `update` writes.
 }
 BATCH = 6
+PRIORITIES = np.float32([0, 0.25, 0.5, -1.5, 3, -7, 20, np.nan, np.inf])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Calls:
     ns: tuple = (None,)
     online: tuple = (True,)
     halves: bool = False  # Whether each sample is also made by draw and read.
+    priority: tuple = (None,)  # What comes with a write: None, "each" or "one".
+    views: tuple = ()  # Other views to read and update in, each with its `stack`.
 
 
 class Lockstep:
@@ -42,7 +46,7 @@ class Lockstep:
         self.end_rate = self.pick((0.03, 0.15, 0.3, 0.7))
         self.speeds = self.rng.choice((0.15, 0.7, 1.0), self.model.streams)
         self.numbers = np.zeros(self.model.streams, np.int32)
-        self.sampled, self.goals = [], []  # Pairs of an index and its rows.
+        self.sampled, self.goals, self.named = [], [], []  # Pairs of an index and its rows.
         self.supplied = 0
 
     def pick(self, choices):
@@ -80,16 +84,26 @@ class Lockstep:
         final = None
         if self.pick(calls.final) and not isinstance(self.buffer.view, jaxbuf.Steps):
             final = {"number": -number, "stream": steps["stream"], "obs": -steps["obs"]}
-        for at in zip(*np.nonzero(mask), strict=True):
-            step, last = (x and {k: v[at] for k, v in x.items()} for x in (steps, final))
-            self.model.add(int(at[1]), step, bool(terminated[at]), bool(truncated[at]), last)
+        priority = np.full(shape, np.nan, np.float32)
+        if form := self.pick(calls.priority):
+            # They grow, so that the highest so far changes in the middle of a write.
+            priority = rng.choice(PRIORITIES, shape) * (number + 1).astype(np.float32)
+            priority = priority if form == "each" else np.full(shape, priority[0, 0])
+        for time, live in enumerate(mask):
+            self.model.note_priorities(priority[time, live] if form else [])
+            for stream in np.flatnonzero(live).tolist():
+                at = (time, stream)
+                step, last = (x and {k: v[at] for k, v in x.items()} for x in (steps, final))
+                ends = bool(terminated[at]), bool(truncated[at])
+                self.model.add(stream, step, *ends, last, priority[at])
 
         flags = {"terminated": terminated, "truncated": truncated, "final": final}
         flags["mask"] = mask if masked else None
         axes = (slice(None) if length else 0, slice(None) if self.buffer.streams else 0)
         steps, flags = jax.tree.map(lambda x: x[axes], (steps, flags))
         method = self.buffer.extend if length else self.buffer.add
-        self.state = method(self.state, steps, **flags)
+        priority = {None: None, "each": priority[axes], "one": float(priority[0, 0])}[form]
+        self.state = method(self.state, steps, **flags, priority=priority)
 
     def truncate(self):
         mask = self.rng.random(self.model.streams) < 0.7
@@ -106,6 +120,12 @@ class Lockstep:
             jaxbuf.save(f"{folder}/saved", self.buffer, self.state)
             self.buffer.close(self.state)
             self.state = jaxbuf.restore(f"{folder}/saved", self.buffer, EXAMPLE)
+
+    def reopen(self):
+        path = f"{tempfile.mkdtemp(dir=self.folder)}/saved"
+        jaxbuf.save(path, self.buffer, self.state)
+        self.buffer.close(self.state)
+        self.buffer, self.state = jaxbuf.open(path)
 
     def sample(self):
         shape, online = self.pick(self.calls.shapes), self.pick(self.calls.online)
@@ -144,25 +164,81 @@ class Lockstep:
 
     def read(self):
         index, rows = self.earlier(*self.goals[-1:] * 2)  # A goal's row need not start an item.
-        self.state, batch = self.buffer.read(self.state, index)
-        rows = [row if self.model.readable(row) else None for row in rows]
-        compare(jax.device_get(batch), [self.model.item(row) for row in rows])
+        self.read_in(index, rows, None, self.model)
+
+    def read_in(self, index, rows, view, model):
+        self.state, batch = self.buffer.read(self.state, index, view=view)
+        rows = [row if model.readable(row) else None for row in rows]
+        compare(jax.device_get(batch), [model.item(row) for row in rows])
         chance = 1 / max(self.model.stats()["num_items"], 1)
         np.testing.assert_allclose(batch.probability, [chance * bool(x) for x in rows], rtol=1e-6)
 
     def update_priorities(self):
-        index, rows = self.earlier(*self.goals[-1:])  # A goal's row need not start an item.
-        values = np.float32([0, 0.25, 0.5, -1.5, 3, -7, 20, np.nan, np.inf])
-        priorities = self.rng.choice(values, len(rows))
-        self.state = self.buffer.update_priorities(self.state, index, priorities)
+        index, rows = self.earlier(*self.goals[-1:], *self.named[-1:])  # Some start no item.
+        given = priorities = self.rng.choice(PRIORITIES, len(rows))
+        if self.pick(self.calls.priority) == "one":
+            given, priorities = float(priorities[0]), [priorities[0]] * len(rows)
+        self.state = self.buffer.update_priorities(self.state, index, given)
         self.model.update_priorities(rows, priorities)
 
     def update(self):
-        (index, rows), item = self.earlier(), self.model.item(None)
+        self.update_in(*self.earlier(), None, self.model)
+
+    def update_in(self, index, rows, view, model):
+        item = model.item(None)
         shape = (len(rows), len(item)) if isinstance(item, list) else (len(rows),)
         notes, mask = self.rng.integers(100, 10**6, shape, np.int32), self.rng.random(shape) < 0.8
-        self.state = self.buffer.update(self.state, index, {"note": notes}, mask=mask)
-        self.model.update(rows, "note", notes.reshape(len(rows), -1), mask.reshape(len(rows), -1))
+        self.state = self.buffer.update(self.state, index, {"note": notes}, mask=mask, view=view)
+        rows = [row if view is None or model.readable(row) else None for row in rows]
+        model.update(rows, "note", notes.reshape(len(rows), -1), mask.reshape(len(rows), -1))
+
+    def name(self):
+        """Checks the counts, and names rows by positions in, at the ends of and beyond them."""
+        counts = (x(self.state, per_stream=True) for x in (self.buffer.size, self.buffer.num_items))
+        assert [x.tolist() for x in counts] == self.model.counts()
+        rows, streams = self.pick((False, True)), range(self.model.streams)
+        stream = self.rng.choice([*streams] * 8 + [-1, len(streams)], BATCH)
+        listed = self.model.rows_of if rows else self.model.items_of
+        count = np.array([len(listed(s % len(streams))) for s in stream])
+        position = self.rng.integers(-count - 1, count + 1)
+        position[:2] = self.pick((0, 1, -count[0])), self.pick((-1, -2, -3, count[1] - 1))
+        index = self.buffer.index(self.state, stream, position, rows=rows)
+        named = [self.model.at(s, p, rows) for s, p in zip(stream, position, strict=True)]
+        self.named.append((index, named))
+
+    def in_some_view(self):
+        """An index that `name` has made, mostly just now, its rows, a view and its model."""
+        self.name()
+        index, rows = self.pick([self.named[-1], self.named[-1], self.pick(self.named)])
+        view, stack = self.pick([(None, None), *self.calls.views])
+        return index, rows, view, self.model.through(view, stack) if view else self.model
+
+    def read_named(self):
+        self.read_in(*self.in_some_view())
+
+    def update_named(self):
+        self.update_in(*self.in_some_view())
+
+    def relabel(self):
+        def function(steps):
+            return {"note": steps["note"] % 1000 * 3 + steps["number"]}
+
+        self.state = self.buffer.relabel(self.state, function)
+        self.model.relabel(function)
+
+    def go_through(self):
+        model = self.model.through(jaxbuf.Steps(), {})
+        only = self.pick((None, int(self.rng.integers(model.streams))))
+        streams = [model.rows_of(s) for s in range(model.streams) if only in (None, s)]
+        pieces = [rows[i : i + 7] for rows in streams for i in range(0, len(rows), 7)]
+        grouped = itertools.groupby(itertools.chain(*streams), lambda row: row.episode[0])
+        for batches, expected in (
+            (self.buffer.iter_rows(self.state, stream=only, max_rows=7), pieces),
+            (self.buffer.iter_episodes(self.state, stream=only), [[*x] for _, x in grouped]),
+        ):
+            for batch, rows in zip(batches, expected, strict=True):
+                assert all(type(x) is np.ndarray for x in jax.tree.leaves(batch))
+                compare(batch, [model.step(row) for row in rows])
 
     def sample_future(self):
         (index, rows), gamma = self.earlier(), self.pick(self.calls.gammas)

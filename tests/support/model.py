@@ -5,6 +5,7 @@ It never forgets a row: each stream is a list of episodes, and "stored" means am
 """
 
 import collections
+import copy
 import dataclasses
 import math
 
@@ -25,6 +26,7 @@ class Row:
     terminated: bool = False
     truncated: bool = False
     final: bool = False
+    priority: float | None = None  # The one that came with its step.
 
     @property
     def first(self):
@@ -47,6 +49,12 @@ class Model:
         self.chance = self.sampler.fallback if self.online else self.sampler
         self.clear()
 
+    def through(self, view, stack):
+        """The same rows in another view, to read or to update."""
+        other = copy.copy(self)
+        other.view, other.stack = view, stack
+        return other
+
     # Writing
 
     def clear(self):
@@ -56,7 +64,14 @@ class Model:
         self.served, self.turn = set(), 0
         self.epoch_left, self.epoch_unseen = 0, set()
 
-    def add(self, stream, step, terminated, truncated, final=None):
+    def note_priorities(self, priorities):
+        """Takes the priorities of one step of all streams, before any of those is added."""
+        if isinstance(self.chance, jaxbuf.Prioritized):
+            usable = [abs(float(x)) for x in priorities if math.isfinite(x)]
+            self.max_priority = max([self.max_priority, *usable])
+            self.ignored += len(priorities) - len(usable)
+
+    def add(self, stream, step, terminated, truncated, final=None, priority=math.nan):
         history = self.history[stream]
         episode = history[-1].episode if history and not ended(history[-1].episode) else []
 
@@ -65,6 +80,7 @@ class Model:
             history.append(episode[-1])
 
         append(dict(step), terminated=terminated, truncated=truncated and not terminated)
+        history[-1].priority = abs(float(priority)) if math.isfinite(priority) else None
         if final is not None and (terminated or truncated):
             append(self.zeros | final, final=True)
         self._admit(stream)
@@ -80,7 +96,7 @@ class Model:
         for row in self.history[stream][starts[-1].position + 1 if starts else 0 :]:
             if self.covered(row):
                 starts.append(row)
-                self.priority[row] = self.max_priority
+                self.priority[row] = self.max_priority if row.priority is None else row.priority
 
     def update_priorities(self, rows, priorities):
         if not isinstance(self.chance, jaxbuf.Prioritized):
@@ -97,11 +113,39 @@ class Model:
 
     def update(self, starts, name, values, mask):
         """`values` and `mask` are `[items, rows of an item]`."""
+        timed = isinstance(self.view, jaxbuf.Slices | jaxbuf.Episodes)
         for start, new, wanted in zip(starts, values, mask, strict=True):
             if self.stored(start):
-                for row, value, write in zip(self.covered(start), new, wanted, strict=False):
+                rows = self.covered(start, strides=False) if timed else [start]
+                for row, value, write in zip(rows, new, wanted, strict=False):
                     if write:
                         row.data[name] = value
+
+    def relabel(self, function):
+        for stream in range(self.streams):
+            for row in self.rows_of(stream):
+                if not row.final:
+                    row.data |= function(row.data)
+
+    # Positions
+
+    def rows_of(self, stream):
+        return self.history[stream][-self.rows :]
+
+    def items_of(self, stream):
+        return [row for row in self.starts[stream] if self.frames_stored(row)]
+
+    def at(self, stream, position, rows):
+        """The row that a position names, or None."""
+        if not 0 <= stream < self.streams:
+            return None
+        found = self.rows_of(stream) if rows else self.items_of(stream)
+        return found[position] if -len(found) <= position < len(found) else None
+
+    def counts(self):
+        """Each stream's `size` and `num_items`."""
+        items = self.queue if self.online and self.chance is None else self.items_of
+        return [[len(x(s)) for s in range(self.streams)] for x in (self.rows_of, items)]
 
     # Views
 
@@ -139,7 +183,7 @@ class Model:
         return [x for x in rest[: self.view.n] if x.terminated or x is not rest[-1]]
 
     def items(self):
-        return [row for starts in self.starts for row in starts if self.frames_stored(row)]
+        return [row for stream in range(self.streams) for row in self.items_of(stream)]
 
     def step(self, row):
         """What a batch holds for one row, or for None."""
