@@ -255,6 +255,13 @@ class Buffer:
         programs, arrays = Core.of(self).open(state)
         checks.one_of("rows", rows, False, True)
         stream, position = inputs.integers(stream, "stream"), inputs.integers(position, "position")
+        try:
+            np.broadcast_shapes(stream.shape, position.shape)
+        except ValueError:
+            raise ValueError(
+                f"`stream` has shape {stream.shape} and `position` {position.shape}, which do not "
+                "broadcast. For each position in each stream, pass stream[:, None]."
+            ) from None
         return programs.index(arrays, stream, position, bool(rows))
 
     def sample_future(

@@ -48,6 +48,22 @@ class ChunkPart(abc.ABC):
         self.group = group
         self.memory: np.ndarray | None = None
         self.file: SealedFile | None = None
+        self._borrowed: os.stat_result | None = None
+
+    def borrow(self, file: SealedFile) -> None:
+        """Maps a checkpoint's file. The map keeps its bytes, even if it is deleted or replaced."""
+        self.file, self._borrowed = file, file.path.stat()
+        self.open()
+
+    @property
+    def _in_its_place(self) -> bool:
+        """Whether it has a file, and if that is borrowed, whether its path still leads to it."""
+        if self.file is None or self._borrowed is None:
+            return self.file is not None
+        try:
+            return os.path.samestat(self.file.path.stat(), self._borrowed)
+        except OSError:
+            return False
 
     def put(self, at: int, columns: Sequence[np.ndarray], source: np.ndarray) -> None:
         """Appends at position `at` the blocks `source` of `columns`, each `[N, rows, bytes]`."""

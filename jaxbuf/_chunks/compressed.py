@@ -91,7 +91,7 @@ class CompressedPart(ChunkPart):
 
     def saver(self, blocks: int) -> Saver:
         def save() -> SealedFile | Bundles | np.ndarray:
-            if self.file is not None:
+            if self.file is not None and self._in_its_place:
                 self._map(self.file)  # A file that is missing or cut short must not pass on.
                 return self.file
             if self.encoded is not None:

@@ -38,7 +38,8 @@ class RawPart(ChunkPart):
 
     def _view(self) -> np.ndarray:
         """Returns the contents without keeping a new map, so it needs a pin and not the lock."""
-        return self._map(self.file) if (memory := self.memory) is None else memory
+        held = self.contents() if self._borrowed else self.memory
+        return self._map(self.file) if held is None else held
 
     def blocks(self, positions: np.ndarray) -> np.ndarray:
         contents = self._view()
@@ -88,7 +89,7 @@ class RawPart(ChunkPart):
     def saver(self, blocks: int) -> Saver:
         def save() -> SealedFile | np.ndarray:
             self._private = False
-            if self.file is None:
+            if self.file is None or not self._in_its_place:
                 return self._view()[:blocks].reshape(-1, self.group.record.nbytes)
             self._map(self.file)  # A file that is missing or cut short must not pass on.
             return self.file

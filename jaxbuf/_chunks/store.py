@@ -127,12 +127,12 @@ class ChunkStore:
         with self.lock:
             chunk = self._new_chunk()
             for part, file in zip(chunk.parts, files, strict=True):
-                if self.has_files:
+                if self.plan.in_place:
+                    part.borrow(file)
+                elif self.has_files:
                     part.file = file
                 else:
                     part.load(file)
-                if self.plan.in_place:
-                    part.open()  # The map keeps the bytes, even if the checkpoint is deleted.
             chunk.live, chunk.filled = len(at), files[0].rows // self.plan.block_rows
             self.index.place(chunk, at, stream, number)
             np.add.at(self.index.held, stream, 1)

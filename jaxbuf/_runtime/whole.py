@@ -13,6 +13,7 @@ import numpy as np
 from jaxbuf import _display, _interrupts, _xla
 from jaxbuf._batch import Batch, Index
 from jaxbuf._runtime.core import Core
+from jaxbuf._runtime.programs import Programs
 from jaxbuf._state import State, StateArrays
 from jaxbuf._step import checks
 from jaxbuf._step.spec import Spec, is_key
@@ -29,12 +30,20 @@ def _piece_rows(spec: Spec) -> int:
     return max(1, min(_PIECE_BYTES // (sum(x.nbytes for x in spec.leaves) or 1), _PIECE_ROWS))
 
 
-def _outside_jit(name: str, arrays: StateArrays) -> None:
+def _open(name: str, core: Core, state: State) -> tuple[Programs, StateArrays]:
+    programs, arrays = core.open(state)
     if isinstance(arrays.ring.cursor, jax.core.Tracer) or _xla.tracing():
         raise TypeError(
             f"{name} goes through the buffer from Python, so call it outside jit. Inside, use "
             "index(..., rows=True) with read or update and view=Steps()."
         )
+    if arrays.ring.cursor.shape != (core.streams,):
+        raise ValueError(
+            f"This state holds one buffer per device, as one from shard_map does, and {name} goes "
+            "through one. Over n devices take jax.tree.map(lambda x: np.split(np.asarray(x), n)"
+            "[i], state), or give the Buffer sharding=."
+        )
+    return programs, arrays
 
 
 def rows(
@@ -47,8 +56,7 @@ def rows(
         max_rows = checks.integer("max_rows", max_rows)
 
     def extents(state: State) -> tuple[Spec, dict[int, range]]:
-        programs, arrays = core.open_whole(state)
-        _outside_jit("iter_rows", arrays)
+        programs, arrays = _open("iter_rows", core, state)
         found: dict[int, range] = {}
         for shard, local in sorted(core.mesh.local_shards(arrays).items()):
             lap, cursor, size = (
@@ -82,9 +90,9 @@ def rows(
                     wanted = span[begin : begin + size]
                     batch = with_state(functools.partial(read, stream, wanted))
                     bar.update(len(wanted))
-                    # A `ReplayBuffer` may have overwritten the oldest of them meanwhile.
-                    if count := int(np.count_nonzero(batch.mask)):
-                        yield _part(batch, len(wanted) - count, len(wanted))
+                    # A `ReplayBuffer` may have lost rows meanwhile, by a restore even the newest.
+                    if len(stored := np.flatnonzero(batch.mask)):
+                        yield _part(batch, stored[0], stored[-1] + 1)
 
     return pieces()
 
@@ -127,13 +135,10 @@ def relabel(core: Core, state: State, function: Callable[[Any], Any], progress: 
     """Writes `function(steps)` over every stored step, on all shards in step."""
     if not callable(function):
         raise TypeError(f"`function` must map steps to a part of them; got {function!r:.80}.")
-    programs, arrays = core.open_whole(state)
-    _outside_jit("relabel", arrays)
-    buffer, given, shards = (
-        dataclasses.replace(core.buffer, donate=True),
-        state,
-        core.mesh.shards.count,
-    )
+    programs, _ = _open("relabel", core, state)
+    buffer, shards = dataclasses.replace(core.buffer, donate=True), core.mesh.shards.count
+    # Even with `donate=False` the given state cannot keep old values that have left the device.
+    given, consumed = state, core.buffer.donate or programs.engine.storage.offload is not None
     longest, each = int(buffer.size(state, per_stream=True).max()), core.streams // shards
     total = each * longest
     size = min(_piece_rows(programs.spec), 1 << max(total - 1, 255).bit_length())
@@ -157,10 +162,10 @@ def relabel(core: Core, state: State, function: Callable[[Any], Any], progress: 
                 state = piece(state, begin)
                 bar.update(min(size, total - begin) * shards)
         except BaseException as error:
-            if state is not given and (core.buffer.donate or programs.engine.storage.offload):
+            if consumed and state is not given:
                 core.refill(given, state)
                 error.add_note("The state that was passed in is usable, and partly relabelled.")
             raise
-        if _interrupts.pending() and state is not given:  # The caller will not get the result.
-            core.refill(given, state)
+        if consumed and state is not given and _interrupts.pending():
+            core.refill(given, state)  # The caller will not get the result.
     return state

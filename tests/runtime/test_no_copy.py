@@ -80,6 +80,27 @@ def test_no_order_copies(order, view, sampler):
     assert temporary_bytes(buffer, *order.split()) < smallest_copy(buffer)
 
 
+@pytest.mark.parametrize(
+    ("view", "storage", "order"),
+    [
+        ("slices", None, "items add+priority read_pairs update_rows"),
+        *(
+            pytest.param(*x, marks=pytest.mark.full)
+            for x in [
+                ("steps", None, "sample extend+priority rows read_pairs update_rows add+priority"),
+                ("crossing", None, "sample prioritize extend+priority items update_rows"),
+                ("transitions", None, "extend+priority items sample add+priority"),
+                ("episodes", "packed disk", "items add+priority read_pairs update_rows"),
+            ]
+        ),
+    ],
+)
+def test_positions_and_other_views_copy_nothing(view, storage, order, tmp_path):
+    buffer = make(view, "prioritized")
+    buffer = offloading(view, "prioritized", storage, tmp_path) if storage else buffer
+    assert temporary_bytes(buffer, *order.split()) < smallest_copy(buffer)
+
+
 def test_the_measure_sees_a_copy():
     # A read of the old rows that has to wait for the new ones cannot do without a copy.
     class Late(jaxbuf.Buffer):

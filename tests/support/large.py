@@ -57,10 +57,23 @@ def steps(key, *leading):
 
 def apply(buffer, name, key, state, batch):
     """One operation. Those that take an index take an earlier one, which orders nothing."""
+    name, _, priority = name.partition("+")
     if name in ("add", "extend"):
         step, done = steps(key, *([3] if name == "extend" else []))
         final = None if isinstance(buffer.view, Steps) else {"obs": step["obs"]}
-        return getattr(buffer, name)(state, step, terminated=done, final=final), batch
+        more = {"final": final, "priority": step["reward"] if priority else None}
+        return getattr(buffer, name)(state, step, terminated=done, **more), batch
+    if name in ("items", "rows"):
+        stream, position = jax.random.randint(key, (2, BATCH), 0, STREAMS)
+        position -= buffer.num_items(state, per_stream=True)[stream]
+        index = buffer.index(state, stream, position, rows=name == "rows")
+        return state, batch.replace(index=index)
+    if name == "read_pairs":
+        state, pairs = buffer.read(state, batch.index, view=Slices(2, stack={"obs": 2}))
+        return state, batch.replace(probability=pairs.data["obs"].sum((1, 2, 3)))
+    if name == "update_rows":
+        fields = {"h": jnp.ones((BATCH, 2), jnp.bfloat16)}
+        return buffer.update(state, batch.index, fields, view=Steps()), batch
     if name == "sample":
         return buffer.sample(state, key, BATCH)
     if name == "ahead":
@@ -94,7 +107,7 @@ def smallest_copy(buffer):
 def loop(buffer, *order, copied=None):
     """A scan whose body is `order`, the shapes of its carry, and its keys.
 
-    A name that ends in ? is under `lax.cond`.
+    A name that ends in ? is under `lax.cond`, and one with +priority gives priorities.
     `copied` numbers one of the `large_arrays`, which the body is then forced to copy.
     """
 
