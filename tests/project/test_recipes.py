@@ -2,6 +2,7 @@
 
 import collections
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -199,10 +200,17 @@ def test_export_to_minari(minari, page):
     assert contents(buffer, state) == contents(page.buffer, page.state)
 
 
-def test_resuming_larger(page):
+def test_resuming_larger(page, tmp_path):
+    shutil.rmtree(tmp_path / "checkpoint")  # Once more, with a priority that stands out.
+    page.state = page.buffer.update_priorities(page.state, page.buffer.index(page.state, 2, 7), 1e4)
+    page.run(RECIPES["resuming_larger"])
     larger, state = page.larger, page.resumed
     assert contents(larger, state) == contents(page.buffer, page.state)
-    assert larger.size(state) == page.buffer.size(page.state)
-    assert larger.size(state, per_stream=True).shape == (8,)
-    episodes = larger.iter_episodes(state)
-    assert all((x.terminated | x.truncated).sum() == 1 for x in episodes)
+    sizes = larger.size(state, per_stream=True)
+    assert sizes.shape == (8,) and sizes.all() and sizes.sum() == page.buffer.size(page.state)
+    assert all((x.terminated | x.truncated).sum() == 1 for x in larger.iter_episodes(state))
+
+    _, batch = larger.sample(state, page.key, 256)
+    favoured = (page.places(batch.data.first).T == (7, 2)).all(1)
+    ratio = batch.probability[favoured][0] / batch.probability[~favoured]
+    np.testing.assert_allclose(ratio, 1e4**larger.sampler.alpha, rtol=1e-4)
