@@ -80,7 +80,11 @@ def test_bad_arguments_are_refused_and_leave_the_state_usable():
         (TypeError, "must map steps", lambda: buffer.relabel(state, None)),
         (TypeError, "outside jit", lambda: jax.jit(buffer.iter_episodes)(state)),
         (TypeError, "outside jit", lambda: jax.jit(lambda: buffer.relabel(state, renumbered))()),
-        (ValueError, "leading axes", lambda: buffer.iter_rows(jax.tree.map(lambda x: x[None], state))),
+        (
+            ValueError,
+            "leading axes",
+            lambda: buffer.iter_rows(jax.tree.map(lambda x: x[None], state)),
+        ),
     ]:
         with pytest.raises(error, match=message):
             call()
@@ -125,7 +129,10 @@ def test_relabel_without_donation_keeps_the_given_state(monkeypatch):
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize(
     ("storage", "kind"),
-    [(WRITABLE, AxisType.Auto), pytest.param(jaxbuf.Device(), AxisType.Explicit, marks=pytest.mark.full)],
+    [
+        (WRITABLE, AxisType.Auto),
+        pytest.param(jaxbuf.Device(), AxisType.Explicit, marks=pytest.mark.full),
+    ],
 )
 def test_a_sharded_buffer(storage, kind):
     buffer, state = filled(storage=storage, sharding=NamedSharding(mesh_of(kind), P("data")))
