@@ -123,9 +123,12 @@ def _keys(chunk: _DreamerFile) -> list[str]:
 def _read(chunk: _DreamerFile, keys: list[str], wanted: Sequence[str]) -> NamedArrays:
     if (found := _keys(chunk)) != keys:
         raise damaged(chunk.path, f"it has the keys {found}, but the first chunk has {keys}")
-    with reading(chunk.path), chunk.path.open("rb") as file:
-        with np.load(file, allow_pickle=False) as archive:
-            arrays = {key: np.asarray(archive[key]) for key in wanted}
+    with (
+        reading(chunk.path),
+        chunk.path.open("rb") as file,
+        np.load(file, allow_pickle=False) as archive,
+    ):
+        arrays = {key: np.asarray(archive[key]) for key in wanted}
     for key, array in arrays.items():
         if array.shape[:1] < (chunk.length,):
             cause = f"its name says {chunk.length} rows, but '{key}' has shape {array.shape}"

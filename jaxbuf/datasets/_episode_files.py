@@ -120,7 +120,8 @@ def _terminated(
         )
     discount = ends.get("discount")
     if discount is not None and not keeps_discount:
-        if (discount[1:-1] != 1).any() or not np.isin(discount[-1], (0, 1)).all():
+        explained = (discount[1:-1] == 1).all() and np.isin(discount[-1], (0, 1)).all()
+        if not explained:
             raise ValueError(
                 f"{file} has discounts that an episode's end does not explain, and they would be "
                 "lost. Pass extras=['discount'], and give Transitions discount='discount'."

@@ -71,7 +71,7 @@ class Loader:
     def load_rehearsed(
         self, rehearsal: Iterable[SavedEpisode], episodes: Iterable[SavedEpisode]
     ) -> State:
-        """Loads `episodes` if they fit. `rehearsal` yields the same ones, and none of it is read."""
+        """Loads `episodes` if they fit. `rehearsal` yields the same ones, which are not read."""
         heap, steps, finals, refusal = self._heap(), 0, 0, None
         for episode in rehearsal:
             steps, finals = steps + episode.steps, finals + episode.closed
@@ -237,7 +237,7 @@ class Loader:
     def put(
         self, arguments: dict[str, Any], prepare: Callable[[State], State] | None = None
     ) -> None:
-        """Calls `extend` with `[piece, streams]` arguments, on what `prepare` makes of the state."""
+        """Calls `extend` with `[piece, streams]` arguments, on the state after `prepare`."""
         self._stop_if_asked()
         buffer = self._buffer
         if buffer.streams is None:

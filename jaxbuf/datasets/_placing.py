@@ -181,7 +181,7 @@ def count_steps(saved: SavedRows, run: RowRun) -> int:
 
 
 def _newest_shares(counts: list[int], total: int) -> list[int]:
-    """Cuts the longest of `counts` to one length, give or take 1, so that they add up to `total`."""
+    """Cuts the longest of `counts` to one length, give or take 1, so that their sum is `total`."""
     array = np.array(counts)
     lengths = range(max(counts) + 1)
     most = bisect.bisect_right(lengths, total, key=lambda n: np.minimum(array, n).sum()) - 1

@@ -105,5 +105,5 @@ def _typed(raw: np.ndarray, leaf: jax.ShapeDtypeStruct) -> Any:
     """Converts `[N, bytes]` to `[N, *shape]` values."""
     if is_key(leaf.dtype):
         data = raw.view(np.uint32).reshape(len(raw), *leaf.shape, leaf.dtype.itemsize // 4)
-        return jax.random.wrap_key_data(data, dtype=leaf.dtype)
+        return jax.random.wrap_key_data(jax.device_put(data), dtype=leaf.dtype)
     return raw.view(leaf.dtype).reshape(len(raw), *leaf.shape)

@@ -67,7 +67,7 @@ def scalars(rows: Any) -> Any:
 
 
 class Table:
-    """A pytree of arrays, with one block of rows in memory. No read begins before an earlier one."""
+    """A pytree of arrays, with one block of rows in memory. Reads never go back."""
 
     def __init__(self, what: object, columns: Any, block_bytes: int) -> None:
         leaves, self._tree = jax.tree.flatten(columns)
@@ -82,7 +82,7 @@ class Table:
         """Returns a copy of some rows."""
         self._hold(begin, end)
         rows = slice(begin - self._begin, end - self._begin)
-        return self._tree.unflatten([x[rows].copy() for x in self._block])
+        return jax.tree.unflatten(self._tree, [x[rows].copy() for x in self._block])
 
     def section(self, begin: int, end: int) -> RowReader:
         """Returns a reader of some rows that stays valid while this table moves on."""
