@@ -1,6 +1,7 @@
 """Compiled loops beside Flashbax."""
 
 import dataclasses
+import functools
 import statistics
 import tempfile
 import time
@@ -69,9 +70,17 @@ def samplers() -> list[Row]:
 
 def recency() -> list[Row]:
     work = Work(VECTOR)
-    draws = {"ours": loops.recent, "uniform": jaxbuf.Buffer.sample}
+    draws = {
+        "ours": loops.recent,
+        "one call": functools.partial(loops.recent, numbers=loops.from_one_call),
+        "uniform": jaxbuf.Buffer.sample,
+    }
     times = race({name: runner(loops.ours(work, x), work) for name, x in draws.items()})
-    return [Row("vector: a recency sampler", times["ours"], "`Uniform`", times["uniform"], 1 / 1.5)]
+    title, peer = "vector: a recency sampler", ("`Uniform`", times["uniform"])
+    return [
+        Row(title, times["ours"], *peer, 1 / 1.5),
+        Row(f"{title}, with one call of `jax.random`", times["one call"], *peer),
+    ]
 
 
 def gather(title: str, work: Work) -> list[Row]:

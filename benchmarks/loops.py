@@ -91,12 +91,21 @@ def fill(buffer: jaxbuf.Buffer, load: Workload):
     )
 
 
-def recent(buffer: jaxbuf.Buffer, state, key, items: int):
+def from_randint(key, items: int, most):
+    stream = jax.random.randint(key, (items,), 0, len(most))
+    return stream, jax.random.randint(jax.random.fold_in(key, 1), (items,), 0, most[stream])
+
+
+def from_one_call(key, items: int, most):
+    first, second = jax.random.uniform(key, (2, items))
+    stream = (first * len(most)).astype(jnp.int32)
+    return stream, (second * most[stream]).astype(jnp.int32)
+
+
+def recent(buffer: jaxbuf.Buffer, state, key, items: int, numbers: Callable = from_randint):
     """A sampler on the public API: uniform over each stream's newest 1,000 items."""
     count = buffer.num_items(state, per_stream=True)
-    stream = jax.random.randint(key, (items,), 0, len(count))
-    most = jnp.minimum(count[stream], 1000)
-    back = jax.random.randint(jax.random.fold_in(key, 1), (items,), 0, most)
+    stream, back = numbers(key, items, jnp.minimum(count, 1000))
     return buffer.read(state, buffer.index(state, stream, -1 - back))
 
 

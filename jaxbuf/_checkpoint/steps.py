@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxbuf._chunks.npy import PendingFile, SavedSteps
 from jaxbuf._storage.base import HANDLE, ShardStorage, StorageState
 
 _READERS = 2
+_ALIGNMENT = 64
 
 
 def export(storage: ShardStorage, state: StorageState, ring: Any) -> list[PendingFile]:
@@ -42,7 +44,7 @@ def load(storage: ShardStorage, source: SavedSteps, ring: Any, undo: Any) -> Sto
         fresh = size - _chunks.load(handle, source, size)
         head = fresh % plan.device_rows
         newest = NewestRows(head, size, np.minimum(size, plan.device_rows))
-        rows = _load_rows(recent, source, newest)
+        rows = _load_rows(recent, source, newest, lent=plan.in_place)
         state = {"head": head, "fresh": fresh, "handed": 0 * fresh, "recent": rows, HANDLE: handle}
     everything = NewestRows(ring.cursor, size, size)
     return state | {"columns": _load_rows(storage.resident, source, everything)}
@@ -86,8 +88,18 @@ def _export_rows(
     ]
 
 
-def _load_rows(table: Table, source: SavedSteps, span: NewestRows) -> tuple[np.ndarray, ...]:
-    arrays = tuple(np.zeros(column.shape, column.word) for column in table.columns)
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _load_rows(
+    table: Table, source: SavedSteps, span: NewestRows, lent: bool = False
+) -> tuple[np.ndarray, ...]:
+    """Returns the columns. If `lent`, a CPU uses them as they are, and the first write copies."""
+    zeros: Any = _aligned_zeros if lent else np.zeros
+    arrays = tuple(zeros(column.shape, column.word) for column in table.columns)
 
     def fill(column: Column, array: np.ndarray, stretch: tuple[np.ndarray, ...]) -> None:
         stream, row = _expand(*stretch)

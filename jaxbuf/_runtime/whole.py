@@ -19,7 +19,8 @@ from jaxbuf._step import checks
 from jaxbuf._step.spec import Spec, is_key
 from jaxbuf._views.steps import Steps
 
-_PIECE_BYTES = 1 << 24
+_PIECE_BYTES = 1 << 23
+"""The allocator gives larger pieces back to the system, so each would fault its pages in anew."""
 _PIECE_ROWS = 1 << 16
 
 WithState = Callable[[Callable[[State], Any]], Any]
