@@ -377,7 +377,7 @@ class Buffer:
         Args:
             state: Not consumed. Do not write to it before the iteration has ended.
             stream: Only this stream.
-            max_rows: The most rows in a batch. By default that is about 16 MiB.
+            max_rows: The most rows in a batch. By default that is about 8 MiB.
             progress: Shows a progress bar on standard error once it has taken a second.
         """
         return whole.rows(Core.of(self), lambda use: use(state), stream, max_rows, progress)
