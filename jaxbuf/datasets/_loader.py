@@ -108,6 +108,7 @@ class Loader:
                 hidden = not self._progress
                 with _display.progress("Loading", "steps", total=steps, disable=hidden) as progress:
                     write(progress.update)
+                self._truncate_given()  # Even if no step was written.
             except BaseException as error:
                 self._abandon(error)
                 raise
@@ -142,6 +143,10 @@ class Loader:
             logging.getLogger("jaxbuf").warning(
                 "Finishing the load, since the state that was passed in cannot be put back."
             )
+
+    def _truncate_given(self) -> None:
+        if self._given is not None and self._state is self._given and any(self.sizes):
+            self._state = self._buffer.truncate(self._given)
 
     def _abandon(self, error: BaseException) -> None:
         if self._state is None or self._state is self._given:
@@ -242,10 +247,9 @@ class Loader:
         buffer = self._buffer
         if buffer.streams is None:
             arguments = jax.tree.map(lambda x: x[:, 0], arguments)
+        self._truncate_given()
         # Waiting for the piece before keeps pieces from piling up in the device's queue.
         state: State = jax.block_until_ready(self._state)
-        if self._state is self._given and any(self.sizes):
-            self._state = state = buffer.truncate(state)
         if prepare is not None:
             self._state = state = prepare(state)
         self._state = buffer.extend(state, **arguments)

@@ -118,10 +118,17 @@ def items_of(view, episodes):
             elif isinstance(view, Slices):
                 if t + view.length <= len(obs) or (view.pad and ends[-1]):
                     items[obs[t]] = obs[t : t + view.length]
-            elif t + view.n < len(obs) or ends[-1]:
-                if t + 1 < len(obs) or ends[t] == "terminated":
-                    items[obs[t]] = [obs[t], obs[min(t + view.n, len(obs) - 1)]]
+            elif t + (1 if ends[-1] else view.n) < len(obs) or ends[t] == "terminated":
+                items[obs[t]] = [obs[t], obs[min(t + view.n, len(obs) - 1)]]
     return items
+
+
+def assert_frames(frames, mask):
+    """Stacks hold the frames that were really seen. Returns the newest of each."""
+    newest = frames[..., -1:]
+    true = np.maximum(newest - [2, 1, 0], newest // 100 * 100)
+    np.testing.assert_array_equal(frames[mask], true[mask])
+    return newest[..., 0]
 
 
 def unpacked(buffer, batch):
@@ -133,9 +140,7 @@ def unpacked(buffer, batch):
         obs, mask = batch.data["obs"], batch.mask
         obs, mask = (obs, mask) if mask.ndim == 2 else (obs[:, None], mask[:, None])
     if buffer.view.stack:
-        frames, obs = obs, obs[..., -1]
-        true = np.maximum(obs[..., None] - [2, 1, 0], obs[..., None] // 100 * 100)
-        np.testing.assert_array_equal(frames[mask], true[mask])
+        obs = assert_frames(obs, mask)
     _, rows = np.unique(np.column_stack([obs, mask]), axis=0, return_index=True)
     rows = [i for i in rows if mask[i, 0]]
     items = {int(obs[i, 0]): obs[i][mask[i]].tolist() for i in rows}
@@ -179,13 +184,14 @@ def check_load(buffer, path, episodes, seed, caplog):
     before = [] if state is None else stored(buffer, state)
     wanted, free = ended(episodes, buffer), buffer.capacity - sum(map(len, before))
     rows, overwrite = sum(map(len, wanted)), False
+    needs_beginnings = buffer.view.stack or isinstance(buffer.view, Episodes)
     try:
         state = load_checkpoint(buffer, path, state)
         assert rows <= free
     except ValueError as error:
         assert "does not fit" in str(error)
-        # Short of the total, a stream may be left with one row, or be too short for a whole episode.
-        assert rows > free - (buffer.streams or 1) or buffer.view.stack or buffer.view == Episodes(9)
+        # A stream may be left with one row, or be too short for an episode that must stay whole.
+        assert rows > free - (buffer.streams or 1) or needs_beginnings
         assert state is None or stored(buffer, state) == before
         state, overwrite = load_checkpoint(buffer, path, state, overwrite=True), True
     found, lost = stored(buffer, state), left_out(caplog)
@@ -195,7 +201,7 @@ def check_load(buffer, path, episodes, seed, caplog):
     if not overwrite:
         assert old == ended(before, buffer)
         assert len(steps_of(new)) + lost == len(steps_of(wanted))
-    if not (buffer.view.stack or isinstance(buffer.view, Episodes)):
+    if not needs_beginnings:
         assert not lost
         assert sum(map(len, new)) > min(rows, buffer.capacity) - 2 * (buffer.streams or 1)
     state, chances = assert_items(buffer, state)
@@ -334,6 +340,43 @@ def test_an_empty_checkpoint_gives_an_empty_state(tmp_path):
     assert stored(LARGER, play(LARGER, 0, 1, state)) == stored(LARGER, play(LARGER, 0, 1))
 
 
+def test_open_episodes_end_even_if_no_step_is_loaded(tmp_path):
+    save(tmp_path / "saved", PLAIN, PLAIN.init(step(0)))
+    state = play(LARGER, 0, 1, ending=0)
+    before = stored(LARGER, state)
+    state = load_checkpoint(LARGER, tmp_path / "saved", state)
+    assert stored(LARGER, state) == ended(before, LARGER) != before
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "view",
+    [
+        Slices(3, cross_episodes=True),
+        Slices(3, stride=2, cross_episodes=True, stack=STACK),
+        Slices(3, stride=2, pad=True),
+        Slices(4, stride=3, pad=False, stack=STACK),
+    ],
+    ids=str,
+)
+def test_strided_and_crossing_slices_mark_every_break(view, histories, tmp_path):
+    buffer = Buffer(90, streams=3, view=view, sampler=jaxbuf.Uniform(over="episodes"))
+    for seed in range(16):
+        state = play(buffer, seed, 1, first=500) if seed % 8 > 3 else None
+        jaxbuf.save(
+            tmp_path / str(seed), buffer, load_checkpoint(buffer, histories(seed)[0], state)
+        )
+        state = jaxbuf.restore(tmp_path / str(seed), buffer)
+        count = buffer.num_items(state)
+        batch = jax.device_get(buffer.sample(state, numbered.key(), 4096)[1])
+        obs, mask = batch.data["obs"], batch.mask
+        if view.stack:
+            obs = assert_frames(obs, mask)
+        follows = np.diff(obs) == 1
+        assert (follows | (batch.first[:, 1:] & view.cross_episodes) | ~mask[:, 1:]).all()
+        assert len(np.unique(jax.tree.leaves(batch.index), axis=1).T) == count > 0
+
+
 class Own(NamedTuple):
     seed: Any
     obs: Any
@@ -346,7 +389,7 @@ def test_own_classes_and_keys(tmp_path):
     jaxbuf.save(tmp_path / "saved", buffer, buffer.extend(buffer.init(example), steps))
     for options in ({}, {"example": example}, {"state": buffer.init(example)}):
         (rows,) = buffer.iter_rows(load_checkpoint(buffer, tmp_path / "saved", **options))
-        assert type(rows.data) is (Own if options else dict)
+        assert isinstance(rows.data, Own if options else dict)
         data = rows.data if options else Own(**rows.data)
         assert (data.seed == keys).all() and data.obs.tolist() == list(range(5))
 
