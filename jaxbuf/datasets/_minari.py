@@ -14,7 +14,7 @@ from jaxbuf._state import State
 from jaxbuf._step.spec import path_of, show
 from jaxbuf.datasets._episodes import SavedEpisode, damaged
 from jaxbuf.datasets._loader import EpisodeRun, Loader, StepsTransform
-from jaxbuf.datasets._table import check_keys, key_names
+from jaxbuf.datasets._table import check_keys, column, key_names
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
@@ -92,7 +92,7 @@ def _groups(
                     "get no closing row. Pass missing='last' to confirm that, or missing='first' "
                     "if Minari's DataCollector was saved in mid-episode, as for the early "
                     "PointMaze and AntMaze datasets.",
-                    stacklevel=5,
+                    stacklevel=7,  # The caller of `load_minari`, through the loader.
                 )
             if episode.steps:
                 yield [episode]
@@ -140,7 +140,7 @@ def _infos(name: str, data: Any, wanted: bool | tuple[str, ...], steps: int, clo
         raise ValueError(f"{name} has no infos. Leave out `infos`.")
     if isinstance(wanted, tuple):
         check_keys(f"`infos` of {name[0].lower()}{name[1:]}", infos, wanted)
-        infos = {key: infos[key] for key in wanted}
+        infos = {key: column(infos, key) for key in wanted}
 
     def align(keys: Any, value: Any) -> np.ndarray:
         leaf = np.asarray(value)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxbuf.datasets._episodes import damaged
 
 _READ_BYTES = 1 << 16
-_SKIP_BYTES = 1 << 20
+_SKIP_BYTES = 1 << 18
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """The fixed part of a zip member's header, which ends in the lengths of the two other parts."""
 

@@ -74,13 +74,19 @@ def test_infos_are_loaded_on_request():
         load_minari(ONE, data, infos=True)
 
 
+def test_an_info_key_names_those_that_go_on_from_it_with_a_slash():
+    data = dataset()
+    for x in data:
+        x.infos = {"state/x": x.observations}
+    assert stored(ONE, load_minari(ONE, data, infos=["state"]), by_info) == everything()
+
+
 @pytest.mark.parametrize(
     ("infos", "options", "message"),
     [
         (None, {"infos": True}, "Episode 0 .* has no infos"),
         ({"a": np.zeros(4)}, {"infos": ["b"]}, "lacks 'b'. Its keys are: a"),
         ({"a": np.zeros(2)}, {"infos": True}, r"info 'a' has shape \(2,\).*infos=\["),
-        ({"a/b": np.zeros(4)}, {"infos": ["a"]}, "lacks 'a'"),
         (None, {"missing": "middle"}, "'first', 'last' or None"),
     ],
 )
