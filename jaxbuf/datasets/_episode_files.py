@@ -79,7 +79,7 @@ def load_episode_files(
             dead = _terminated(file, ends, terminated, "discount" in extras)
             if shift is None:
                 _check_placeholder(file, columns["action"])
-            table = _table.Table(file, columns, block_bytes)
+            table = _table.BlockReader(file, columns, block_bytes)
             read = functools.partial(_read, table, seen, moved)
             yield SavedEpisode(rows - 1, dead, True, read)
 
@@ -139,7 +139,7 @@ def _terminated(
 
 
 def _check_placeholder(file: pathlib.Path, actions: Any) -> None:
-    if np.nan_to_num(_table.Table(file, actions, 0).read(0, 1)).any():
+    if np.nan_to_num(_table.BlockReader(file, actions, 0).read(0, 1)).any():
         raise ValueError(
             f"The first action in {file} is not zero, so it may be a real one. Name the keys whose "
             "first row is a placeholder: shift=['action', 'reward'] if a row holds the action that "
@@ -149,7 +149,7 @@ def _check_placeholder(file: pathlib.Path, actions: Any) -> None:
 
 
 def _read(
-    table: _table.Table, seen: list[str], moved: tuple[str, ...], begin: int, end: int
+    table: _table.BlockReader, seen: list[str], moved: tuple[str, ...], begin: int, end: int
 ) -> Any:
     steps = {}
     for key, rows in table.read(begin, min(end + 1, table.rows)).items():

@@ -73,8 +73,10 @@ def load_arrays(
     steps |= {key: columns[key] for key in extras}
 
     def episodes(readable: bool) -> Iterator[SavedEpisode]:
-        table = _table.Table(what, steps, PIECE_BYTES // loader.streams)
-        for span in _flat_ends.spans(_table.Table(what, ends, PIECE_BYTES), meaning, time_limit):
+        table = _table.BlockReader(what, steps, PIECE_BYTES // loader.streams)
+        for span in _flat_ends.spans(
+            _table.BlockReader(what, ends, PIECE_BYTES), meaning, time_limit
+        ):
             if count := span.end - span.begin - inline:
                 rows = table.section(span.begin, span.end) if readable else table.read
                 read = functools.partial(_read, rows, span, meaning)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import numpy as np
 
-from jaxbuf.datasets._table import Table
+from jaxbuf.datasets._table import BlockReader
 
 Terminals = Literal["terminated", "truncated", "final", "arrival"]
 FLAGS = ("terminals", "timeouts", "episode_terminals", "valids")
@@ -56,7 +56,7 @@ def meaning(keys: Container[str], given: Terminals | None, time_limit: int | Non
     )
 
 
-def spans(table: Table, terminals: Terminals, time_limit: int | None) -> Iterator[Span]:
+def spans(table: BlockReader, terminals: Terminals, time_limit: int | None) -> Iterator[Span]:
     """Yields the episodes of a table of flags, with both kinds of observations if there are two."""
     start = 0
     for begin in range(0, table.rows, table.block_rows):

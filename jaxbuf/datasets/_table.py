@@ -66,7 +66,7 @@ def scalars(rows: Any) -> Any:
     return jax.tree.map(lambda x: x[:, 0] if x.shape[1:] == (1,) else x, rows)
 
 
-class Table:
+class BlockReader:
     """A pytree of arrays, with one block of rows in memory. Reads never go back."""
 
     def __init__(self, what: object, columns: Any, block_bytes: int) -> None:

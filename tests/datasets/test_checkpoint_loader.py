@@ -308,6 +308,34 @@ def test_the_highest_priority_outlives_its_step(tmp_path):
     assert LARGER.stats(load_checkpoint(LARGER, tmp_path / "saved"))["max_priority"] == 50
 
 
+def test_steps_that_started_no_item_get_the_highest_priority(tmp_path):
+    """As after `restore` and `truncate`, which make starts of an open episode's newest steps."""
+    steps, flags = step(np.arange(PIECE)[:, None] + [100, 200, 300]), np.zeros((PIECE, 3), bool)
+    state = LARGER.extend(LARGER.init(step(0)), steps, terminated=flags)
+    state = LARGER.update_priorities(state, LARGER.index(state, 0, 0), 9.0)
+    jaxbuf.save(tmp_path / "saved", LARGER, state)
+    _, chances = assert_items(LARGER, load_checkpoint(LARGER, tmp_path / "saved"))
+    assert chances == pytest.approx(assert_items(LARGER, LARGER.truncate(state))[1])
+    assert chances[100] == pytest.approx(chances[202]) == pytest.approx(9 * chances[200])
+
+
+def test_a_stack_never_begins_where_an_episode_was_cut(tmp_path, caplog):
+    state, flags = PLAIN.init(step(0)), np.zeros((PIECE, 2), bool)
+    for begin in range(100, 120, PIECE):
+        steps = step(np.arange(begin, begin + PIECE)[:, None] + [0, 0])
+        state = PLAIN.extend(state, steps, terminated=flags, mask=flags | [True, False])
+    jaxbuf.save(tmp_path / "saved", PLAIN, state)
+    buffer = TARGETS["stacked"]
+    state = play(buffer, 0, 4, first=500)
+    sizes = buffer.size(state, per_stream=True)
+    assert sizes.min() > 10 and sizes.sum() <= 40  # The 20 steps fit, but in neither stream.
+    with pytest.raises(ValueError, match="20 rows must go to one stream"):
+        load_checkpoint(buffer, tmp_path / "saved", state)
+    state = load_checkpoint(buffer, tmp_path / "saved", state, overwrite=True)
+    assert steps_of(stored(buffer, state))[:20] == list(range(100, 120)) and not left_out(caplog)
+    assert_items(buffer, state)
+
+
 def test_overwrite_keeps_the_newest_rows_of_each_stream(histories):
     buffer, (path, _) = TARGETS["small"], histories(0)
     with pytest.raises(ValueError, match=r"does not fit.*30 free.*overwrite=True"):
