@@ -213,4 +213,7 @@ def test_resuming_larger(page, tmp_path):
     _, batch = larger.sample(state, page.key, 256)
     favoured = (page.places(batch.data.first).T == (7, 2)).all(1)
     ratio = batch.probability[favoured][0] / batch.probability[~favoured]
-    np.testing.assert_allclose(ratio, 1e4**larger.sampler.alpha, rtol=1e-4)
+    # The newest steps of open episodes start items only now, and so get the highest priority.
+    new = (page.places(batch.data.first)[0] >= 190)[~favoured] & np.isclose(ratio, 1)
+    np.testing.assert_allclose(ratio[~new], 1e4**larger.sampler.alpha, rtol=1e-4)
+    assert (~new).sum() > 10
