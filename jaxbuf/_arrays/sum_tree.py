@@ -52,7 +52,7 @@ class SumTree:
         """Takes the mass from the `written` rows, and then gives one to the `admitted` rows.
 
         Each written row comes with the mass that is to wait for it, or 0. A row for which none
-        waits gets the `usual` one.
+        waits gets the `usual` one, which none exceeds.
         """
         leaves, changed = self.values, []
         for rows, waiting in written:
@@ -61,8 +61,10 @@ class SumTree:
                 leaves, leaf, 0 - jnp.full(leaf.shape, waiting, np.float32), rows.mask
             )
         changed.append(leaf := admitted.slot * self.streams + admitted.stream)
-        waiting = _xla.read(lambda: -_xla.take(leaves, leaf))
-        leaves = _xla.put(leaves, leaf, jnp.where(waiting > 0, waiting, usual), admitted.mask)
+        # A read between the writes would make XLA copy the leaves, if all this is in a conditional.
+        usual = jnp.broadcast_to(usual, leaf.shape)
+        for scatter in (_scatter_woken, lax.scatter_min):
+            leaves = _xla.put(leaves, leaf, usual, admitted.mask, scatter=scatter)
         return self._refreshed(leaves, jnp.concatenate(changed))
 
     def replace_masses(self, rows: Rows, mass: Array) -> tuple["SumTree", Array]:
@@ -116,6 +118,15 @@ class Masses(PerRow):
                 values = np.concatenate([_sums(x) for x in parts])[:size]
             levels.append(np.pad(values, (0, size - len(values))) if size > len(values) else values)
         return SumTree(tuple(levels), streams)
+
+
+def _scatter_woken(leaves: Array, at: Array, like: Array, axes: Any, **options: Any) -> Array:
+    """Turns some leaves into the masses that wait in them, or else into infinity."""
+    return lax.scatter_apply(leaves, at, _woken, axes, update_shape=like.shape, **options)
+
+
+def _woken(leaf: Array) -> Array:
+    return jnp.where(leaf < 0, -leaf, np.float32(np.inf))
 
 
 def _sizes(leaves: int) -> list[int]:

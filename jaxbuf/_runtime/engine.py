@@ -156,8 +156,8 @@ class Engine:
             values.append(jax.tree.map(jnp.zeros_like, values[0]) | self._encode(steps.final, 2))
         writes = list(zip(rows, values, strict=True))
         storage = self.storage.write(arrays.storage, arrays.ring, placed.count, writes)
-        arrays = arrays._replace(storage=storage)
-        return self._admit(arrays, ring, placed, written=rows, priority=steps.priority)
+        arrays, priority = arrays._replace(storage=storage), lax.stop_gradient(steps.priority)
+        return self._admit(arrays, ring, placed, written=rows, priority=priority)
 
     @_writes
     def truncate(self, arrays: StateArrays, mask: Array | None) -> StateArrays:

@@ -125,6 +125,7 @@ QUICK_OFFLOADING = [
     ("slices", "by_episode", "host", SAMPLE_FIRST),
     ("episodes", "prioritized", "disk", ADD_FIRST),
     ("transitions", "online", "disk", SAMPLE_FIRST),
+    ("transitions", "online", "host", "sample? extend?"),
     ("slices", "uniform", "packed host", SAMPLE_FIRST),
     ("steps", "uniform", "packed disk", "ahead update? add"),
 ]
