@@ -82,7 +82,7 @@ CALLS = {
     "gamma for slices": (sample(gamma=0.9), "Transitions"),
     "large gamma": (lambda s, b: BUFFER.sample_future(s, key(), b.index, gamma=2), "`gamma`"),
     "complex gamma": (lambda s, b: BUFFER.sample_future(s, key(), b.index, gamma=0.5j), "`gamma`"),
-    "priority per row": (prioritize(np.ones((4, 2))), "reduce over the time axis"),
+    "priority per row": (prioritize(np.ones((4, 2))), "reduce over time"),
     "complex priority": (prioritize(np.ones(4, complex)), "real numbers"),
     "batch for index": (lambda s, b: BUFFER.update_priorities(s, b, np.ones(4)), "batch.index"),
     "update unknown": (update({"value": np.ones((4, 2))}), "`fields` has the leaf 'value'"),
