@@ -1,4 +1,4 @@
-"""Compiled loops beside Flashbax."""
+"""Compiled loops beside Flashbax and Brax."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxbuf
 from benchmarks import loops, workloads
-from benchmarks.harness import Row, Runner, best, case, race, scanned
+from benchmarks.harness import ROUNDS, Row, Runner, best, case, race, scanned
 from benchmarks.loops import Loop, Work
 from benchmarks.workloads import PIXEL, VECTOR
 
@@ -43,12 +43,24 @@ def flashbax_runners(work: Work) -> dict[str, Runner]:
     return {"Flashbax": runner(loops.flashbax(work), work, 3 if slow else None)}
 
 
-def against_flashbax(title: str, work: Work, target: float) -> list[Row]:
-    if jax.default_backend() != "cpu":
+def against_flashbax(title: str, work: Work, target: float, ours=loops.ours) -> list[Row]:
+    if jax.default_backend() != "cpu" and ours is loops.ours:
         target = _ACCELERATOR_TARGETS.get(work, target)
-    runners = {"ours": runner(loops.ours(work), work), "limit": limit(work)}
+    runners = {"ours": runner(ours(work), work), "limit": limit(work)}
     times = race(runners | flashbax_runners(work))
     return [Row(title, times["ours"], *best(times, "Flashbax"), target, times["limit"])]
+
+
+def against_brax(title: str, share: float) -> list[Row]:
+    """A full queue moves all of its rows at each add. A half full one must not fill up here."""
+    work, count = Work(VECTOR), 300
+    runners = {
+        "ours": runner(loops.ours(work, share=share), work, count),
+        "Brax": runner(loops.brax(work, share), work, 3 if share == 1 else count),
+    }
+    assert share == 1 or (ROUNDS + 2) * count * work.streams < (1 - share) * VECTOR.capacity
+    times = race(runners | {"limit": limit(work)})
+    return [Row(title, times["ours"], "Brax", times["Brax"], 1, times["limit"])]
 
 
 def against_itself(title: str, work: Work, name: str, other: Work, target: float) -> list[Row]:
@@ -154,6 +166,11 @@ for _name, _title, _work, _target in (
     ("pixel-slices", "pixel: 16 slices of 64", Work(PIXEL, "slices", items=16, length=64), 1),
 ):
     case(f"loop/{_name}", against_flashbax, _title, _work, _target)
+for _name, _work in KINDS.items():
+    _title = f"`jaxbuf.flashbax`, vector: {_name.replace('transitions', 'pairs')}"
+    case(f"loop/adapter-{_name}", against_flashbax, _title, _work, 1, loops.adapter)
+case("loop/brax-full", against_brax, "vector: full", 1)
+case("loop/brax-half", against_brax, "vector: half full", 0.5)
 case("loop/gather-steps", gather, "pixel: sample 256, no add", Work(PIXEL, steps=0))
 case(
     "loop/gather-slices",

@@ -1,12 +1,14 @@
 """Many seeds under vmap, and a sharded buffer beside independent ones."""
 
 import dataclasses
+import tempfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import jaxbuf
 from benchmarks import loops
 from benchmarks.compiled import limit, sized
 from benchmarks.harness import Row, Runner, case, race, scanned
@@ -21,15 +23,30 @@ def _mapped(loop: Loop, wrap, lanes: int) -> Runner:
     return scanned(loop.body, carry, 1000, wrap, (lanes,))
 
 
-def seeds() -> list[Row]:
-    def wrap(loop):
-        return jax.jit(jax.vmap(loop), donate_argnums=0)
+def _vmapped(loop):
+    return jax.jit(jax.vmap(loop), donate_argnums=0)
 
+
+def seeds() -> list[Row]:
     work = sized(Work(VECTOR), VECTOR.capacity // SEEDS)
-    runners = {x.__name__: _mapped(x(work), wrap, SEEDS) for x in (loops.ours, loops.flashbax)}
+    runners = {x.__name__: _mapped(x(work), _vmapped, SEEDS) for x in (loops.ours, loops.flashbax)}
     times = race(runners | {"limit": limit(Work(VECTOR, streams=128 * SEEDS, items=256 * SEEDS))})
     title = f"vector: `vmap` over {SEEDS} seeds"
     return [Row(title, times["ours"], "Flashbax", times["flashbax"], 1, times["limit"])]
+
+
+def offloaded_seeds() -> list[Row]:
+    """Each seed has 2^18 rows, of which 5% are on the device."""
+    work = sized(Work(VECTOR), VECTOR.capacity // 4)
+    with tempfile.TemporaryDirectory() as directory:
+        disk, runners = jaxbuf.Disk(directory, device_steps=work.load.capacity // 20), {}
+        for storage in (disk, jaxbuf.Device()):
+            loop = loops.ours(work, storage=storage)
+            carry = jax.jit(jax.vmap(lambda _, loop=loop: loop.start()))(np.arange(SEEDS))
+            runners[type(storage).__name__] = scanned(loop.body, carry, 300, _vmapped, (SEEDS,))
+        times = race(runners, 7)
+    title = f"vector: `Disk` under `vmap` over {SEEDS} seeds, warm"
+    return [Row(title, times["Disk"], "`Device`", times["Device"], 1 / 3)]
 
 
 def sharded() -> list[Row]:
@@ -49,4 +66,5 @@ def sharded() -> list[Row]:
 
 
 case("loop/seeds", seeds)
+case("loop/offloaded-seeds", offloaded_seeds)
 case("loop/sharded", sharded)

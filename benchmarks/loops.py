@@ -1,6 +1,8 @@
-"""One iteration of a training loop's buffer work, for jaxbuf and for Flashbax."""
+"""One iteration of a training loop's buffer work, for jaxbuf, Flashbax and Brax."""
 
 import dataclasses
+import functools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxbuf
+import jaxbuf.flashbax
 from benchmarks.workloads import Workload, episode_ends, pick
 
 
@@ -73,9 +76,9 @@ def buffer_for(work: Work, **more) -> jaxbuf.Buffer:
     return jaxbuf.Buffer(work.load.capacity, streams=work.streams, **parts | more)
 
 
-def fill(buffer: jaxbuf.Buffer, load: Workload):
-    """A state in which every row has been written."""
-    streams, rows = buffer.streams, buffer.capacity // buffer.streams
+def fill(buffer: jaxbuf.Buffer, load: Workload, share: float = 1):
+    """A state in which this share of the rows has been written."""
+    streams, rows = buffer.streams, int(share * buffer.capacity) // buffer.streams
     count = min(rows, max(1, 2**22 // (streams * load.row_bytes)))
 
     def write(state, steps):
@@ -109,7 +112,7 @@ def recent(buffer: jaxbuf.Buffer, state, key, items: int, numbers: Callable = fr
     return buffer.read(state, buffer.index(state, stream, -1 - back))
 
 
-def ours(work: Work, draw: Callable = jaxbuf.Buffer.sample, **more) -> Loop:
+def ours(work: Work, draw: Callable = jaxbuf.Buffer.sample, share: float = 1, **more) -> Loop:
     """With episode flags wherever the view respects episodes."""
     buffer = buffer_for(work, **more)
 
@@ -126,14 +129,11 @@ def ours(work: Work, draw: Callable = jaxbuf.Buffer.sample, **more) -> Loop:
         return state, (batch.data, batch.mask, batch.probability)
 
     pool = work.load.pool(*([work.steps] if work.steps > 1 else []), work.streams)
-    return _loop(work, add, sample, lambda: fill(buffer, work.load), pool)
+    return _loop(work, add, sample, lambda: fill(buffer, work.load, share), pool)
 
 
-def flashbax(work: Work, tree: str = "cpu") -> Loop:
-    """Each buffer gets steps in the layout that it prefers. `tree` picks the sum tree's code."""
-    import flashbax as fbx
-    from flashbax.buffers import prioritised_trajectory_buffer as prioritised
-
+def _from_factory(fbx, work: Work) -> tuple[Any, tuple[int, ...]]:
+    """A buffer with Flashbax's interface, and the leading axes that its `add` prefers."""
     capacity, streams, steps = work.load.capacity, work.streams, max(work.steps, 1)
     leading = (streams * steps,)
     with warnings.catch_warnings(action="ignore"):
@@ -149,6 +149,61 @@ def flashbax(work: Work, tree: str = "cpu") -> Loop:
             buffer = fbx.make_trajectory_buffer(
                 streams, work.items, work.length, 1, work.length, None, rows
             )
+    return buffer, leading
+
+
+def _sample_and_update(buffer, work: Work, state, key):
+    batch = buffer.sample(state, key)
+    if work.kind == "prioritized":
+        state = buffer.set_priorities(state, batch.indices, _priorities(batch.experience))
+    return state, batch.experience  # With `probabilities` too, Flashbax would copy its tree.
+
+
+def adapter(work: Work) -> Loop:
+    """The loop of `flashbax`, with the import changed."""
+    buffer, leading = _from_factory(jaxbuf.flashbax, work)
+
+    def full():
+        def write(state, steps):
+            count = -(-work.load.capacity // math.prod(leading))
+            return lax.fori_loop(0, count, lambda _, x: buffer.add(x, steps), state)
+
+        empty = buffer.init(work.load.example())
+        return jax.jit(write, donate_argnums=0)(empty, work.load.random(*leading))
+
+    sample = functools.partial(_sample_and_update, buffer, work)
+    return _loop(
+        work, lambda x, step, _: buffer.add(x, step), sample, full, work.load.pool(*leading)
+    )
+
+
+def brax(work: Work, share: float) -> Loop:
+    """Brax's uniform queue, of which `share` is filled. It keeps each step as one float32 row."""
+    from brax.training.replay_buffers import UniformSamplingQueue
+
+    example = jax.tree.map(jnp.asarray, work.load.example())
+    queue = UniformSamplingQueue(work.load.capacity, example, work.items)
+
+    def start():
+        state = queue.init(jax.random.PRNGKey(0))
+        position = jnp.int32(share * work.load.capacity)
+        return state.replace(data=jnp.ones_like(state.data), insert_position=position)
+
+    def add(state, step, clock):
+        return queue.insert_internal(state, step)
+
+    def sample(state, key):  # Its key is part of its state.
+        return queue.sample_internal(state)
+
+    return _loop(work, add, sample, start, work.load.pool(work.streams))
+
+
+def flashbax(work: Work, tree: str = "cpu") -> Loop:
+    """`tree` picks the sum tree's code."""
+    import flashbax as fbx
+    from flashbax.buffers import prioritised_trajectory_buffer as prioritised
+
+    capacity, (buffer, leading) = work.load.capacity, _from_factory(fbx, work)
 
     def with_tree(function, tree=tree):
         # Its factories refuse the code for a device that is absent, though it runs anywhere.
@@ -166,12 +221,7 @@ def flashbax(work: Work, tree: str = "cpu") -> Loop:
     def add(state, step, clock):
         return buffer.add(state, step)
 
-    @with_tree
-    def sample(state, key):
-        batch = buffer.sample(state, key)
-        if work.kind == "prioritized":
-            state = buffer.set_priorities(state, batch.indices, _priorities(batch.experience))
-        return state, batch.experience  # With `probabilities` too, it would copy its tree.
+    sample = with_tree(functools.partial(_sample_and_update, buffer, work))
 
     def full():
         state = buffer.init(jax.tree.map(jnp.asarray, work.load.example()))

@@ -16,6 +16,7 @@ SECTIONS = {
     "packed": "Compressed and writable leaves",
     "launches": "Compiled for an H100, per iteration: counts, not times",
 }
+_PEERS = ("Flashbax", "Brax", "TorchRL", "cpprb")
 
 
 def read(paths: list[pathlib.Path]) -> list[dict]:
@@ -120,7 +121,7 @@ def chart(results: list[dict], path: pathlib.Path) -> None:
         (row, first)
         for section in ("loop", "python", "training")
         for row in _by_row(results, section)
-        if (first := next(iter(row.values())))["peer"].startswith(("Flashbax", "TorchRL", "cpprb"))
+        if (first := next(iter(row.values())))["peer"].startswith(_PEERS)
     ]
     figure, axes = plt.subplots(figsize=(8.5, 0.22 * len(rows) + 1), layout="constrained")
     for version, marker in zip(dict.fromkeys(x["jax"] for x in results), "osD^v", strict=False):

@@ -40,6 +40,8 @@ def _inspect(arguments: argparse.Namespace) -> int:
         print(f"{checkpoint.folder.describe('')}: format {manifest['format']}")
         for name, value in manifest["buffer"].items():
             print(f"  {name}: {_setting(value)}")
+        if checkpoint.lanes:
+            print(f"  lanes: {list(checkpoint.lanes)}")
         rows = sum(checkpoint.index(shard)["size"] for shard in range(checkpoint.shards))
         nbytes = sum(file.entry["bytes"] for file in files)
         print(f"  size: {rows} rows, {show_bytes(nbytes)} in {len(files)} files")

@@ -14,15 +14,24 @@ from jaxbuf import _display
 
 @struct.dataclass
 class Index:
-    """Names sampled items: a pytree of `[B]` arrays, whose fields are private.
+    """Names sampled items: a pytree of `[B]` arrays.
 
     Slice or reshape it with `jax.tree.map`.
     """
 
     _stream: Array
-    """It is -1 where nothing was supplied."""
     _slot: Array
     _lap: Array
+
+    @property
+    def stream(self) -> Array:
+        """Each item's stream, or -1 where the index names nothing."""
+        return self._stream
+
+    @property
+    def slot(self) -> Array:
+        """The place of its first row in that stream's ring: the rows before it, modulo the size."""
+        return self._slot
 
 
 @struct.dataclass

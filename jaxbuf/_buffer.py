@@ -437,8 +437,10 @@ class Buffer:
     def close(self, state: State) -> None:
         """Frees the state's chunks on the host or disk. Checkpoints are untouched.
 
-        It also takes a state with leading device axes, as `pmap` returns it. Inside jit it frees
-        them after all the calls that led to this state, so pass the last one.
+        It also takes a state with the leading axes of `vmap` or `pmap`, and frees every lane.
+        Inside jit it frees them after all the calls that led to this state, so pass the last one.
+        Outside, a state from before any step left the device also frees the chunks of every other
+        state that stems from the same `init`.
         """
         programs, arrays = Core.of(self).open(state, mapped=True)
         if isinstance(arrays.ring.cursor, jax.core.Tracer):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxbuf
-from jaxbuf._chunks import native
+from jaxbuf._chunks import handles, native
 from jaxbuf._stateful import drawing
 from tests.support import compiler
 
@@ -87,6 +87,7 @@ def path(request, monkeypatch):
     """Runs a test as the process would, and as if there were no native reader."""
     if request.param == "portable":
         monkeypatch.setattr(native, "library", lambda: None)
+        monkeypatch.setattr(handles, "_blanks", {})
         for (module, name), programs in _PORTABLE.items():
             monkeypatch.setattr(module, name, programs)
     return request.param

@@ -1,8 +1,10 @@
 """Builds a state from a checkpoint, for a buffer whose storage and sharding may differ."""
 
 import contextlib
+import functools
+import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -50,20 +52,39 @@ def load(
     where = "this process" if example is None else "the example"
     saved_as = _match(checkpoint, None if same_buffer else buffer, spec, where)
     programs = Core.of(buffer).programs(spec)
-    engine = programs.engine
+    engine, lanes = programs.engine, math.prod(checkpoint.lanes)
 
-    def load_shard(index: int) -> StateArrays:
-        streams = range(index * engine.geometry.streams, (index + 1) * engine.geometry.streams)
-        arrays = bookkeeping.load(engine, _gather(checkpoint, engine, streams, index))
+    def load_lane(index: int, lane: int) -> StateArrays:
+        first = (lane * engine.shards.count + index) * engine.geometry.streams
+        streams = range(first, first + engine.geometry.streams)
+        arrays = bookkeeping.load(engine, _gather(checkpoint, engine, streams, index, lane))
         source = ShardSteps(checkpoint, streams, saved_as)
-        storage = steps.load(engine.storage, source, arrays.ring, undo)
+        storage = steps.load(engine.storage, source, arrays.ring, lanes, undo)
         return arrays._replace(storage=storage, shard=programs.mesh.number(index))
 
+    def load_shard(index: int) -> StateArrays:
+        return _stacked(checkpoint.lanes, functools.partial(load_lane, index))
+
     with contextlib.ExitStack() as undo:
-        state = programs.state(programs.mesh.assemble(load_shard))
+        checkpoint.index(checkpoint.shards - 1)  # Before memory is taken for so many.
+        spread = checkpoint.manifest.get("lane_devices", 1)
+        state = programs.state(programs.mesh.assemble(load_shard, spread))
         _interrupts.check()
         undo.pop_all()
     return state
+
+
+def _stacked(lanes: tuple[int, ...], load_lane: Callable[[int], StateArrays]) -> StateArrays:
+    """Returns the arrays of all lanes, with the leading axes `lanes`. It loads one at a time."""
+    if not lanes:
+        return load_lane(0)
+    stacked: list[np.ndarray] = []
+    for number, lane in enumerate(np.ndindex(lanes)):
+        leaves, tree = jax.tree.flatten(load_lane(number))
+        stacked = stacked or [np.empty(lanes + x.shape, x.dtype) for x in leaves]
+        for into, leaf in zip(stacked, leaves, strict=True):
+            into[lane] = leaf
+    return jax.tree.unflatten(tree, stacked)
 
 
 def _example(checkpoint: Checkpoint, nesting: Any) -> Any:
@@ -115,8 +136,10 @@ def _match(checkpoint: Checkpoint, buffer: Buffer | None, spec: Spec, where: str
     return saved_as
 
 
-def _gather(checkpoint: Checkpoint, engine: Engine, streams: range, index: int) -> Bookkeeping:
-    """Collects the bookkeeping of `streams` from the shards that they were saved in."""
+def _gather(
+    checkpoint: Checkpoint, engine: Engine, streams: range, index: int, lane: int
+) -> Bookkeeping:
+    """Collects the bookkeeping of a lane's shard `index` from the saved shards of its `streams`."""
     each = checkpoint.shard_streams
     shards = range(streams[0] // each, streams[-1] // each + 1)
     rows, tables = [], []
@@ -125,10 +148,11 @@ def _gather(checkpoint: Checkpoint, engine: Engine, streams: range, index: int) 
         own = slice(max(streams.start - shard * each, 0), streams.stop - shard * each)
         tables.append(arrays["streams"][own])
         rows.append({name: x[own] for name, x in arrays.items() if x.ndim == 2})
-    if checkpoint.shards == engine.shards.count:
-        values = checkpoint.index(index)["values"]
+    saved = range(lane * checkpoint.lane_shards, (lane + 1) * checkpoint.lane_shards)
+    if len(saved) == engine.shards.count:
+        values = checkpoint.index(saved[index])["values"]
     else:
-        everyone = [checkpoint.index(shard)["values"] for shard in range(checkpoint.shards)]
+        everyone = [checkpoint.index(shard)["values"] for shard in saved]
         values = bookkeeping.resharded(engine.entries, everyone, index)
     names = tables[0].dtype.names or ()
     return Bookkeeping(rows, {x: np.concatenate([y[x] for y in tables]) for x in names}, values)

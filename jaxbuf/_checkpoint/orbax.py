@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import orbax.checkpoint as ocp
@@ -24,6 +24,16 @@ from jaxbuf._state import State, Unrestored
 
 _TYPE = "jaxbuf.ReplayHandler"  # Stored in checkpoints, so it must not follow the module.
 _attempts: collections.Counter[str] = collections.Counter()
+
+
+@runtime_checkable
+class Wrapper(Protocol):
+    """Another interface to a `Buffer`, as in `jaxbuf.flashbax`. Its states have `wrapped` too."""
+
+    @property
+    def wrapped(self) -> Buffer: ...
+
+    def wrap(self, state: State) -> Any: ...
 
 
 def _write(snapshot: Snapshot, directory: epath.Path) -> None:
@@ -125,10 +135,15 @@ class SaveArgs(ocp.args.CheckpointArgs):
     It is also a checkpointable of `orbax.checkpoint.v1`.
     """
 
-    buffer: Buffer
-    state: State
+    buffer: Any
+    state: Any
 
     def __post_init__(self) -> None:
+        if isinstance(self.buffer, Wrapper):
+            self.buffer, self.state = (
+                self.buffer.wrapped,
+                getattr(self.state, "wrapped", self.state),
+            )
         if not isinstance(self.buffer, Buffer):
             raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(self.buffer).__name__}.")
         Core.of(self.buffer).open_whole(self.state)
@@ -146,7 +161,7 @@ class RestoreArgs(ocp.args.CheckpointArgs):
     then a placeholder.
     """
 
-    buffer: Buffer = None  # type: ignore[assignment]
+    buffer: Any = None
     example: Any = None
 
 
@@ -161,17 +176,18 @@ def write_through_orbax(path: epath.Path, snapshot: Snapshot, force: bool) -> No
         checkpointer.save(path, args=_Taken(snapshot), force=force)
 
 
-def save(path: str | os.PathLike[str], buffer: Buffer, state: State) -> None:
+def save(path: str | os.PathLike[str], buffer: Buffer | Wrapper, state: Any) -> None:
     """Writes a checkpoint that is complete in itself, and returns when it is on disk.
 
     `path` must not exist yet. Sealed chunks are hard-linked where the filesystem allows it, and
     otherwise copied. All processes that a buffer is sharded over call it, with one path. Processes
-    with a buffer each may use one path, or one each.
+    with a buffer each may use one path, or one each. A state with the leading axes of `vmap` or
+    `pmap` is saved whole, and is restored with them.
     """
     commit(path, SaveArgs(buffer, state)._snapshot())
 
 
-def restore(path: str | os.PathLike[str], buffer: Buffer, example: Any = None) -> State:
+def restore(path: str | os.PathLike[str], buffer: Buffer | Wrapper, example: Any = None) -> Any:
     """The state in a checkpoint, checked against its checksums and for sense.
 
     The storage, the sharding and gamma may differ from those it was saved with; for any other
@@ -179,9 +195,11 @@ def restore(path: str | os.PathLike[str], buffer: Buffer, example: Any = None) -
 
     Args:
         path: What `save` was given, or an item's folder in a `CheckpointManager`'s step.
-        buffer: The buffer that will use the state.
+        buffer: The buffer that will use the state. It may be one from `jaxbuf.flashbax`.
         example: One step, as for `Buffer.init`. It is needed only if a step holds your own
             classes, or if the checkpoint has format 1.
     """
+    if isinstance(buffer, Wrapper):
+        return buffer.wrap(restore(path, buffer.wrapped, example))
     with opened(Directory(path), buffer) as checkpoint:
         return load(checkpoint, buffer, example)

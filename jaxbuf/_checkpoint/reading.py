@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -32,8 +33,11 @@ class Checkpoint:
         self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
         with format.blaming(folder, format.MANIFEST):
             self._core = schema.check_manifest(self.manifest)
-        self.shards: int = self.manifest["buffer"]["shards"]
-        self.shard_streams: int = (self.manifest["buffer"]["streams"] or 1) // self.shards
+        self.lanes = tuple(self.manifest.get("lanes", ()))
+        self.lane_shards: int = self.manifest["buffer"]["shards"]
+        self.shards = math.prod(self.lanes) * self.lane_shards
+        """The shards of all lanes, one lane after the other. Streams are numbered likewise."""
+        self.shard_streams: int = (self.manifest["buffer"]["streams"] or 1) // self.lane_shards
         self.documents: list[str] = self.manifest.get("documents", [])
         self._indices: dict[int, dict[str, Any]] = {}
         self._verified: set[str] = set()

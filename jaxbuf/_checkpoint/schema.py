@@ -35,6 +35,12 @@ def check_manifest(manifest: dict[str, Any]) -> Core:
     need(isinstance(config["storage"], dict), "it has no storage")
     streams = core.streams
     need(not streams % whole("shards", config["shards"], 1, streams), "its shards are uneven")
+    lanes = manifest.get("lanes", [])
+    need(type(lanes) is list and len(lanes) <= 32, "its lanes are no shape")
+    count = math.prod(whole("a lane axis", x, 1, 2**24) for x in lanes)
+    whole("the number of lanes", count, 1, 2**24)
+    spread = whole("lane_devices", manifest.get("lane_devices", 1), 1, 2**24)
+    need(not (lanes[0] if lanes else 1) % spread, "its lanes are uneven")
     documents = manifest.get("documents", [])
     need(type(documents) is list and set(documents) <= {*_DOCUMENTS}, "it lists unknown documents")
     check_nesting(manifest.get("structure"), leaves)

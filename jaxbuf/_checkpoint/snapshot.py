@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import operator
 from typing import Any
 
 import jax
@@ -40,12 +41,18 @@ class Snapshot:
             "buffer": Core.of(buffer).describe(),
             "leaves": structure.describe_leaves(self._engine.spec),
             "structure": structure.describe_nesting(self._engine.spec),
+            **_describe_lanes(cursor, sharded=buffer.sharding is not None),
             **({"documents": list(documents)} if documents else {}),
         }
         alone = getattr(cursor, "is_fully_addressable", True) and jax.process_count() > 1
         self.process = finding.process_folder() if alone else ""
         """The subfolder to write to if each process has a state of its own, and otherwise empty."""
-        self._shards = jax.tree.map(np.asarray, programs.mesh.local_shards(shard))
+        local = jax.tree.map(np.asarray, programs.mesh.local_shards(shard))
+        self._shards = {
+            number * programs.mesh.shards.count + i: jax.tree.map(operator.itemgetter(lane), arrays)
+            for number, lane in enumerate(np.ndindex(cursor.shape[:-1]))
+            for i, arrays in local.items()
+        }
         with _interrupts.Deferred():
             storage, shards = self._engine.storage, self._shards.items()
             self._files = {i: steps.export(storage, x.storage, x.ring) for i, x in shards}
@@ -97,6 +104,15 @@ class Snapshot:
             names = ["index.json", *(f"{name}.npy" for name in arrays)]
             list(pool.map(folder.sync, (f"{prefix}/{name}" for name in names)))
         folder.sync(prefix)
+
+
+def _describe_lanes(cursor: Any, sharded: bool) -> dict[str, Any]:
+    """Returns the manifest's entries for a state's leading axes, if it has any."""
+    if not (lanes := list(cursor.shape[:-1])):
+        return {}
+    placed = isinstance(cursor, jax.Array) and not sharded
+    each = cursor.sharding.shard_shape(cursor.shape)[0] if placed else lanes[0]
+    return {"lanes": lanes, "lane_devices": lanes[0] // each}
 
 
 def _write_file(folder: Folder, prefix: str, name: str, file: PendingFile) -> dict[str, Any]:

@@ -34,14 +34,19 @@ def export(storage: ShardStorage, state: StorageState, ring: Any) -> list[Pendin
     return files + _export_rows(storage.resident, state["columns"], everything)
 
 
-def load(storage: ShardStorage, source: SavedSteps, ring: Any, undo: Any) -> StorageState:
-    """Builds a storage state from `source`, and adds its cleanup to the `ExitStack` `undo`."""
+def load(
+    storage: ShardStorage, source: SavedSteps, ring: Any, lanes: int, undo: Any
+) -> StorageState:
+    """Builds the storage of one of so many `lanes`. Its cleanup goes on the ExitStack `undo`."""
     size, state = ring.size, {}
     if storage.offload:
         recent, plan, directory = storage.offload
         handle = _chunks.create(plan, directory, jax.local_device_count())
         undo.callback(_chunks.close, handle)
-        fresh = size - _chunks.load(handle, source, size)
+        fresh = size.copy()
+        if size.max() > plan.device_rows:
+            handle = _chunks.branch(handle, lanes)
+            fresh -= _chunks.load(handle, source, size)
         head = fresh % plan.device_rows
         newest = NewestRows(head, size, np.minimum(size, plan.device_rows))
         rows = _load_rows(recent, source, newest, lent=plan.in_place)

@@ -10,14 +10,7 @@ blocks, of any streams: what the host allocates, writes and deletes. A step's le
 # ruff: noqa: F401
 
 from jaxbuf._chunks import native
-from jaxbuf._chunks.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
-from jaxbuf._chunks.reading import LeafRead, WantedRows
-from jaxbuf._chunks.registry import (
-    HANDLE_SHAPE,
-    check,
-    close,
-    create,
-    drain,
+from jaxbuf._chunks.calls import (
     export,
     gather,
     gather_packed,
@@ -27,4 +20,7 @@ from jaxbuf._chunks.registry import (
     stored_bytes,
     update,
 )
+from jaxbuf._chunks.handles import HANDLE_SHAPE, branch, check, close, create, drain
+from jaxbuf._chunks.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
+from jaxbuf._chunks.reading import LeafRead, WantedRows
 from jaxbuf._chunks.run_folder import leftovers, prepare, remove

@@ -422,18 +422,23 @@ XLA_FFI_Error *jaxbuf_handler(XLA_FFI_CallFrame *frame) {
     metadata->traits = 0;
     return NULL;
   }
+  // The attributes are the call, and for each lane of a vmap its offset into each buffer.
   const Call *call = ((XLA_FFI_Array *)frame->attrs.attrs[0])->data;
+  const XLA_FFI_Array *offsets = frame->attrs.attrs[1];
   int64_t operands = frame->args.size, count = operands + frame->rets.size;
-  void *buffers[count];
+  void *buffers[count], *own[count];
   for (int64_t i = 0; i < count; i++) {
     XLA_FFI_Buffer *buffer = i < operands ? frame->args.args[i] : frame->rets.rets[i - operands];
     buffers[i] = buffer->data;
   }
-  if (call->kind == GATHER && jaxbuf_gather(call, buffers)) return NULL;
-  if (call->kind == PREFETCH && jaxbuf_prefetch(call, buffers, 0)) {
-    *(int32_t *)buffers[operands] = 0;
-    return NULL;
+  int served = call->kind != PYTHON;
+  for (size_t at = 0; served && at < offsets->size; at += count) {
+    const int64_t *offset = (const int64_t *)offsets->data + at;
+    for (int64_t i = 0; i < count; i++) own[i] = (char *)buffers[i] + offset[i];
+    served = call->kind == GATHER ? jaxbuf_gather(call, own) : jaxbuf_prefetch(call, own, 0);
+    if (call->kind == PREFETCH) *(int32_t *)own[operands] = 0;
   }
+  if (served) return NULL;
 
   Job job = {call->function, buffers, "The call did not reach Python, which is shutting down."};
   run_off_main_thread(&job);

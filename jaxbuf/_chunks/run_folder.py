@@ -8,6 +8,7 @@ import json
 import os
 import pathlib
 import re
+import secrets
 import socket
 import warnings
 from typing import NamedTuple
@@ -24,10 +25,9 @@ class RunFolder:
     """A new, locked folder for chunks."""
 
     def __init__(self, directory: pathlib.Path, name: int) -> None:
-        prepare(directory)
         self.path = directory / f"jaxbuf-{name:016x}"
         try:
-            self.path.mkdir()
+            self.path.mkdir(parents=True)
             # The file gets its name once it is locked, so that `leftovers` never sees it free.
             self._owner = (self.path / _DRAFT).open("wb")
             locked = _lock(self._owner.fileno(), exclusive=True)
@@ -41,7 +41,10 @@ class RunFolder:
                 self._owner.close()
             with contextlib.suppress(OSError):
                 remove(self.path)
-            raise _unwritable(directory, error) from None
+            raise type(error)(
+                f"Disk cannot write to {directory}: {error.strerror or error}. Choose a folder "
+                "that you can write to, on a disk with room."
+            ) from None
 
     def chunk(self, number: int, group: int) -> pathlib.Path:
         return self.path / f"chunk-{number:08d}{f'-{group}' if group else ''}.npy"
@@ -66,23 +69,11 @@ def _lock(descriptor: int, exclusive: bool) -> bool:
     return True
 
 
-def _unwritable(directory: pathlib.Path, error: OSError) -> OSError:
-    return type(error)(
-        f"Disk cannot write to {directory}: {error.strerror or error}. Choose a folder that you "
-        "can write to, on a disk with room."
-    )
-
-
 def prepare(directory: pathlib.Path) -> None:
     """Makes sure that `directory` can be written, and warns once of each dead run's chunks."""
     if os.name != "posix":
         raise OSError("Disk needs a POSIX system, such as Linux, macOS or WSL. Use Host instead.")
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        if not os.access(directory, os.W_OK | os.X_OK):
-            raise PermissionError("permission denied")
-    except OSError as error:
-        raise _unwritable(directory, error) from None
+    RunFolder(directory, secrets.randbits(64)).remove()
     dead = [x for x in leftovers(directory) if x.nbytes and x.path not in _reported]
     _reported.update(x.path for x in dead)
     for certain, whose, flag in ((True, "ended", ""), (False, "may have ended", " --force")):

@@ -20,8 +20,9 @@ from jaxbuf._chunks.writer import ChunkWriter
 
 _SUPERSEDED = (
     "This state has been superseded: a later state of the same Host or Disk buffer {}. Such a "
-    "buffer has one live history. Always rebind the state; to branch, use jaxbuf.save and "
-    "jaxbuf.restore; under pmap or shard_map, call init on each device."
+    "buffer has one live history once steps have left the device. Always rebind the state; to "
+    "branch, use jaxbuf.save and jaxbuf.restore; under pmap or shard_map, spread the state over "
+    "the devices before you fill it."
 )
 GONE = _SUPERSEDED.format("has overwritten steps that it needs") + (
     " This also happens if the state that sample or read returned is dropped before clear, or "
@@ -30,7 +31,8 @@ GONE = _SUPERSEDED.format("has overwritten steps that it needs") + (
 _MOVED = _SUPERSEDED.format("has already moved its steps off the device, or updated them there") + (
     " The same happens when JAX runs a write a second time: keep add and extend out of "
     "jax.checkpoint, and with jax_debug_nans or jax_debug_infs, which repeat a program that gave "
-    "such a value, look for that value with storage=Device()."
+    "such a value, look for that value with storage=Device(). Under vmap, a cond that differs "
+    "between lanes writes in all of them: use mask= instead."
 )
 _UPDATED = _SUPERSEDED.format("has written to the writable leaves that it needs") + (
     " This also happens if the state that sample or read returned is dropped before update."
@@ -100,11 +102,14 @@ class ChunkStore:
         self.unpin_released()
         if self.writer and needs_room:
             self.writer.make_room()
+        self._check_current(version)
+        self.version = (version + 1) % 2**32
+        self._changes_since_update = 0 if updates else self._changes_since_update + 1
+
+    def _check_current(self, version: int) -> None:
         self.check_open()
         if version != self.version:
             raise RuntimeError(_MOVED)
-        self.version = (version + 1) % 2**32
-        self._changes_since_update = 0 if updates else self._changes_since_update + 1
 
     def check_not_updated(self, version: int) -> None:
         """Raises if the writable leaves have been written since the store had `version`."""
@@ -112,12 +117,21 @@ class ChunkStore:
             raise RuntimeError(_UPDATED)
 
     def insert(self, stream: np.ndarray, number: np.ndarray, columns: Sequence[np.ndarray]) -> None:
-        """Adds restored blocks. Their numbers are negative, so that the next new block is 0."""
+        """Adds blocks that come before each stream's next one, which in a new store is block 0."""
         with self.lock:
             if self.writer:
                 self.writer.make_room()
             self._append(stream, number, columns, np.arange(len(stream)))
             np.add.at(self.index.held, stream, 1)
+
+    def copy_into(self, other: "ChunkStore", version: int) -> None:
+        """Gives an empty store all of this one's blocks. `version` must be the current one."""
+        with self.lock:
+            self._check_current(version)
+            for chunk in list(self.chunks.values()):
+                if chunk.live:
+                    other.insert(*self._live_blocks(chunk))
+            other.index.next[:] = self.index.next
 
     def adopt(self, files: Sequence[SealedFile], stream: Any, number: Any, at: np.ndarray) -> None:
         """Makes a chunk of one restored file per group, with live blocks at the positions `at`.
@@ -233,11 +247,15 @@ class ChunkStore:
             chunk = min(full, key=lambda chunk: chunk.live / chunk.filled, default=None)
             if chunk is None or chunk.live > 0.875 * chunk.filled:
                 return
-            live = self.index.live(chunk)
-            cells, columns = chunk.cells[live], [part.blocks(live) for part in chunk.parts]
-            names = self.index.stream(cells), self.index.number[cells]
-            self._append(*names, columns, np.arange(len(live)))
+            stream, number, columns = self._live_blocks(chunk)
+            self._append(stream, number, columns, np.arange(len(stream)))
             self._retire(chunk)
+
+    def _live_blocks(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """Returns the streams and numbers of a chunk's live blocks, and a copy of their parts."""
+        live = self.index.live(chunk)
+        cells, columns = chunk.cells[live], [part.blocks(live) for part in chunk.parts]
+        return self.index.stream(cells), self.index.number[cells], columns
 
     def _retire(self, chunk: Chunk) -> None:
         del self.chunks[chunk.number]

@@ -102,16 +102,25 @@ class Core:
         return programs, arrays
 
     def open_whole(self, state: State) -> tuple[Programs, StateArrays]:
-        """Opens a state that is to be saved, and so must be one buffer's alone."""
-        if self.open(state, mapped=True)[1].ring.cursor.shape != (self.streams,):
+        """Opens a state that is to be saved, with any leading axes of `vmap` or `pmap`."""
+        programs, arrays = self.open(state, mapped=True)
+        cursor = arrays.ring.cursor
+        if cursor.shape[-1:] != (self.streams,):
             raise ValueError(
-                "This state holds one buffer per device or lane, as one from shard_map, pmap or "
-                "vmap does, and a checkpoint holds one. Save each by itself: after pmap or vmap "
-                "take jax.tree.map(lambda x: x[i], state), and after shard_map over n devices "
-                "jax.tree.map(lambda x: np.split(np.asarray(x), n)[i], state). Or give the Buffer "
-                "sharding=, which saves all shards together."
+                "This state holds several buffers end to end, as one from shard_map does. Over n "
+                "devices, give them an axis: jax.tree.map(lambda x: x.reshape(n, -1, "
+                "*x.shape[1:]), state). Or give the Buffer sharding=."
             )
-        return self.open(state)
+        spans = not (
+            isinstance(cursor, np.ndarray | jax.core.Tracer) or cursor.is_fully_addressable
+        )
+        if cursor.ndim > 1 and spans and self.mesh.devices is None:
+            raise ValueError(
+                "This state's lanes lie in several processes. Have each save its own: take them "
+                "with jax.experimental.multihost_utils.global_array_to_host_local_array."
+            )
+        _chunks_found(arrays.storage.get(HANDLE))
+        return programs, arrays
 
     def unflatten(self, tree: Any, leaves: list[Array]) -> State:
         """Rebuilds a state from the leaves of one that was opened before."""
@@ -131,14 +140,16 @@ class Core:
         shards = jnp.asarray(handle).addressable_shards
         return functools.partial(_chunks.close, np.stack([np.asarray(x.data) for x in shards]))
 
-    def check_steps(self, spec: Spec, steps: Any, flags: Any, final: Any, timed: bool) -> NewSteps:
-        """Checks the arguments of `add`, or if `timed` of `extend`.
+    def check_steps(
+        self, spec: Spec, steps: Any, flags: Any, final: Any, timed: bool, one_stream: bool = False
+    ) -> NewSteps:
+        """Checks the arguments of `add`, or if `timed` of `extend`, for all streams or for one.
 
         The `flags` are `terminated`, `truncated`, `mask` and `priority`.
         """
-        argument, leading = "steps" if timed else "step", self.stream_shape
+        argument, leading = "steps" if timed else "step", () if one_stream else self.stream_shape
         leaves = inputs.flatten(spec, steps, argument)
-        hint = inputs.axes_hint(self.buffer.streams, timed)
+        hint = inputs.axes_hint(self.buffer.streams, timed, one_stream)
         if timed:
             leading = (inputs.length(spec, leaves), *leading)
         leaves = [

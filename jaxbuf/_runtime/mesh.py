@@ -95,20 +95,28 @@ class MeshLayout:
         shards = state.ring.cursor.addressable_shards
         return {numbers[x.device]: on(x.device) for x in shards if x.replica_id == 0}
 
-    def assemble(self, load: Callable[[int], StateArrays]) -> StateArrays:
-        """Builds a state from the NumPy arrays of each shard, loaded one device at a time."""
+    def assemble(self, load: Callable[[int], StateArrays], spread: int = 1) -> StateArrays:
+        """Builds a state from the NumPy arrays of each shard, loaded one device at a time.
+
+        Without a mesh, the first axis is `spread` over so many devices, if the process has them.
+        """
         if self.devices is None:
-            return jax.device_put(load(0))
+            if not 1 < spread <= jax.local_device_count():
+                return jax.device_put(load(0))
+            mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:spread]), ("lanes",))
+            return jax.device_put(load(0), NamedSharding(mesh, P("lanes")))
         shards = [
             jax.device_put(load(number), device) for device, number in self._numbers().items()
         ]
 
+        axis = shards[0].ring.cursor.ndim - 1
+
         def join(sharding: NamedSharding, *arrays: jax.Array) -> jax.Array:
-            copies = math.prod(
-                self.devices.shape[name] for name in jax.tree.leaves(sharding.spec[0])
+            shape = list(arrays[0].shape)
+            shape[axis] *= math.prod(
+                self.devices.shape[x] for x in jax.tree.leaves(sharding.spec[axis])
             )
-            shape = (len(arrays[0]) * copies, *arrays[0].shape[1:])
-            return jax.make_array_from_single_device_arrays(shape, sharding, list(arrays))
+            return jax.make_array_from_single_device_arrays(tuple(shape), sharding, list(arrays))
 
         return jax.tree.map(join, self._shardings(shards[0]), *shards)
 
@@ -120,8 +128,10 @@ class MeshLayout:
         return {device: (index and index[0].start) or 0 for device, index in places.items()}
 
     def _shardings(self, state: StateArrays) -> StateArrays:
+        lanes = [None] * (state.ring.cursor.ndim - 1)
+
         def for_leaves(spec: P, tree: Any) -> Any:
-            return jax.tree.map(lambda _: NamedSharding(self.devices, spec), tree)
+            return jax.tree.map(lambda _: NamedSharding(self.devices, P(*lanes, *spec)), tree)
 
         return jax.tree.map(
             for_leaves, self.of_state(state), state, is_leaf=lambda x: isinstance(x, P)

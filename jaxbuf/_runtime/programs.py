@@ -42,6 +42,7 @@ class Programs:
         self.clear = writing(self._clear)
         self.add = writing(self._add)
         self.extend = writing(self._extend)
+        self.write_stream = writing(self._write_stream, static_argnums=3)
         self.truncate = writing(self._truncate)
         self.update = writing(self._update, static_argnums=4)
         self.update_priorities = writing(self._update_priorities)
@@ -103,6 +104,18 @@ class Programs:
         if not self._stream_axis:
             steps = jax.tree.map(lambda x: x[:, None], steps)
         return self._writing(self.engine.extend, arrays, (steps, self.mesh.split(1)))
+
+    def _write_stream(
+        self, arrays: StateArrays, steps: NewSteps, stream: Array, timed: bool
+    ) -> StateArrays:
+        """Writes steps that have no stream axis to one stream, and masks the others."""
+        steps = steps if timed else jax.tree.map(lambda x: x[None], steps)
+        shape = (len(steps.leaves[0]), len(arrays.ring.cursor))
+        steps = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], shape + x.shape[1:]), steps)
+        own = jax.lax.broadcasted_iota(np.int32, shape, 1) == stream
+        return self._extend(
+            arrays, steps._replace(mask=own if steps.mask is None else own & steps.mask)
+        )
 
     def _truncate(self, arrays: StateArrays, mask: Array | None) -> StateArrays:
         mask = mask if mask is None or self._stream_axis else mask[None]

@@ -72,7 +72,8 @@ class LiveState:
         """Switches to another state with the same step structure, and drops the staged steps."""
         self._keep(state)
         self._close = self._core.closer(state)
-        self.stage.count, self._fewest_items, self._exact = 0, 0, False
+        self.stage.clear()
+        self._fewest_items, self._exact = 0, False
 
     def closer(self) -> Callable[[], None]:
         """Returns a function that frees the state's chunks, even if a failed call consumed it."""
@@ -80,41 +81,54 @@ class LiveState:
             jax.block_until_ready(self._leaves)
         return self._close
 
-    def add(self, call: AddCall) -> None:
-        """Adds one step, or several, that the stage has declined to collect."""
+    def add(self, call: AddCall, stream: int | None) -> None:
+        """Adds one step, or several, to all streams or to one."""
+        if self.stage.collect(call, stream):
+            return
         self._flush()
-        if self.stage.collect(call):
+        if self.stage.collect(call, stream):
             return
         leaves = inputs.flatten(self.spec, call[0], "step")
-        axes = len(self._core.stream_shape) + 1
+        axes = len(self._stream_axis(stream)) + 1
         pairs = zip(leaves, self.spec.leaves, strict=True)
         if all(np.ndim(x) == axes + len(leaf.shape) for x, leaf in pairs):
-            self.extend(call)
+            self.extend(call, stream)
         else:
-            self._write(self.buffer.add, call, 1)
-            self.stage.learn(call)
+            self._write(call, stream, 1, timed=False)
+            self.stage.learn(call, stream)
 
-    def extend(self, call: AddCall) -> None:
+    def extend(self, call: AddCall, stream: int | None) -> None:
         self._flush()
         length = inputs.length(self.spec, inputs.flatten(self.spec, call[0], "steps"))
         if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
-            self._write(self.buffer.extend, call, length)
+            self._write(call, stream, length, timed=True)
             self._lengths.add(length)
         else:
-            self._write(self.buffer.extend, self._padded(call, length), length)
+            self._write(self._padded(call, stream, length), stream, length, timed=True)
 
-    def _padded(self, call: AddCall, length: int) -> AddCall:
+    def steps_in(self, call: AddCall) -> int:
+        """Returns how many steps an accepted call has added, over all streams."""
+        shape = np.shape(inputs.flatten(self.spec, call[0], "step")[0])
+        leading = shape[: len(shape) - len(self.spec.leaves[0].shape)]
+        if (mask := call[4]) is None:
+            return math.prod(leading)
+        return int(np.count_nonzero(np.broadcast_to(mask, leading)))
+
+    def _stream_axis(self, stream: int | None) -> tuple[int, ...]:
+        return self._core.stream_shape if stream is None else ()
+
+    def _padded(self, call: AddCall, stream: int | None, length: int) -> AddCall:
         """Pads NumPy steps with masked ones, so that episodes of any length share programs."""
         call = as_dicts(call)
         if any(isinstance(x, Array) for x in jax.tree.leaves(call)):
             return call
         steps, terminated, truncated, final, mask, priority = call
         flags = (terminated, truncated, mask, priority)
-        checked = self._core.check_steps(self.spec, steps, flags, final, True)
+        checked = self._core.check_steps(self.spec, steps, flags, final, True, stream is not None)
         extra = (1 << max(length - 1, 7).bit_length()) - length
         mask = checked.mask
         if mask is None:
-            mask = np.ones((length, *self._core.stream_shape), bool)
+            mask = np.ones((length, *self._stream_axis(stream)), bool)
         call = (steps, checked.terminated, checked.truncated, final, mask, checked.priority)
         call = jax.tree.map(np.asarray, call)
         return jax.tree.map(
@@ -123,14 +137,23 @@ class LiveState:
 
     def _flush(self) -> None:
         if count := self.stage.count:
-            method = self.buffer.add if count == 1 else self.buffer.extend
-            self._write(method, self.stage.waiting(), count)
-            self.stage.count = 0
+            call, timed = self.stage.waiting()
+            self._write(call, None, count, timed)
+            self.stage.clear()
 
-    def _write(self, method: Callable[..., State], call: AddCall, steps: int) -> None:
+    def _write(self, call: AddCall, stream: int | None, steps: int, timed: bool) -> None:
         step, terminated, truncated, final, mask, priority = call
-        flags = {"terminated": terminated, "truncated": truncated, "mask": mask}
-        self._keep(method(self.written, step, final=final, priority=priority, **flags))
+        if stream is None:
+            method = self.buffer.extend if timed else self.buffer.add
+            named = {"terminated": terminated, "truncated": truncated, "mask": mask}
+            self._keep(method(self.written, step, final=final, priority=priority, **named))
+        else:
+            programs, arrays = self._core.open(self.written)
+            flags = (terminated, truncated, mask, priority)
+            checked = self._core.check_steps(self.spec, step, flags, final, timed, one_stream=True)
+            self._keep(
+                programs.state(programs.write_stream(arrays, checked, np.int32(stream), timed))
+            )
         # A row that is overwritten ends its own item, and those that stack its frame.
         rows = steps * self._core.streams * (1 if final is None else 2)
         self._fewest_items -= rows * (1 + self._core.item.lookback)

@@ -28,6 +28,7 @@ from jaxbuf._state import State
 from jaxbuf._stateful import saved
 from jaxbuf._stateful.drawing import Transform, first_key
 from jaxbuf._stateful.live import LiveState
+from jaxbuf._stateful.pacing import Pace
 from jaxbuf._stateful.staging import AddCall
 from jaxbuf._step import checks, inputs
 from jaxbuf._step.spec import Spec, Step, show
@@ -57,6 +58,10 @@ class ReplayBuffer:
         seed: Equal seeds and calls give equal batches.
         transform: A JAX function of `batch.data`, compiled into `sample` and `read`.
         prefetch: Iterating draws one batch ahead, so that `Disk` fetches it while you train.
+        samples_per_insert: Keeps the items sampled per step added at this ratio, to within a few
+            batches: `sample` waits for other threads to add, and `add` for them to sample.
+        min_items: The items that `sample` needs. With a ratio it waits for them, and the ratio
+            counts from there on.
     """
 
     def __init__(
@@ -68,6 +73,8 @@ class ReplayBuffer:
         seed: int = 0,
         transform: Transform | None = None,
         prefetch: bool = False,
+        samples_per_insert: float | None = None,
+        min_items: int = 1,
     ) -> None:
         if not isinstance(buffer, Buffer):
             raise TypeError(
@@ -83,12 +90,24 @@ class ReplayBuffer:
         self._ahead: Draw | None = None  # What iterating has drawn, and not yet yielded.
         self._batch_size = _shape("batch_size", batch_size)
         self._key: Any = first_key(seed)
-        self._lock = threading.RLock()
+        self._min_items = checks.integer("min_items", min_items, maximum=buffer.capacity)
+        if samples_per_insert is not None and not checks.real(
+            "samples_per_insert", samples_per_insert
+        ):
+            raise ValueError("samples_per_insert must be above 0. For no ratio, leave it out.")
+        self._ratio = samples_per_insert
+        self._make_locks()
         self._spec: Spec | None = None
         self._live: LiveState | None = None  # None before the first step, and after `close`.
         if example is not None:
             with Deferred():
                 self.state = buffer.init(example)
+
+    def _make_locks(self) -> None:
+        self._lock, self._pace = threading.RLock(), None
+        if self._ratio is not None:
+            batch = math.prod(self._batch_size or (0,))
+            self._pace = Pace(float(self._ratio), self._min_items, batch, self._lock)
 
     @property
     def buffer(self) -> Buffer:
@@ -114,6 +133,8 @@ class ReplayBuffer:
             else:
                 self._live = LiveState(self._buffer, state, self._transform)
             self._spec, self._ahead = self._live.spec, None
+            if self._pace:
+                self._pace.restart()
 
     def add(
         self,
@@ -124,22 +145,25 @@ class ReplayBuffer:
         final: Any = None,
         mask: ArrayLike | None = None,
         priority: ArrayLike | None = None,
+        stream: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         """Appends one step per stream; or, as in RLlib, several, known by one more leading axis.
 
         The values are checked and copied at the call. Small NumPy steps then wait on the host, and
         are written together before anything reads the buffer.
+
+        Args:
+            stream: Adds to this stream alone. The step and the flags then have no stream axis.
+            timeout: With `samples_per_insert`, the seconds to wait before a `TimeoutError`.
         """
         call = (batch, terminated, truncated, final, mask, priority)
+        stream = None if stream is None else self._stream(stream)
         with self._lock:
             # Collecting takes effect in its last assignment, so it needs no shield from Ctrl-C.
-            if self._live is not None and self._live.stage.collect(call):
-                return
-            with Deferred():
-                if self._spec is None:
-                    self._begin(call, timed=False)
-                else:
-                    self._open().add(call)
+            live = None if self._pace else self._live
+            if live is None or not live.stage.collect(call, stream):
+                self._write(call, stream, timeout, timed=False)
 
     def extend(
         self,
@@ -150,14 +174,12 @@ class ReplayBuffer:
         final: Any = None,
         mask: ArrayLike | None = None,
         priority: ArrayLike | None = None,
+        stream: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         """`add` for `[T, S, ...]`, time first."""
         call = (steps, terminated, truncated, final, mask, priority)
-        with self._lock, Deferred():
-            if self._spec is None:
-                self._begin(call, timed=True)
-            else:
-                self._open().extend(call)
+        self._write(call, None if stream is None else self._stream(stream), timeout, timed=True)
 
     def sample(
         self,
@@ -166,18 +188,29 @@ class ReplayBuffer:
         gamma: chex.Numeric | None = None,
         n: chex.Numeric | None = None,
         online: bool = True,
+        timeout: float | None = None,
     ) -> Batch:
-        """Draws `num_items` items, by default `batch_size`. With no items it is a `ValueError`."""
+        """Draws `num_items` items, by default `batch_size`.
+
+        Below `min_items` it is a `ValueError`. With `samples_per_insert` it waits instead, and
+        after `timeout` seconds raises a `TimeoutError`.
+        """
         size, overrides = self._size(num_items), check_overrides(self._buffer.view, gamma, n)
         with self._lock, Deferred():
-            self._key, batch = self._with_items().sample(self._key, overrides, size, online)
+            self._key, batch = self._with_items(timeout).sample(self._key, overrides, size, online)
+            if self._pace:
+                self._pace.sampled(math.prod(size))
         return batch
 
-    def draw(self, num_items: Size | None = None, *, online: bool = True) -> Draw:
+    def draw(
+        self, num_items: Size | None = None, *, online: bool = True, timeout: float | None = None
+    ) -> Draw:
         """The first half of `sample`: picks items, whose rows `Disk` starts to fetch."""
         size = self._size(num_items)
         with self._lock, Deferred():
-            self._key, drawn = self._with_items().draw(self._key, size, online)
+            self._key, drawn = self._with_items(timeout).draw(self._key, size, online)
+            if self._pace:
+                self._pace.sampled(math.prod(size))
         return drawn
 
     def read(
@@ -247,11 +280,13 @@ class ReplayBuffer:
             if not self._prefetch and self._ahead is None:
                 return self.sample()
             if self._ahead is None:
-                self._ahead = self.draw()
+                self._with_items(None)  # While it waits, another thread may draw ahead.
+                self._ahead = self._ahead or self.draw()
             drawn, following = self._ahead, None
             # The next epoch is to begin with the items that exist when it is asked for.
             last = self._has_epochs and np.asarray(drawn.epoch_end).any()
-            if self._prefetch and not last and self.can_sample():
+            allowed = self._pace is None or self._pace.allows_sample
+            if self._prefetch and allowed and not last and self.can_sample():
                 following = self.draw()
             batch, self._ahead = self.read(drawn), following
             return batch
@@ -295,8 +330,12 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return self.num_items()
 
-    def can_sample(self, min_items: int = 1) -> bool:
-        """Whether `len(self) >= min_items`. Unlike `len`, it seldom waits for the device."""
+    def can_sample(self, min_items: int | None = None) -> bool:
+        """Whether `len(self) >= min_items`, by default the constructor's.
+
+        Unlike `len`, it seldom waits for the device.
+        """
+        min_items = self._min_items if min_items is None else min_items
         with self._lock, Deferred():
             return min_items <= 0 if self._spec is None else self._open().has_items(min_items)
 
@@ -310,8 +349,13 @@ class ReplayBuffer:
         return self._buffer.memory(self._known().example() if example is None else example)
 
     def close(self) -> None:
-        """Frees the steps, if any were added. Only `restore` and `set_state` then reopen it."""
+        """Frees the steps, if any were added. Only `restore` and `set_state` then reopen it.
+
+        Calls that wait for `samples_per_insert` wake, and raise a `ValueError`.
+        """
         with self._lock, Deferred():
+            if self._pace:
+                self._pace.close()
             live, self._live = self._live, None
             if live is not None:
                 live.closer()()
@@ -363,11 +407,12 @@ class ReplayBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the attributes to pickle, with a snapshot in place of the contents."""
-        contents = dict.fromkeys(("_lock", "_spec", "_live", "_ahead", "_key"))
+        contents = dict.fromkeys(("_lock", "_pace", "_spec", "_live", "_ahead", "_key"))
         return vars(self) | contents | {"_snapshot": ReplayBuffer.get_state(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state)
+        self._make_locks()
         ReplayBuffer.set_state(self, vars(self).pop("_snapshot"))
 
     def _table(self) -> _display.LeafTable:
@@ -397,13 +442,32 @@ class ReplayBuffer:
             raise ValueError("Say how many items to draw: sample(256), or set batch_size=.")
         return size
 
-    def _with_items(self) -> LiveState:
-        if self._spec is None or not (live := self._open()).has_items(1):
+    def _stream(self, stream: int) -> int | None:
+        """Checks a stream's number. Returns None if steps have no stream axis anyway."""
+        stream = checks.integer("stream", stream, 0, (self._buffer.streams or 1) - 1)
+        return None if self._buffer.streams is None else stream
+
+    def _write(self, call: AddCall, stream: int | None, timeout: float | None, timed: bool) -> None:
+        with self._lock, Deferred():
+            if self._pace:
+                self._pace.wait_to_add(self.can_sample, timeout)
+            if self._spec is None:
+                self._begin(call, stream, timed)
+            else:
+                (LiveState.extend if timed else LiveState.add)(self._open(), call, stream)
+            if self._pace:
+                self._pace.added(self._open().steps_in(call), self.num_items)
+
+    def _with_items(self, timeout: float | None) -> LiveState:
+        if self._pace:
+            self._pace.wait_to_sample(self.can_sample, timeout)
+        if self._spec is None or not (live := self._open()).has_items(self._min_items):
             why = f"its view is {self._buffer.view}"
             if self._live is not None and self._live.drains:
                 why += ", and its queue gives each item only once"
+            what = "is no item" if self._min_items == 1 else f"are under {self._min_items:,} items"
             raise ValueError(
-                f"There is no item to sample: the buffer holds {self.size():,} rows, {why}. "
+                f"There {what} to sample: the buffer holds {self.size():,} rows, {why}. "
                 "Add steps until can_sample() is true."
             )
         return live
@@ -422,12 +486,12 @@ class ReplayBuffer:
         self._live.take_back()
         return self._live
 
-    def _begin(self, call: AddCall, timed: bool) -> None:
+    def _begin(self, call: AddCall, stream: int | None, timed: bool) -> None:
         """Makes the first write, which fixes the step structure unless the write is refused."""
-        example = _example(call[0], self._buffer, timed)
+        example = _example(call[0], self._buffer, timed, one_stream=stream is not None)
         live = LiveState(self._buffer, self._buffer.init(example), self._transform)
         try:
-            (live.extend if timed else live.add)(call)
+            (live.extend if timed else live.add)(call, stream)
         except BaseException:
             live.closer()()
             raise
@@ -449,19 +513,21 @@ class ReplayBuffer:
         if state is not None:
             self.state = state
             self._ahead = ahead
+        elif self._pace:
+            self._pace.restart()
         if close_old is not None:
             close_old()
 
 
-def _example(steps: Any, buffer: Buffer, timed: bool) -> Any:
+def _example(steps: Any, buffer: Buffer, timed: bool, one_stream: bool) -> Any:
     """Returns the shapes and dtypes of one step of one stream, without the leading axes."""
-    spec, streams = Spec.of(steps), Core.of(buffer).stream_shape
+    spec, streams = Spec.of(steps), () if one_stream else Core.of(buffer).stream_shape
     axes = timed + len(streams)
     for leaf in spec.leaves:
         if len(leaf.shape) < axes or leaf.shape[timed:axes] != streams:
             raise ValueError(
                 f"Leaf '{show(leaf.path)}' has shape {leaf.shape}, but "
-                f"{inputs.axes_hint(buffer.streams, timed)}."
+                f"{inputs.axes_hint(buffer.streams, timed, one_stream)}."
             )
     return spec.tree.unflatten(jax.ShapeDtypeStruct(x.shape[axes:], x.dtype) for x in spec.leaves)
 

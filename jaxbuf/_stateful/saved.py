@@ -34,6 +34,12 @@ class Loaded(NamedTuple):
 def read(folder: Folder, buffer: Buffer, example: Any, nesting: Any = None) -> Loaded:
     """Loads what `take` saved. `example` and `nesting` mean what they do for `load`."""
     with opened(folder, buffer) as checkpoint:
+        if checkpoint.lanes:
+            raise ValueError(
+                f"{folder.describe('')} holds a buffer for each of {checkpoint.lanes} lanes, and a "
+                "ReplayBuffer holds one. Use jaxbuf.restore, and assign one lane to `.state`; or "
+                "merge them with jaxbuf.datasets.load_checkpoint."
+            )
         document = checkpoint.document(_FILE) if _FILE in checkpoint.documents else {}
         if nesting is None:  # Format 1 has it here, and later ones in the manifest.
             nesting = structure.nesting(document.get("structure"))

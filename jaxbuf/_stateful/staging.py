@@ -28,6 +28,7 @@ class _Columns(NamedTuple):
 
     tree: Any
     arrays: list[np.ndarray]
+    by_stream: bool
 
 
 class _Form(NamedTuple):
@@ -41,10 +42,14 @@ class _Form(NamedTuple):
 
 
 class StepStage:
-    """The steps that wait to be written. All of them came in calls of one structure."""
+    """The steps that wait to be written. All of them came in calls of one structure.
+
+    Calls that name a `stream` fill its column alone, so those of several streams share rows.
+    """
 
     def __init__(self, spec: Spec, streams: tuple[int, ...]) -> None:
         self.count = 0
+        self._counts: dict[int, int] = {}  # Of each stream, if the calls named one.
         self._spec, self._streams = spec, streams
         size = math.prod(streams) * sum(leaf.nbytes for leaf in spec.leaves)
         self._length = min(_MOST_STEPS, _MOST_BYTES // (size or 1))
@@ -52,30 +57,39 @@ class StepStage:
         self._columns: dict[Any, _Columns] = {}
         self._forms: dict[Any, _Form] = {}
 
-    def collect(self, call: AddCall) -> bool:
+    def collect(self, call: AddCall, stream: int | None = None) -> bool:
         """Stages a call, or returns False if `learn` saw none like it or a flush is due first."""
         leaves, tree = jax.tree_util.tree_flatten(call)
-        form, row = self._forms.get(_signature(leaves, tree)), self.count
-        if form is None or (row and (row == self._length or form.columns is not self._current)):
+        form = self._forms.get(_signature(leaves, tree, stream))
+        if form is None or (self.count and form.columns is not self._current):
             return False
+        row = self.count if stream is None else self._counts.get(stream, 0)
+        if row == self._length:
+            return False
+        place = (row,) if stream is None else (row, stream)
         arrays = form.columns.arrays
         for i in form.doubtful:
             if inputs.exactly(np.asarray(leaves[i]), arrays[i].dtype) is None:
                 return False
         try:
             for array, leaf in zip(arrays, leaves):  # noqa: B905 (`strict` costs as much as a leaf)
-                array[row] = leaf
+                array[place] = leaf
         except (OverflowError, ValueError):
             return False
         for i in form.narrowed:
             stored, leaf = arrays[i], leaves[i]
-            same = stored.item(row) == leaf if stored.ndim == 1 else (stored[row] == leaf).all()
-            if not same:
+            scalar = stored.ndim == len(place)
+            if not (stored.item(place) == leaf if scalar else (stored[place] == leaf).all()):
                 return False
-        self._current, self.count = form.columns, row + 1
+        self._current, self.count = form.columns, max(self.count, row + 1)
+        if stream is not None:
+            self._counts[stream] = row + 1
         return True
 
-    def learn(self, call: AddCall) -> None:
+    def clear(self) -> None:
+        self.count, self._counts = 0, {}
+
+    def learn(self, call: AddCall, stream: int | None) -> None:
         """Collects calls like this one from now on. `Buffer.add` must have accepted it."""
         leaves, tree = jax.tree_util.tree_flatten(call)
         step, terminated, truncated, final, mask, priority = call
@@ -86,7 +100,7 @@ class StepStage:
             or any(isinstance(x, list | tuple) for x in (terminated, truncated, mask, priority))
         ):
             return
-        if tree not in self._columns:
+        if (kind := (tree, stream is None)) not in self._columns:
             by_path = {leaf.path: leaf for leaf in self._spec.leaves}
             if any(path_of(keys) not in by_path for keys, _ in jax.tree.leaves_with_path(step)):
                 return  # A mapping that was registered with JAX without its keys.
@@ -102,8 +116,8 @@ class StepStage:
             )
             priority = None if priority is None else np.zeros(shape, np.float32)
             arrays = jax.tree.leaves((step, terminated, truncated, final, mask, priority))
-            self._columns[tree] = _Columns(tree, arrays)
-        columns = self._columns[tree]
+            self._columns[kind] = _Columns(tree, arrays, by_stream=stream is not None)
+        columns = self._columns[kind]
         narrowed = [
             i
             for i, (array, leaf) in enumerate(zip(columns.arrays, leaves, strict=True))
@@ -111,18 +125,22 @@ class StepStage:
             and not np.can_cast(np.asarray(leaf).dtype, array.dtype)
         ]
         doubtful = [i for i, leaf in enumerate(leaves) if _doubtful(leaf, columns.arrays[i].dtype)]
-        self._forms[_signature(leaves, tree)] = _Form(columns, narrowed, doubtful)
+        self._forms[_signature(leaves, tree, stream)] = _Form(columns, narrowed, doubtful)
 
-    def waiting(self) -> AddCall:
-        """Returns the staged steps as arguments of `add` if there is one, else of `extend`."""
+    def waiting(self) -> tuple[AddCall, bool]:
+        """Returns the staged steps for all streams, and whether they have a time axis."""
         assert self._current is not None
-        tree, arrays = self._current
-        if self.count == 1:
-            return tree.unflatten([array[0] for array in arrays])
+        tree, arrays, by_stream = self._current
+        if self.count == 1 and not by_stream:
+            return tree.unflatten([array[0] for array in arrays]), False
         step, terminated, truncated, final, mask, priority = tree.unflatten(arrays)
         filled = np.zeros((self._length, *self._streams), bool)
-        filled[: self.count] = True if mask is None else mask[: self.count]
-        return step, terminated, truncated, final, filled, priority
+        filled[: self.count] = not by_stream
+        for stream, count in self._counts.items():
+            filled[:count, stream] = True
+        filled &= True if mask is None else mask
+        call = step, terminated, truncated, final, filled, priority
+        return (call, True) if self.count > 1 else (jax.tree.map(lambda x: x[0], call), False)
 
 
 def _doubtful(leaf: Any, dtype: np.dtype) -> bool:
@@ -131,5 +149,6 @@ def _doubtful(leaf: Any, dtype: np.dtype) -> bool:
     return dtype != np.bool_ and not inputs.fits(source, dtype, weak)  # Flags are `narrowed`.
 
 
-def _signature(leaves: list[Any], tree: Any) -> tuple[Any, ...]:
-    return tree, *[(x.dtype, x.shape) if isinstance(x, np.ndarray) else type(x) for x in leaves]
+def _signature(leaves: list[Any], tree: Any, stream: int | None) -> tuple[Any, ...]:
+    kinds = [(x.dtype, x.shape) if isinstance(x, np.ndarray) else type(x) for x in leaves]
+    return tree, stream is None, *kinds

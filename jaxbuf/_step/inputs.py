@@ -264,8 +264,11 @@ def integers(value: Any, argument: str) -> Any:
     return array.astype(np.int32)
 
 
-def axes_hint(streams: int | None, timed: bool) -> str:
+def axes_hint(streams: int | None, timed: bool, one_stream: bool = False) -> str:
     """Describes the leading axes that `add` or, if `timed`, `extend` takes, for an error."""
+    if one_stream:
+        takes = "extend takes [T, ...]" if timed else "add takes a step"
+        return f"with stream=, {takes} with no stream axis"
     if streams is None:
         if timed:
             return "extend takes [T, ...] with one T throughout"

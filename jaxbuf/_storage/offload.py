@@ -115,7 +115,7 @@ class Disk(_Offloading):
     use `jaxbuf.save`.
 
     Args:
-        directory: A local folder. Each `init` or restore makes its own subfolder in it.
+        directory: A local folder. Each run, and each of its lanes or shards, makes a subfolder.
         device_steps: About how many steps, over all streams, stay on the device.
         resident: Leaves that stay on the device for the full capacity, where reading and
             `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in

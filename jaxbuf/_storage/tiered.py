@@ -31,7 +31,7 @@ class TieredStorage(ShardStorage):
     - `recent`, `head`: the short ring's columns and cursors. Masked rows read its blank last row.
     - `fresh`: how many of the short ring's rows have not been handed over.
     - `handed`: how many blocks the host was given, which numbers them; it wraps.
-    - `HANDLE`: the name of the host's store, and the version of its contents.
+    - `HANDLE`: names the host's store, and the version of its contents.
     """
 
     def __init__(
@@ -158,4 +158,8 @@ class TieredStorage(ShardStorage):
 
     @staticmethod
     def close(state: StorageState) -> None:
-        callback.call_for_effect(lambda x: _chunks.close(np.asarray(x)), None, state[HANDLE])
+        def close(handles: Any) -> None:
+            # Other devices may still be running on states from the same `init`.
+            _chunks.close(np.asarray(handles), families=False)
+
+        callback.call_for_effect(close, None, state[HANDLE])

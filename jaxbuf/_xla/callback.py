@@ -25,6 +25,8 @@ from jax.interpreters import mlir
 from jaxbuf import _interrupts, _xla
 from jaxbuf._chunks import native
 from jaxbuf._chunks.native import HostFunction, Shapes
+from jaxbuf._xla import lanes
+from jaxbuf._xla.lanes import Lanes
 
 TARGET = "jaxbuf_reader"
 # On the CPU, `pure_callback` of JAX 0.10.2 can deadlock on an operand above 100 KiB.
@@ -45,12 +47,11 @@ def either(natively: Route, portably: Route, results: Shapes, *operands: Array) 
         return _either.bind(*operands, natively=natively, portably=portably, shapes=shapes)
 
     @call.def_vmap
-    def refuse(*_: Any) -> Any:
-        raise TypeError(
-            "A Host or Disk buffer cannot run under vmap: its chunks have one history, not one per "
-            "lane. Use storage=Device() under vmap; or streams= for parallel environments; or "
-            "pmap or shard_map, with one init per device."
-        )
+    def mapped(size: int, batched: list[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
+        axes = tuple(0 if x else None for x in batched)
+        natively_mapped, portably_mapped = (jax.vmap(x, axes) for x in (natively, portably))
+        wide = lanes.shapes((size,), results)
+        return either(natively_mapped, portably_mapped, wide, *operands), [True] * len(results)
 
     return _xla.vary(call(*operands), like=operands)
 
@@ -71,13 +72,16 @@ def change(call: Callable[[Array], Array], handle: Array, when: Array | None = N
     """Returns `call(handle)`, the next handle, or the same one unless `when` holds.
 
     The call may read large arrays and change the host's chunks, so it runs after all earlier reads
-    and before all later writes.
+    and before all later writes. Under `vmap` it runs for all lanes if `when` holds in any.
     """
 
     def ordered() -> Array:
         return call(_xla.after_reads(handle))
 
-    changed = ordered() if when is None else lax.cond(when, ordered, lambda: handle)
+    if when is None:
+        changed = ordered()
+    else:
+        changed = lax.cond(_xla.everywhere(~when), lambda: handle, ordered)
     _xla.wait_for(changed)
     return changed
 
@@ -97,13 +101,25 @@ def call_natively(
     **call: Any,
 ) -> Sequence[Array]:
     """Calls the handler, which calls `function` unless it can do this `kind` of work by itself."""
-    given = [(x.shape, x.dtype) for x in operands]
-    key = native.expose(_logged(function), name, given, results)
-    target = jax.ffi.ffi_call(TARGET, [jax.ShapeDtypeStruct(*result) for result in results])
-    return target(*operands, call=native.describe(key, kind, **call))
+
+    def in_lanes(sizes: Lanes, *operands: Array) -> Sequence[Array]:
+        given, wide = [(x.shape, x.dtype) for x in operands], lanes.shapes(sizes, results)
+        key = native.expose(_logged(function), name, given, wide)
+        target = jax.ffi.ffi_call(TARGET, [jax.ShapeDtypeStruct(*result) for result in wide])
+        offsets = lanes.offsets(sizes, [*given, *wide]).reshape(-1)
+        return target(*operands, call=native.describe(key, kind, **call), offsets=offsets)
+
+    return lanes.together(in_lanes, *operands)
 
 
 def call_portably(function: HostFunction, results: Shapes, *operands: Array) -> Sequence[Array]:
+    def in_lanes(sizes: Lanes, *operands: Array) -> Sequence[Array]:
+        return _pure_callback(function, lanes.shapes(sizes, results), operands)
+
+    return lanes.together(in_lanes, *operands)
+
+
+def _pure_callback(function: HostFunction, results: Shapes, operands: Sequence[Array]) -> Any:
     shapes = [jax.ShapeDtypeStruct(*result) for result in results]
     _interrupts.guard_callbacks()
 

@@ -215,14 +215,15 @@ def test_one_buffer_per_device_is_refused_with_a_way_that_works(tmp_path):
         lambda x: buffer.extend(buffer.init(0), x), mesh=mesh, in_specs=split, out_specs=split
     )
     state = jax.jit(fill)(np.arange(64, dtype=np.int32))
-    with pytest.raises(ValueError, match=r"one buffer per device.*np\.split"):
+    with pytest.raises(ValueError, match=r"end to end.*x\.reshape\(n, -1, \*x\.shape\[1:\]\)"):
         jaxbuf.save(tmp_path / "saved", buffer, state)
     jaxbuf.save(
-        tmp_path / "saved", buffer, jax.tree.map(lambda x: np.split(np.asarray(x), 2)[1], state)
+        tmp_path / "saved", buffer, jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), state)
     )
     buffer.close(state)
-    state, batch = buffer.sample(jaxbuf.restore(tmp_path / "saved", buffer), jax.random.key(0), 999)
-    assert set(batch.data.tolist()) == set(range(32, 64))
+    state = jaxbuf.restore(tmp_path / "saved", buffer)
+    _, batch = jax.pmap(lambda x: buffer.sample(x, jax.random.key(0), 999))(state)
+    assert [set(x) for x in batch.data.tolist()] == [set(range(32)), set(range(32, 64))]
     buffer.close(state)
 
 

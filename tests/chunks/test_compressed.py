@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import jaxbuf
 from jaxbuf.__main__ import main
-from jaxbuf._chunks import bundles, registry
+from jaxbuf._chunks import bundles, handles
 from jaxbuf._chunks.compressed import CompressedPart
 from jaxbuf._chunks.plan import COMPRESSED, ChunkPlan
 from tests.support.disk_rig import (
@@ -106,7 +106,7 @@ def test_only_the_needed_bundles_are_decoded_and_each_once(ahead, path, monkeypa
     monkeypatch.setattr(bundles, "decode", lambda x: decoded.extend(x) or decode(x))
     if ahead:
         state, drawn = jax.block_until_ready(buffer.draw(state, KEY, 64))
-        (started,) = registry.find(state._contents.storage["handle"])._decoders[1]._ahead
+        (started,) = handles.find(state._contents.storage["handle"])._decoders[1]._ahead
         for task in started.values():
             task.result()
         before = len(decoded)
@@ -133,7 +133,7 @@ def test_a_draw_of_stacked_transitions_decodes_all_that_its_read_needs(monkeypat
         buffer = jaxbuf.Buffer(512, view=view, storage=storage)
         state = buffer.init(jax.tree.map(lambda x: x[0], steps))
         state = jax.block_until_ready(buffer.extend(state, steps, terminated=time % 23 == 0))
-        registry.drain()
+        handles.drain()
         state, batch = buffer.read(*buffer.draw(state, KEY, 32))
         batches.append(jax.device_get(batch.data))
         buffer.close(state)
@@ -299,7 +299,7 @@ def test_stored_bytes_can_be_a_closing_programs_last_metric():
     handle, expected = np.asarray(run.state._contents.storage["handle"]), run.store.stored_bytes()
     assert last_metric(run.state) == expected
     jax.effects_barrier()
-    registry.stored_bytes(
+    jaxbuf._chunks.stored_bytes(
         [handle], [late := np.zeros((), np.float32)]
     )  # XLA may choose this order.
     assert late == expected
@@ -327,9 +327,9 @@ def test_lagging_streams_are_compacted(buffer, rates, monkeypatch):
 def test_a_sharded_buffer(tmp_path):
     sharding = NamedSharding(Mesh(jax.devices()[:2], "x"), jax.P("x"))
     run = Run(make(PACKED_DISK.storage, sharding=sharding)).advance(ROWS + 40).check()
-    registry.drain()
-    handles = np.asarray(run.state._contents.storage["handle"]).reshape(2, 1, 3)
-    stored = sum(registry.find(x).store.stored_bytes() for x in handles)
+    handles.drain()
+    named = np.asarray(run.state._contents.storage["handle"]).reshape(2, 1, 3)
+    stored = sum(handles.find(x).store.stored_bytes() for x in named)
     assert run.buffer.stats(run.state)["stored_bytes"] == stored
     saved = run.save(tmp_path / "saved")
     run.close()

@@ -81,7 +81,7 @@ def test_a_replay_buffer_that_recovers_frees_the_lost_state(tmp_path, monkeypatc
 
 @pytest.mark.filterwarnings("ignore:Cannot write the chunk")
 def test_a_disk_that_recovers_works_off_a_backlog_of_any_length(monkeypatch):
-    run = Run(make(jaxbuf.Disk(WORK, device_steps=256), capacity=992))
+    run = Run(make(jaxbuf.Disk(WORK, device_steps=256), capacity=992)).with_store()
     run.advance(64, stride=56).chunks()
     write = RawPart.write
     monkeypatch.setattr(RawPart, "write", lambda *_: open(WORK / "no/room", "wb"))  # noqa: SIM115

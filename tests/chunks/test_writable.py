@@ -237,7 +237,7 @@ def test_a_superseded_state_never_shows_a_later_value(buffer, path, tmp_path):
 @both
 def test_of_two_updates_of_one_state_only_the_first_goes_on(buffer):
     ours, theirs = pair(buffer, 8)  # All rows are on the device, so the old state can be read.
-    other = branch(ours)
+    other = branch(ours.with_store())
     write(ours, 1)
     other.check()
     with pytest.raises(Exception, match="superseded"):

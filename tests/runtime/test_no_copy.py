@@ -155,6 +155,23 @@ def test_offloading_copies_nothing(view, sampler, storage, order, tmp_path):
     assert temporary_bytes(buffer, *order.split()) < smallest_copy(buffer)
 
 
+@pytest.mark.parametrize("order", ["add sample", "sample add", "ahead add"])
+@pytest.mark.parametrize(
+    ("view", "sampler", "storage"),
+    [
+        ("steps", "uniform", "disk"),
+        pytest.param("transitions", "prioritized", "host", marks=pytest.mark.full),
+        pytest.param("slices", "uniform", "packed disk", marks=pytest.mark.full),
+    ],
+)
+def test_offloading_copies_nothing_under_vmap(view, sampler, storage, order, tmp_path):
+    buffer = offloading(view, sampler, storage, tmp_path)
+    scan, *arguments = loop(buffer, *order.split())
+    lanes = jax.eval_shape(lambda x: jax.vmap(lambda _: x)(np.arange(2)), arguments)
+    program = jax.jit(jax.vmap(scan), donate_argnums=0).lower(*lanes).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2 * smallest_copy(buffer)
+
+
 @pytest.mark.parametrize(
     "copied", [0, *(pytest.param(x, marks=pytest.mark.full) for x in range(1, 8))]
 )

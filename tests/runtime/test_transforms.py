@@ -16,11 +16,16 @@ from tests.support.devices import (
     EXAMPLE,
     FULL,
     HOST,
+    MAPS,
     assert_same,
+    broadcast,
     check_batches,
     cover,
+    keys,
+    lane,
     make,
     mesh_of,
+    shard_mapped,
     train,
 )
 
@@ -28,35 +33,8 @@ pytestmark = pytest.mark.skipif(jax.device_count() < 2, reason="needs two device
 LENGTHS = np.stack([FULL, np.array([0, 30, 5, 47], np.int32)])
 
 
-def keys(*shape):
-    return jax.vmap(jax.random.key)(np.arange(np.prod(shape))).reshape(shape)
-
-
-def lane(tree, *index):
-    return jax.tree.map(lambda x: np.asarray(x)[index], tree)
-
-
-def shard_mapped(function):
-    """`pmap`, written with `shard_map` and its checks of what varies between devices."""
-
-    def on_device(*arguments):
-        results = function(*jax.tree.map(lambda x: x[0], arguments))
-        return jax.tree.map(lambda x: x[None], results)
-
-    return jax.jit(
-        jax.shard_map(on_device, mesh=mesh_of(), in_specs=P("data"), out_specs=P("data"))
-    )
-
-
-MAPS = {"vmap": lambda f: jax.jit(jax.vmap(f)), "pmap": jax.pmap, "shard_map": shard_mapped}
-
-
 def from_scratch(buffer):
     return lambda key, lengths: train(buffer, buffer.init(EXAMPLE), key, lengths)
-
-
-def broadcast(state, *shape):
-    return jax.tree.map(lambda x: np.broadcast_to(x, (*shape, *x.shape)), state)
 
 
 def check_lanes(view, sampler, batches):
@@ -172,29 +150,6 @@ def test_offloading_with_one_init_per_device(name, tmp_path):
     assert len({path.parent for path in tmp_path.rglob("*.npy")}) == 2
     buffer.close(state)
     assert not list(tmp_path.rglob("*.npy"))
-
-
-def test_a_broadcast_offloaded_state_raises():
-    buffer = make(storage=HOST)
-    learn = jax.pmap(functools.partial(train, buffer))
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="under pmap or shard_map"):
-        jax.block_until_ready(learn(broadcast(buffer.init(EXAMPLE), 2), keys(2), LENGTHS))
-    states = jax.tree.map(lambda *x: np.stack(x), buffer.init(EXAMPLE), buffer.init(EXAMPLE))
-    check_lanes("steps", "uniform", learn(states, keys(2), LENGTHS)[1])
-
-
-@pytest.mark.parametrize("method", ["init", "add", "sample"])
-def test_offloading_refuses_vmap(method):
-    buffer = make(storage=HOST)
-    call = {
-        "init": lambda _, key: from_scratch(buffer)(key.astype(np.uint32), FULL),
-        "add": lambda state, _: buffer.add(state, devices.step_at(0)[0]),
-        "sample": lambda state, key: buffer.sample(state, key.astype(np.uint32), 4),
-    }[method]
-    with pytest.raises(TypeError, match=r"cannot run under vmap.*Device\(\).*pmap"):
-        jax.eval_shape(
-            jax.vmap(call), broadcast(buffer.init(EXAMPLE), 2), np.eye(2, dtype=np.int32)
-        )
 
 
 def test_a_mapped_state_outside_its_map_is_refused():

@@ -16,7 +16,7 @@ import pytest
 
 import jaxbuf
 from jaxbuf import _interrupts
-from jaxbuf._chunks import registry
+from jaxbuf._chunks import handles
 from jaxbuf.datasets import _loader, load_minari
 from tests.support.disk_rig import DISK, EXAMPLE, WORK, steps_named, store_of
 
@@ -199,9 +199,9 @@ def test_a_loader_leaves_the_given_state_as_it_was_or_full(storage, held, interr
 def test_a_loader_without_a_state_frees_what_it_made(interrupt):
     buffer = jaxbuf.Buffer(64, storage=jaxbuf.Host(device_steps=8))
     buffer.close(load_minari(buffer, episodes()))
-    stores, many = set(registry._readers), (x for _ in range(10_000) for x in episodes())
+    stores, many = handles.names(), (x for _ in range(10_000) for x in episodes())
     interrupt(lambda: load_minari(buffer, many, overwrite=True), 0.2)
-    assert set(registry._readers) == stores
+    assert handles.names() == stores
 
 
 def test_a_compiled_disk_loop_ends_in_keyboard_interrupt(path, interrupt):

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxbuf
-from jaxbuf._chunks import mapping, plan, registry
+from jaxbuf._chunks import handles, mapping, plan
 from jaxbuf._chunks.raw import RawPart
 from jaxbuf._chunks.store import ChunkStore
 from tests.support.disk_rig import (
@@ -125,7 +125,7 @@ def test_a_write_drops_no_block_that_the_sample_before_it_needs(path):
 
 def test_long_extends_stay_within_the_planned_disk_use():
     buffer = make(jaxbuf.Disk(WORK, device_steps=CAPACITY * 3 // 4))
-    run = Run(buffer)
+    run = Run(buffer).with_store()
     for _ in range(6):
         used = sum(x.stat().st_size for x in run.advance(80, stride=80).chunks())
         assert used <= 1.1 * buffer.memory(EXAMPLE).disk
@@ -143,7 +143,7 @@ def test_host_memory_is_bounded_when_streams_lag():
 
 def test_4096_streams_take_few_files_no_descriptors_and_little_memory():
     buffer = make(jaxbuf.Disk(WORK, device_steps=4096 * 8), capacity=4096 * 64, streams=4096)
-    run = Run(buffer).advance(4)
+    run = Run(buffer).with_store().advance(4)
     run.draw()
     before = len(os.listdir("/dev/fd"))
     tracemalloc.start()
@@ -159,7 +159,8 @@ def test_4096_streams_take_few_files_no_descriptors_and_little_memory():
 
 
 def test_sealing_does_not_hold_up_the_loop_and_its_memory_is_bounded(monkeypatch):
-    run, gate, write = Run().advance(SHARE // STREAMS), threading.Event(), RawPart.write
+    run = Run().with_store().advance(SHARE // STREAMS)
+    gate, write = threading.Event(), RawPart.write
     monkeypatch.setattr(RawPart, "write", lambda *x: gate.wait(300) and write(*x))
     store, folder = run.store, run.folder
     loop = threading.Thread(target=run.advance, args=[ROWS])
@@ -274,7 +275,7 @@ def test_a_draw_fetches_its_rows_in_the_background(path):
 def test_draws_that_are_never_read_take_bounded_memory(path):
     run = Run().advance(ROWS)
     run.chunks()
-    reader = registry.find(np.asarray(run.state._contents.storage["handle"]))
+    reader = handles.find(np.asarray(run.state._contents.storage["handle"]))
     gate = threading.Event()
     reader._thread.submit(gate.wait, 300)
     for seed in range(50):
@@ -311,7 +312,7 @@ def test_an_extend_hands_over_several_blocks_in_one_call(path, monkeypatch):
 @both
 @pytest.mark.parametrize("start", [2**31 - 20, -20])
 def test_block_numbers_wrap(buffer, start, path, tmp_path):
-    run = Run(buffer)
+    run = Run(buffer).with_store()
     storage = run.state._contents.storage
     run.store.index.next[:] = start
     storage["handed"] = storage["handed"] + np.int32(start)

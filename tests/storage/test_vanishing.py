@@ -15,7 +15,7 @@ import pytest
 from flax import serialization
 
 import jaxbuf
-from jaxbuf._chunks import registry, run_folder
+from jaxbuf._chunks import handles, run_folder
 from tests.support.disk_rig import (
     DEVICE,
     DISK,
@@ -119,14 +119,14 @@ def test_close_inside_jit_frees_the_chunks_after_the_last_read(buffer, shards, p
 
         return [train(jax.random.key(seed)).tolist() for seed in range(3)]
 
-    stores = set(registry._readers)
+    stores = handles.names()
     assert run(buffer.storage) == run(jaxbuf.Device())
     jax.effects_barrier()
-    assert set(registry._readers) == stores
+    assert handles.names() == stores
 
 
 def test_a_write_that_jax_runs_twice_names_the_cause():
-    state = HOST.init(EXAMPLE)
+    state = Run(HOST).advance(ROWS).state
 
     @jax.checkpoint
     def loss(weight, state):
@@ -178,22 +178,26 @@ def test_the_owner_file_is_written_through_the_descriptor_that_locks_it(tmp_path
     folder.remove()
 
 
-@pytest.mark.parametrize("devices", [1, 8, 16, 64])
-def test_all_local_shards_together_stay_below_the_limit_of_maps(devices, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("devices", "lanes"), [(1, 1), (8, 1), (2, 8), (64, 1)])
+def test_all_shards_and_lanes_stay_below_the_limit_of_maps(devices, lanes, monkeypatch, tmp_path):
     monkeypatch.setattr(jax, "local_device_count", lambda: devices)
     buffer = jaxbuf.Buffer(10**7, streams=16, storage=jaxbuf.Disk(tmp_path, device_steps=200))
     state = buffer.init(np.zeros(70_000 + devices, np.uint8))
-    plan = registry.find(np.asarray(state._contents.storage["handle"])).store.plan
+    handle = np.asarray(state._contents.storage["handle"])
+    plan = handles.find(handles.branch(handle, lanes)).store.plan
     buffer.close(state)
     chunks = plan.stored_bytes / plan.chunk_bytes
-    assert 0.9 * min(4096 * devices, 32_768) < devices * chunks and 1.5 * devices * chunks < 50_000
+    stores = devices * lanes
+    assert 0.9 * min(4096 * stores, 32_768) < stores * chunks and 1.5 * stores * chunks < 50_000
 
 
 def test_close_inside_jit_takes_a_state_with_a_device_axis():
     buffer = jaxbuf.Buffer(2000, streams=2, storage=jaxbuf.Host(device_steps=64))
-    stores = set(registry._readers)
-    state = jax.device_get(jax.pmap(lambda _: buffer.init(0.0))(np.arange(2)))
-    assert len(set(registry._readers) - stores) == 2
+    stores = handles.names()
+    state = jax.device_get(
+        jax.pmap(lambda x: buffer.extend(buffer.init(0.0), x))(np.ones((2, 99, 2), np.float32))
+    )
+    assert len(handles.names() - stores) == 2
     jax.jit(buffer.close)(state)
     jax.effects_barrier()
-    assert set(registry._readers) == stores
+    assert handles.names() == stores

@@ -59,6 +59,33 @@ def mesh_of(kind=AxisType.Auto, **sizes):
     )
 
 
+def keys(*shape):
+    return jax.vmap(jax.random.key)(np.arange(np.prod(shape))).reshape(shape)
+
+
+def lane(tree, *index):
+    return jax.tree.map(lambda x: np.asarray(x)[index], tree)
+
+
+def broadcast(state, *shape):
+    return jax.tree.map(lambda x: np.broadcast_to(x, (*shape, *x.shape)), state)
+
+
+def shard_mapped(function):
+    """`pmap`, written with `shard_map` and its checks of what varies between devices."""
+
+    def on_device(*arguments):
+        results = function(*jax.tree.map(lambda x: x[0], arguments))
+        return jax.tree.map(lambda x: x[None], results)
+
+    return jax.jit(
+        jax.shard_map(on_device, mesh=mesh_of(), in_specs=P("data"), out_specs=P("data"))
+    )
+
+
+MAPS = {"vmap": lambda f: jax.jit(jax.vmap(f)), "pmap": jax.pmap, "shard_map": shard_mapped}
+
+
 def make(view="steps", sampler="uniform", storage=None, mesh=None, axis="data", rows=ROWS):
     return jaxbuf.Buffer(
         STREAMS * rows,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbuf
-from jaxbuf._chunks import registry
+from jaxbuf._chunks import handles
 from tests.support import ROOT
 
 STREAMS, ROWS, STRIDE = 4, 128, 4
@@ -61,6 +61,12 @@ class Run:
     def __init__(self, buffer=DISK, tag=0):
         self.buffer, self.tag, self.state = buffer, tag, buffer.init(EXAMPLE)
         self.taken = np.zeros(buffer.streams, np.int32)
+
+    def with_store(self):
+        """Makes its store now, and not when the first block leaves the device."""
+        storage = self.state._contents.storage
+        storage["handle"] = jnp.asarray(handles.branch(np.asarray(storage["handle"]), lanes=1))
+        return self
 
     def names(self, stream, number):
         return np.asarray((self.tag << 27) + 1 + number * len(self.taken) + stream, np.int32)
@@ -130,7 +136,7 @@ class Run:
 
 
 def store_of(state):
-    return registry.find(np.asarray(state._contents.storage["handle"])).store
+    return handles.find(np.asarray(state._contents.storage["handle"])).store
 
 
 def files_in(folder):

@@ -5,7 +5,7 @@ import functools
 import jax
 
 from jaxbuf import _xla
-from jaxbuf._chunks import native
+from jaxbuf._chunks import handles, native
 from jaxbuf._runtime import core
 from jaxbuf._storage import transfer
 from tests.support import devices
@@ -18,5 +18,6 @@ def pretend(platform, monkeypatch):
     if platform != "cpu":
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *, cpu, default: default())
         monkeypatch.setattr(native, "library", lambda: None)
+        monkeypatch.setattr(handles, "_blanks", {})
         monkeypatch.setattr(_xla, "tiled", lambda: platform == "tpu")
         monkeypatch.setattr(transfer, "SMALL_BYTES", 0)

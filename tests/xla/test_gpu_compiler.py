@@ -24,13 +24,9 @@ pytestmark = [pytest.mark.gpu_compiler, pytest.mark.optimized]
 
 LANES = SHARDS = 2
 OTHER_METHODS, FUTURE = "extend truncate ahead clear", "future add"
-BUFFERS = [
-    (view, sampler, storage, layout)
-    for view, sampler, storage, layout in itertools.product(
-        VIEWS, SAMPLERS, ("device", "host", "disk"), ("plain", "vmap", "sharded")
-    )
-    if storage == "device" or layout != "vmap"
-]
+BUFFERS = list(
+    itertools.product(VIEWS, SAMPLERS, ("device", "host", "disk"), ("plain", "vmap", "sharded"))
+)
 # Every view and sampler on `Device`, and every storage and layout in both orders.
 QUICK = [
     ("steps", "uniform", "device", "plain", SAMPLE_FIRST),
@@ -43,6 +39,8 @@ QUICK = [
     ("steps", "uniform", "host", "plain", SAMPLE_FIRST),
     ("slices", "uniform", "host", "sharded", ADD_FIRST),
     ("steps", "epochs", "disk", "plain", ADD_FIRST),
+    ("steps", "prioritized", "disk", "vmap", SAMPLE_FIRST),
+    ("transitions", "online", "host", "vmap", ADD_FIRST),
     ("transitions", "uniform", "disk", "sharded", SAMPLE_FIRST),
     ("slices", "prioritized", "device", "plain", OTHER_METHODS),
     ("steps", "uniform", "device", "plain", FUTURE),
