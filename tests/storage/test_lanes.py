@@ -232,7 +232,7 @@ def test_other_readers_of_a_mapped_checkpoint(tmp_path, capsys):
     assert merged.size(jaxbuf.datasets.load_checkpoint(merged, path, progress=False)) == sizes.sum()
     with pytest.raises(ValueError, match="lanes, and a ReplayBuffer holds one"):
         jaxbuf.ReplayBuffer(buffer).restore(path)
-    assert main(["verify", str(path)]) == main(["info", str(path)]) == 0
+    assert main(["verify", str(path)]) == main(["inspect", str(path)]) == 0
     assert "lanes" in capsys.readouterr().out
 
 
