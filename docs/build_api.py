@@ -7,8 +7,10 @@ import re
 
 import jaxbuf
 import jaxbuf.datasets
+import jaxbuf.flashbax
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
+ADAPTER = ("TrajectoryBuffer", "TrajectoryBufferState", "PrioritisedTrajectoryBufferSample")
 SECTIONS = {
     "The buffer": ["Buffer", "State", "Batch", "Draw", "Index", "Memory"],
     "Views": ["Steps", "Slices", "Episodes", "Transitions", "Transition", "Stack"],
@@ -17,9 +19,10 @@ SECTIONS = {
     "Checkpoints": ["save", "restore", "open", "SaveArgs", "RestoreArgs"],
     "Python loops": ["ReplayBuffer"],
     "Other data": ["mix", *(f"datasets.{name}" for name in jaxbuf.datasets.__all__)],
+    "Flashbax's interface": [f"flashbax.{x}" for x in (*jaxbuf.flashbax.__all__, *ADAPTER)],
 }
 # Users receive these, and do not construct them.
-RESULTS = ("State", "Batch", "Draw", "Index", "Memory", "Transition")
+RESULTS = ("State", "Batch", "Draw", "Index", "Memory", "Transition", *ADAPTER)
 
 
 def signature(thing) -> str:
@@ -58,7 +61,7 @@ def build() -> str:
             for part in name.split("."):
                 thing = getattr(thing, part)
             lines.append(f"### `{name}`")
-            if name not in RESULTS:
+            if name.split(".")[-1] not in RESULTS:
                 lines.append(f"`jaxbuf.{name}{signature(thing)}`")
             lines.append(markdown(thing))
             for member, method in vars(thing).items() if inspect.isclass(thing) else ():

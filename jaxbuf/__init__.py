@@ -24,7 +24,7 @@ from jaxbuf._views.transitions import Transitions
 if TYPE_CHECKING:
     from jaxbuf._checkpoint.orbax import RestoreArgs, SaveArgs, restore, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Buffer",

@@ -16,23 +16,23 @@ from tests.support.devices import assert_same, broadcast, keys
 from tests.support.disk_rig import WORK, output_of
 
 pytestmark = pytest.mark.usefixtures("lenient")
-DRAWS, KEY = 2048, jax.random.PRNGKey(0)
+BATCH, DRAWS, KEY = 8, 2048, jax.random.PRNGKey(0)
 EXAMPLE = {"id": jnp.int32(0), "obs": jnp.zeros(3)}
 DISK = jaxbuf.Disk(WORK, device_steps=16)
 # A factory's name without `make_` and `_buffer`, its arguments, and the leading axes of an add.
 CASES = {
-    "item": ("item", (20, 4, DRAWS), ()),
-    "item_batches": ("item", (20, 7, DRAWS, False, True), (3,)),
-    "item_sequences": ("item", (20, 7, DRAWS, True, False), (3,)),
-    "item_both": ("item", (20, 7, DRAWS, True, True), (2, 3)),
-    "flat": ("flat", (12, 3, DRAWS), ()),
-    "flat_batches": ("flat", (31, 8, DRAWS, False, 3), (3,)),
-    "flat_sequences": ("flat", (13, 5, DRAWS, True), (3,)),
-    "flat_both": ("flat", (30, 9, DRAWS, True, 2), (2, 4)),
-    "trajectory": ("trajectory", (2, DRAWS, 3, 1, 5, None, 14), (2, 3)),
-    "trajectory_of_one": ("trajectory", (3, DRAWS, 1, 1, 1, 25), (3, 1)),
-    "trajectory_period": ("trajectory", (2, DRAWS, 4, 2, 1, None, 16), (2, 3)),
-    "trajectory_odd_period": ("trajectory", (2, DRAWS, 2, 3, 4, None, 17), (2, 5)),
+    "item": ("item", (20, 4, BATCH), ()),
+    "item_batches": ("item", (20, 7, BATCH, False, True), (3,)),
+    "item_sequences": ("item", (20, 7, BATCH, True, False), (3,)),
+    "item_both": ("item", (20, 7, BATCH, True, True), (2, 3)),
+    "flat": ("flat", (12, 3, BATCH), ()),
+    "flat_batches": ("flat", (31, 8, BATCH, False, 3), (3,)),
+    "flat_sequences": ("flat", (13, 5, BATCH, True), (3,)),
+    "flat_both": ("flat", (30, 9, BATCH, True, 2), (2, 4)),
+    "trajectory": ("trajectory", (2, BATCH, 3, 1, 5, None, 14), (2, 3)),
+    "trajectory_of_one": ("trajectory", (3, BATCH, 1, 1, 1, 25), (3, 1)),
+    "trajectory_period": ("trajectory", (2, BATCH, 4, 2, 1, None, 16), (2, 3)),
+    "trajectory_odd_period": ("trajectory", (2, BATCH, 2, 3, 4, None, 17), (2, 5)),
 }
 QUICK = {"item_both", "flat_batches", "trajectory_period"}
 
@@ -56,6 +56,16 @@ def steps(case, number):
     return {"id": name, "obs": name[..., None] + jnp.arange(3.0)}
 
 
+def many(buffer):
+    """Returns a `sample` of `DRAWS` items. Flashbax refuses a batch that exceeds the capacity."""
+
+    def sample(state, key):
+        batches = jax.vmap(buffer.sample, (None, 0))(state, jax.random.split(key, DRAWS // BATCH))
+        return jax.tree.map(lambda x: x.reshape(DRAWS, *x.shape[2:]), batches)
+
+    return sample
+
+
 def items(sample):
     """Each item of a sample as a tuple of all its values."""
     leaves = [np.reshape(x, (DRAWS, -1)) for x in jax.tree.leaves(sample.experience)]
@@ -71,6 +81,7 @@ def forms(sample):
 
 
 def jitted(buffer):
+    buffer = buffer.replace(sample=many(buffer))
     names = ("add", "sample", "can_sample", "set_priorities")
     return buffer.replace(**{x: jax.jit(getattr(buffer, x)) for x in names if hasattr(buffer, x)})
 
@@ -149,7 +160,7 @@ def test_no_function_consumes_a_state():
     state = buffer.add(buffer.init(EXAMPLE), steps("item_both", 0))
     sample = buffer.sample(state, KEY)
     buffer.add(state, steps("item_both", 1))
-    buffer.set_priorities(state, sample.indices, jnp.zeros(DRAWS))
+    buffer.set_priorities(state, sample.indices, jnp.zeros(BATCH))
     assert_same(buffer.sample(state, KEY), sample)
 
 

@@ -1,4 +1,4 @@
-"""The checkpoints of format 1 in `stored/` open whole, on every storage and with NumPy."""
+"""The checkpoints of each format in `stored/` open whole, on every storage and with NumPy."""
 
 import json
 import re
@@ -10,21 +10,33 @@ import pytest
 
 import jaxbuf
 from jaxbuf.__main__ import main
-from tests.checkpoint.stored.write import KINDS, buffer_of, step, storage_of
+from tests.checkpoint.stored.write import KINDS, MORE, buffer_of, step, storage_of
 from tests.support import ROOT
+from tests.support.devices import lane
 from tests.support.disk_rig import ROWS, WORK, Run, assert_same, files_in, flip, make, steps_named
 
-FOLDER = ROOT / "tests/checkpoint/stored/format-1"
-DRAWN = json.loads((FOLDER / "drawn.json").read_text())
+STORED = ROOT / "tests/checkpoint/stored"
+FOLDER = STORED / "format-1"
 LAST_12 = [base + time for base in (100, 200) for time in range(3, 15)]
 WITH_CLOSING_ROWS = [5, 6, 7, 1007, 8, 9, 10, 11, 1011, 12, 13, 14]
 every_storage = pytest.mark.parametrize("storage", KINDS)
+OF_KIND = {kind: [f"format-1/{kind}", f"format-2/{kind}"] for kind in KINDS}
+for name in ("host_packed", "disk_packed"):
+    OF_KIND[MORE[name]].append(f"format-2/{name}")
 
 
-def sampled(kind, storage, size, tmp_path):
+def every_checkpoint(kind):
+    return pytest.mark.parametrize("saved", OF_KIND[kind])
+
+
+def drawn_before(saved, kind):
+    return json.loads(((STORED / saved).parent / "drawn.json").read_text())[kind]
+
+
+def sampled(saved, kind, storage, size, tmp_path):
     # A copy, so that the restore makes no links into the repository.
     buffer, path = buffer_of(kind, storage_of(storage, WORK)), tmp_path / kind
-    state = jaxbuf.restore(shutil.copytree(FOLDER / kind, path), buffer, step(0))
+    state = jaxbuf.restore(shutil.copytree(STORED / saved, path), buffer, step(0))
     state, batch = buffer.sample(state, jax.random.key(1), size)
     stats = jax.device_get(buffer.stats(state))
     buffer.close(state)
@@ -33,8 +45,9 @@ def sampled(kind, storage, size, tmp_path):
 
 
 @every_storage
-def test_priorities_and_closing_rows(storage, tmp_path):
-    batch, stats = sampled("device", storage, 256, tmp_path)
+@every_checkpoint("device")
+def test_priorities_and_closing_rows(saved, storage, tmp_path):
+    batch, stats = sampled(saved, "device", storage, 256, tmp_path)
     names, starts = batch.data.first["name"], [x for x in LAST_12 if 5 <= x % 100 < 14]
     assert sorted(set(names)) == starts
     assert_same(batch.data.first, step(names))
@@ -50,9 +63,10 @@ def test_priorities_and_closing_rows(storage, tmp_path):
 
 
 @every_storage
-def test_a_queue_goes_on(storage, tmp_path):
-    batch, stats = sampled("host", storage, 8, tmp_path)
-    assert DRAWN["host"] == [[104, 105], [204, 205], [106, 107]]
+@every_checkpoint("host")
+def test_a_queue_goes_on(saved, storage, tmp_path):
+    batch, stats = sampled(saved, "host", storage, 8, tmp_path)
+    assert drawn_before(saved, "host") == [[104, 105], [204, 205], [106, 107]]
     starts = np.array([206, 108, 208, 110, 210, 112, 212])
     assert batch.mask.all(1).tolist() == [True] * 7 + [False]
     assert_same(jax.tree.map(lambda x: x[:7], batch.data), step(starts[:, None] + np.arange(2)))
@@ -60,10 +74,11 @@ def test_a_queue_goes_on(storage, tmp_path):
 
 
 @every_storage
-def test_an_epoch_goes_on(storage, tmp_path):
-    batch, _ = sampled("disk", storage, 24, tmp_path)
+@every_checkpoint("disk")
+def test_an_epoch_goes_on(saved, storage, tmp_path):
+    batch, _ = sampled(saved, "disk", storage, 24, tmp_path)
     data = jax.tree.map(lambda x: x[batch.mask], batch.data)
-    assert sorted(data["name"].tolist() + DRAWN["disk"]) == LAST_12
+    assert sorted(data["name"].tolist() + drawn_before(saved, "disk")) == LAST_12
     assert_same(data, step(data["name"]))
     assert np.flatnonzero(batch.epoch_end).tolist() == [20]
 
@@ -78,14 +93,40 @@ def read_steps():
     return namespace["read_steps"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_documented_reader_reads_format_1(kind, read_steps):
-    streams = read_steps(FOLDER / kind)
+@pytest.mark.parametrize(("kind", "saved"), [(k, x) for k in KINDS for x in OF_KIND[k]])
+def test_the_documented_reader_reads_the_stored_checkpoints(kind, saved, read_steps):
+    streams = read_steps(STORED / saved)
     for base, (stream, flags) in zip((100, 200), streams, strict=True):
         names = base + np.array(WITH_CLOSING_ROWS if kind == "device" else range(3, 15))
         np.testing.assert_array_equal(stream["name"], names)
         np.testing.assert_array_equal(stream["obs"], step(names)["obs"].view(np.uint16))
         np.testing.assert_array_equal(flags["final"], names > 1000)
+
+
+@every_storage
+def test_the_stored_lanes(storage, read_steps, tmp_path):
+    path = shutil.copytree(STORED / "format-2/disk_lanes", tmp_path / "saved")
+    expected = [LAST_12, [name + 1 for name in LAST_12]]
+    assert np.reshape([x["name"] for x, _ in read_steps(path)], (2, -1)).tolist() == expected
+    buffer = buffer_of("disk", storage_of(storage, WORK))
+    state = jaxbuf.restore(path, buffer)
+    for number, names in enumerate(np.reshape(expected, (2, 2, -1))):
+        rows = buffer.iter_rows(lane(state, number))
+        assert_same([x.data for x in rows], [step(x) for x in names])
+    buffer.close(state)
+
+
+def test_format_2_passes_verify_and_its_packed_leaves_can_be_written(tmp_path):
+    folder = shutil.copytree(STORED / "format-2", tmp_path / "saved")
+    assert [main(["verify", str(folder / x)]) for x in (*KINDS, *MORE)] == [0] * 6
+    for name in ("host_packed", "disk_packed"):
+        assert "bundle_rows" in (folder / name / "shard-00000/index.json").read_text()
+        buffer, state = jaxbuf.open(folder / name)
+        state = buffer.relabel(state, lambda steps: {"reward": -steps["reward"]})
+        for rows in buffer.iter_rows(state):
+            steps = jax.tree.map(lambda x, rows=rows: x[~rows.final], rows.data)
+            assert_same(steps, step(steps["name"]) | {"reward": step(-steps["name"])["reward"]})
+        buffer.close(state)
 
 
 def test_the_documented_reader_reads_and_checks_a_new_checkpoint(read_steps, tmp_path):
@@ -130,7 +171,8 @@ def test_format_1_passes_verify_and_saves_again_as_format_2(kind, tmp_path):
 def test_a_checkpoint_names_no_path_and_no_host(tmp_path):
     run = Run().advance(ROWS)
     owner = json.loads((run.folder / "owner.json").read_text())
-    assert {file.suffix for file in files_in(FOLDER)} == {".json", ".npy"}
-    for file in files_in(run.save(tmp_path / "saved").path) + files_in(FOLDER):
+    stored = files_in(FOLDER) + files_in(STORED / "format-2")
+    assert {file.suffix for file in stored} == {".json", ".npy"}
+    for file in files_in(run.save(tmp_path / "saved").path) + stored:
         if file.suffix == ".json":
             assert "/" not in file.read_text() and f'"{owner["host"]}"' not in file.read_text()

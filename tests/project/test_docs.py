@@ -44,7 +44,7 @@ def test_the_api_reference_is_current_and_complete():
     builder = runpy.run_path(str(ROOT / "docs" / "build_api.py"))
     assert builder["PAGE"].read_text() == builder["build"](), "run `make api`"
     documented = {name.split(".")[0] for names in builder["SECTIONS"].values() for name in names}
-    assert documented == {*jaxbuf.__all__, "datasets"}
+    assert documented == {*jaxbuf.__all__, "datasets", "flashbax"}
 
 
 def docstrings():

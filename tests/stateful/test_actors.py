@@ -66,7 +66,11 @@ def forever(call):
 )
 def test_calls_for_one_stream_equal_masked_calls(storage):
     buffer = jaxbuf.Buffer(
-        90, streams=3, view=jaxbuf.Transitions(2), sampler=jaxbuf.Prioritized(), storage=storage
+        90,
+        streams=3,
+        view=jaxbuf.Transitions(2, gamma=0.9),
+        sampler=jaxbuf.Prioritized(),
+        storage=storage,
     )
     rng, taken = np.random.default_rng(0), 0
     with jaxbuf.ReplayBuffer(buffer) as ours, jaxbuf.ReplayBuffer(buffer) as masked:
@@ -199,14 +203,12 @@ def test_a_side_whose_threads_have_ended_is_not_waited_for(side, fails, monkeypa
     assert patient.exception(LONG) is None
 
 
-def test_one_thread_that_would_wait_for_itself_raises(monkeypatch):
+def test_a_side_that_never_came_is_not_waited_for_once_the_program_ends(monkeypatch):
     monkeypatch.setattr(pacing, "GRACE_SECONDS", 0.1)
-    replay = paced()
-    replay.extend(np.arange(4, dtype=np.int32))
-    replay.sample()
-    monkeypatch.setattr(threading, "main_thread", threading.current_thread)
-    with pytest.raises(RuntimeError, match="waiting for another thread to add"):
-        replay.sample()
+    waiting = in_thread(paced().sample)
+    assert not concurrent.futures.wait([waiting], 0.5).done
+    monkeypatch.setattr(threading, "main_thread", threading.Thread)  # One that is not alive.
+    assert isinstance(waiting.exception(LONG), RuntimeError)
 
 
 def test_a_long_wait_is_logged_once(monkeypatch, caplog, threads):

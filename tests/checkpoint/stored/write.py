@@ -1,9 +1,10 @@
-"""Wrote the checkpoints in `format-1`, which every later jaxbuf must open. Never rewrite those.
+"""Wrote the checkpoints beside it, which every later jaxbuf must open. Never rewrite those.
 
 For a new format version:
 `python -m tests.checkpoint.stored.write tests/checkpoint/stored/format-N`.
 """
 
+import functools
 import json
 import pathlib
 import sys
@@ -22,9 +23,17 @@ KINDS = {
     "disk": {"view": jaxbuf.Steps(), "sampler": jaxbuf.WithoutReplacement()},
 }
 
+# Since format 2: further checkpoints, each with the kind whose steps it holds.
+MORE = {"host_packed": "host", "disk_packed": "device", "disk_lanes": "disk"}
+LANES = 2
+
 
 def storage_of(name, directory):
+    packed = {"device_steps": 16, "compress": ["obs"], "writable": ["reward"]}
     return {
+        "host_packed": jaxbuf.Host(**packed),
+        "disk_packed": jaxbuf.Disk(directory, **packed),
+        "disk_lanes": jaxbuf.Disk(directory, device_steps=16),
         "device": jaxbuf.Device(),
         "host": jaxbuf.Host(device_steps=16),
         "disk": jaxbuf.Disk(directory, device_steps=16, resident=["reward"]),
@@ -65,13 +74,17 @@ def fill(kind, buffer):
 def main(folder):
     drawn = {}
     with tempfile.TemporaryDirectory() as directory:
-        for kind in KINDS:
-            buffer = buffer_of(kind, storage_of(kind, directory))
+        for saved, kind in (dict(zip(KINDS, KINDS, strict=True)) | MORE).items():
+            buffer = buffer_of(kind, storage_of(saved, directory))
             state, drawn[kind] = fill(kind, buffer)
-            jaxbuf.save(folder / kind, buffer, state)
+            if saved == "disk_lanes":  # The second lane has one more step in each stream.
+                add = functools.partial(buffer.add, state, step([115, 215]))
+                more = np.arange(LANES)[:, None].repeat(STREAMS, 1) > 0
+                state = jax.jit(jax.vmap(lambda mask, add=add: add(mask=mask)))(more)
+            jaxbuf.save(folder / saved, buffer, state)
             buffer.close(state)
             for name in ("_CHECKPOINT_METADATA", "commit_success.txt"):  # Orbax's time and path.
-                (folder / kind / name).unlink(missing_ok=True)
+                (folder / saved / name).unlink(missing_ok=True)
     (folder / "drawn.json").write_text(json.dumps(drawn) + "\n")
 
 
