@@ -68,7 +68,7 @@ def test_calls_for_one_stream_equal_masked_calls(storage):
     buffer = jaxbuf.Buffer(
         90,
         streams=3,
-        view=jaxbuf.Transitions(2, gamma=0.9),
+        view=jaxbuf.Slices(2),
         sampler=jaxbuf.Prioritized(),
         storage=storage,
     )
