@@ -65,7 +65,7 @@ def build() -> str:
                 lines.append(f"`jaxbuf.{name}{signature(thing)}`")
             lines.append(markdown(thing))
             for member, method in vars(thing).items() if inspect.isclass(thing) else ():
-                if member.startswith("_") or member == "replace":
+                if member.startswith("_") or member == "replace" or name.endswith("Sample"):
                     continue
                 if isinstance(method, property):
                     lines += [f"#### `{name}.{member}`", markdown(method)]

@@ -440,7 +440,7 @@ class Buffer:
         It also takes a state with the leading axes of `vmap` or `pmap`, and frees every lane.
         Inside jit it frees them after all the calls that led to this state, so pass the last one.
         Outside, a state from before any step left the device also frees the chunks of every other
-        state that stems from the same `init`.
+        state that stems from the same `init`; for those under a `vmap`, it needs all the lanes.
         """
         programs, arrays = Core.of(self).open(state, mapped=True)
         if isinstance(arrays.ring.cursor, jax.core.Tracer):

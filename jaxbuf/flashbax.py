@@ -6,16 +6,20 @@ public API.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 
 from jaxbuf import Buffer, Device, Disk, Host, Prioritized, Slices, State, Steps, Uniform
+
+if TYPE_CHECKING:
+    from dataclasses import dataclass as mappable
+else:  # Flashbax's samples can also be read as mappings.
+    from chex import dataclass as mappable
 
 __all__ = [
     "make_flat_buffer",
@@ -37,6 +41,7 @@ _INSTEAD = {
     "set_priorities": "Make it with one of the make_prioritised_ factories.",
     "make_trajectory_queue": "Use jaxbuf.Buffer(..., sampler=jaxbuf.Online(None)).",
     "make_mixer": "Sample each jaxbuf.Buffer, and join the batches with jaxbuf.mix.",
+    "buffers": "The factories are in jaxbuf.flashbax itself.",
     "vault": "Use storage=jaxbuf.Disk(...) and jaxbuf.save, or jaxbuf.datasets.load_vault.",
 }
 
@@ -77,14 +82,14 @@ class ExperiencePair(NamedTuple):
     second: Any
 
 
-@struct.dataclass
+@mappable(frozen=True)
 class TrajectoryBufferSample:
     """What `sample` returns."""
 
     experience: Any
 
 
-@struct.dataclass
+@mappable(frozen=True)
 class PrioritisedTrajectoryBufferSample(TrajectoryBufferSample):
     """What a prioritised buffer's `sample` returns. `indices` is for `set_priorities`."""
 
@@ -125,9 +130,12 @@ class TrajectoryBuffer:
         def position(state: State) -> tuple[Array, Array]:
             if min(x.ndim for x in jax.tree.leaves(state)) > 1:
                 return jax.vmap(position)(state)
-            newest, rows = buffer.index(state, 0, -1, rows=True), _rows(buffer)
-            full = buffer.size(state, per_stream=True)[0] == rows
-            return jnp.where(newest.stream < 0, 0, (newest.slot + 1) % rows), full
+            size, rows = buffer.size(state, per_stream=True)[0], _rows(buffer)
+            # The time axis must begin where an item can start.
+            begin = buffer.index(state, 0, 0).slot % getattr(buffer.view, "stride", 1)
+            return jnp.where(
+                size < rows, size, (_cursor(buffer, state) - begin) % rows
+            ), size == rows
 
         return TrajectoryBufferState(state, *jax.jit(position)(state))
 
@@ -144,6 +152,11 @@ class PrioritisedTrajectoryBuffer(TrajectoryBuffer):
 
 def _rows(buffer: Buffer) -> int:
     return buffer.capacity // (buffer.streams or 1)
+
+
+def _cursor(buffer: Buffer, state: State) -> Array:
+    """Returns the slot after the newest row's."""
+    return buffer.index(state, 0, -1, rows=True).slot + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,19 +189,28 @@ class _Functions:
 
     def add(self, state: TrajectoryBufferState, batch: Any) -> TrajectoryBufferState:
         steps, rows = jax.tree.map_with_path(self._time_first, batch), _rows(self.buffer)
-        wrapped = self.buffer.extend(_unwrapped(state), steps)
+        try:
+            wrapped = self.buffer.extend(_unwrapped(state), steps)
+        except ValueError as error:
+            error.add_note(f"That is after putting time first. {self._axes()}")
+            raise
         end = state.current_index + len(jax.tree.leaves(steps)[0])
         full = state.is_full | (end >= rows)
         return TrajectoryBufferState(wrapped, jax.lax.rem(end, np.int32(rows)), full)
 
+    def _axes(self) -> str:
+        streams = self.buffer.streams
+        axes = [f"add_batch_size={streams}" if streams else "batch"] * self.batches
+        axes += ["time"] * self.sequences
+        return (
+            f"This buffer's add takes [{', '.join([*axes, '...'])}], with the example's shape last."
+        )
+
     def _time_first(self, path: Any, leaf: Any) -> Any:
         leaf, streams = leaf if hasattr(leaf, "shape") else jnp.asarray(leaf), self.buffer.streams
         if leaf.ndim < self.batches + self.sequences or (streams and len(leaf) != streams):
-            axes = [f"add_batch_size={streams}" if streams else "batch"] * self.batches
-            raise ValueError(
-                f"batch{jax.tree_util.keystr(path)} has shape {leaf.shape}, but this buffer's add "
-                f"takes [{', '.join(axes + ['time'] * self.sequences)}, ...]."
-            )
+            name = f"batch{jax.tree_util.keystr(path)}"
+            raise ValueError(f"{name} has shape {leaf.shape}. {self._axes()}")
         leaf = leaf if self.batches else leaf[None]
         leaf = leaf if self.sequences else leaf[:, None]
         if streams:
@@ -209,9 +231,15 @@ class _Functions:
         if self.pairs:
             data = ExperiencePair(*(jax.tree.map(lambda x, t=t: x[:, t], data) for t in (0, 1)))
         if not prioritised:
-            return TrajectoryBufferSample(data)
-        indices = (batch.index.stream * _rows(buffer) + batch.index.slot) // self.period
-        return PrioritisedTrajectoryBufferSample(data, indices, batch.probability)
+            return TrajectoryBufferSample(experience=data)
+        # After a clear, the time axis begins at another slot than the first.
+        shift, rows = state.current_index - _cursor(buffer, wrapped), _rows(buffer)
+        place = (batch.index.slot + shift) % rows
+        return PrioritisedTrajectoryBufferSample(
+            experience=data,
+            indices=(batch.index.stream * rows + place) // self.period,
+            probabilities=batch.probability,
+        )
 
     def can_sample(self, state: TrajectoryBufferState) -> Array:
         _unwrapped(state)
@@ -221,9 +249,9 @@ class _Functions:
         self, state: TrajectoryBufferState, indices: Array, priorities: Array
     ) -> TrajectoryBufferState:
         buffer, wrapped, rows = self.buffer, _unwrapped(state), _rows(self.buffer)
-        stream, slot = jnp.divmod(jnp.asarray(indices) * self.period, rows)
+        stream, place = jnp.divmod(jnp.asarray(indices) * self.period, rows)
         # Counted back from the newest row, which is -1.
-        position = slot - state.current_index - jnp.where(slot < state.current_index, 0, rows)
+        position = place - state.current_index - jnp.where(place < state.current_index, 0, rows)
         index = buffer.index(wrapped, stream, position, rows=True)
         wrapped = buffer.update_priorities(wrapped, index, priorities)
         return dataclasses.replace(state, wrapped=wrapped)

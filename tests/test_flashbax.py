@@ -155,6 +155,25 @@ def test_a_priority_of_zero_is_never_drawn(exponent):
     assert set(buffer.sample(state, KEY).experience.tolist()) == {4, 5, 6, 7}
 
 
+@pytest.mark.parametrize("period", [1, 3])
+def test_a_cleared_state_goes_on_as_a_new_one(period):
+    buffer = ours.make_prioritised_trajectory_buffer(2, 256, 2, period, 6, None, 12, 1.0)
+    buffer, names = (
+        buffer.replace(add=jax.jit(buffer.add), sample=jax.jit(buffer.sample)),
+        np.arange(80, dtype=np.int32).reshape(2, 8, 5),
+    )
+    used = buffer.add(buffer.init(0), names[:, 0])
+    states = [buffer.init(0), buffer.wrap(buffer.wrapped.clear(used.wrapped))]
+    for time in range(8):
+        states = [buffer.add(x, names[:, time]) for x in states]
+        states[1] = buffer.wrap(states[1].wrapped) if time % 4 == 0 else states[1]
+        assert [buffer.can_sample(x) for x in states] == [time > 0] * 2
+        sample = buffer.sample(states[1], KEY)
+        best = sample["experience"][:, 0] == sample.experience[100, 0]
+        state = buffer.set_priorities(states[1], sample.indices, jnp.where(best, 1e9, 1e-3))
+        assert (buffer.sample(state, KEY).experience == sample.experience[100]).all()
+
+
 def test_no_function_consumes_a_state():
     buffer = build(ours, "item_both", True)
     state = buffer.add(buffer.init(EXAMPLE), steps("item_both", 0))
@@ -257,6 +276,8 @@ def test_bad_input():
     state = buffer.init(EXAMPLE)
     with pytest.raises(ValueError, match=r"\['id'\] has shape \(3,\).*add_batch_size=2, time"):
         buffer.add(state, steps("flat_batches", 0))
+    with pytest.raises(ValueError, match="add_batch_size=2, time"):
+        buffer.add(state, jax.tree.map(lambda x: x[..., None], steps("trajectory", 0)))
     with pytest.raises(TypeError, match=r"buffer\.wrap\(state\)"):
         buffer.sample(state.wrapped, KEY)
 

@@ -43,6 +43,8 @@ class Entry(NamedTuple):
     recipe: Recipe
     family: tuple[int, int] | None
     """The blank handle's name and number. None for the empty store that such handles name."""
+    lanes: int
+    """Among how many lanes of a `vmap` it was made."""
 
 
 _entries: dict[int, Entry] = {}
@@ -75,11 +77,11 @@ def _name(handle: np.ndarray) -> int:
 
 
 def _register(
-    plan: ChunkPlan, directory: pathlib.Path | None, recipe: Recipe, family: tuple[int, int] | None
+    plan: ChunkPlan, recipe: Recipe, family: tuple[int, int] | None = None, lanes: int = 1
 ) -> int:
-    name = secrets.randbits(64) | 1 << 63
+    name, directory = secrets.randbits(64) | 1 << 63, recipe.directory if family else None
     folder = None if directory is None else RunFolder(directory, name)
-    _entries[name] = Entry(StoreReader(ChunkStore(name, plan, folder)), recipe, family)
+    _entries[name] = Entry(StoreReader(ChunkStore(name, plan, folder)), recipe, family, lanes)
     return name
 
 
@@ -90,7 +92,7 @@ def create(plan: ChunkPlan, directory: pathlib.Path | None, devices: int = 1) ->
         prepare(directory)
     if (recipe := Recipe(plan, directory, devices)) not in _blanks:
         empty = dataclasses.replace(plan, rows=0, grace_blocks=0, in_place=False)
-        _blanks[recipe] = _register(empty, None, recipe, None)
+        _blanks[recipe] = _register(empty, recipe)
     return _handle(_blanks[recipe], next(_families) % 2**32)
 
 
@@ -116,9 +118,9 @@ def is_blank(handle: np.ndarray) -> bool:
 
 def branch(handle: np.ndarray, lanes: int) -> np.ndarray:
     """Returns the handle of a new store with the same blocks, for one of so many lanes."""
-    reader, recipe, family = _entry(handle)
+    reader, recipe, family, _ = _entry(handle)
     plan, number = recipe.plan.among(recipe.devices * lanes), int(handle[0, 2])
-    new = _handle(_register(plan, recipe.directory, recipe, family or (_name(handle), number)), 0)
+    new = _handle(_register(plan, recipe, family or (_name(handle), number), lanes), 0)
     if family is not None:
         try:
             reader.store.copy_into(find(new).store, number)
@@ -158,14 +160,16 @@ def size(handle: np.ndarray) -> int:
 def close(handles: np.ndarray, families: bool = True) -> None:
     """Closes the store of one handle, or of each in an array of them.
 
-    With `families`, a blank handle closes every store that stems from it. That frees the chunks of
-    a run whose later states were lost.
+    With `families`, a blank handle closes the stores that stem from it. That frees the chunks of a
+    run whose later states were lost. But a lane that lags is blank too, and must not close those of
+    its neighbours, so the stores of a `vmap` need as many handles as it has lanes, all blank.
     """
     with _interrupts.Deferred():
-        named = {(_name(x), int(x[0, 2])) for x in handles.reshape(-1, *HANDLE_SHAPE[0])}
-        names = {name for name, _ in named}
-        for name, (reader, _, family) in _entries.copy().items():
-            if family is not None and (name in names or (families and family in named)):
+        named = [(_name(x), int(x[0, 2])) for x in handles.reshape(-1, *HANDLE_SHAPE[0])]
+        names, roots = {name for name, _ in named}, set(named if families else ())
+        widest = len(named) if names <= set(_blanks.values()) else 1
+        for name, (reader, _, family, lanes) in _entries.copy().items():
+            if family is not None and (name in names or (family in roots and lanes <= widest)):
                 _last_sizes.append((name, reader.store.stored_bytes()))
                 if _entries.pop(name, None):
                     reader.close()

@@ -24,18 +24,22 @@ _SUPERSEDED = (
     "branch, use jaxbuf.save and jaxbuf.restore; under pmap or shard_map, spread the state over "
     "the devices before you fill it."
 )
+_LANES = (
+    " Under vmap, a cond or a while_loop that differs between lanes writes in all of them: use "
+    "mask= instead, which for jaxbuf.flashbax is on buffer.wrapped.extend."
+)
 GONE = _SUPERSEDED.format("has overwritten steps that it needs") + (
     " This also happens if the state that sample or read returned is dropped before clear, or "
-    "before a write of more rows than device_steps."
+    f"before a write of more rows than device_steps.{_LANES} Clear all lanes together."
 )
 _MOVED = _SUPERSEDED.format("has already moved its steps off the device, or updated them there") + (
     " The same happens when JAX runs a write a second time: keep add and extend out of "
     "jax.checkpoint, and with jax_debug_nans or jax_debug_infs, which repeat a program that gave "
-    "such a value, look for that value with storage=Device(). Under vmap, a cond that differs "
-    "between lanes writes in all of them: use mask= instead."
+    f"such a value, look for that value with storage=Device().{_LANES}"
 )
 _UPDATED = _SUPERSEDED.format("has written to the writable leaves that it needs") + (
     " This also happens if the state that sample or read returned is dropped before update."
+    + _LANES
 )
 ABSENT = (
     "This state's chunks are not in this process: it was closed, or it was saved as a plain "

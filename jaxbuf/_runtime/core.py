@@ -133,12 +133,13 @@ class Core:
     def refilled(self, state: State) -> bool:
         return "_refilled" in vars(state)
 
-    def closer(self, state: State) -> Callable[[], None]:
+    def closer(self, state: State, families: bool = True) -> Callable[[], None]:
         """Returns what frees the state's chunks, even after a call that failed has consumed it."""
         if (handle := self.open(state, mapped=True)[1].storage.get(HANDLE)) is None:
             return lambda: None
         shards = jnp.asarray(handle).addressable_shards
-        return functools.partial(_chunks.close, np.stack([np.asarray(x.data) for x in shards]))
+        handles = np.stack([np.asarray(x.data) for x in shards])
+        return functools.partial(_chunks.close, handles, families)
 
     def check_steps(
         self, spec: Spec, steps: Any, flags: Any, final: Any, timed: bool, one_stream: bool = False

@@ -79,6 +79,7 @@ class LiveState:
         """Returns a function that frees the state's chunks, even if a failed call consumed it."""
         with contextlib.suppress(RuntimeError, ValueError):
             jax.block_until_ready(self._leaves)
+            return self._core.closer(self.written, families=False)
         return self._close
 
     def add(self, call: AddCall, stream: int | None) -> None:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import tqdm
+
 from jaxbuf import _interrupts
 from jaxbuf._step import checks
 
@@ -14,8 +16,13 @@ _POLL_SECONDS = 0.05
 """How often a waiting call looks for Ctrl-C and for threads that have ended."""
 GRACE_SECONDS = 5.0
 """How long a side may be without a thread, as while one is restarted."""
-WARN_SECONDS = 60.0
+WARN_SECONDS = 30.0
 _OTHER = {"add": "sample", "sample": "add"}
+
+
+def _is_users(thread: threading.Thread) -> bool:
+    """Leaves out the threads of jaxbuf and tqdm, and those of XLA, which Python calls dummies."""
+    return not (thread.name.startswith(("jaxbuf", "Dummy")) or isinstance(thread, tqdm.TMonitor))
 
 
 class Pace:
@@ -84,8 +91,8 @@ class Pace:
                 raise TimeoutError(f"{self._cause(side)} It gave up after {timeout} seconds.")
             if timeout is None and now - attended >= GRACE_SECONDS:
                 raise RuntimeError(
-                    f"{self._cause(side)} But every other thread that called {_OTHER[side]} has "
-                    "ended. If a new one is to come, pass timeout=math.inf."
+                    f"{self._cause(side)} But no other thread is left to call {_OTHER[side]}. "
+                    "If a new one is to come, pass timeout=math.inf."
                 )
             if timeout is None and now - begin >= WARN_SECONDS and not self._warned:
                 self._warned = True
@@ -101,9 +108,10 @@ class Pace:
             raise ValueError("This ReplayBuffer is closed. Make a new one, or restore it.")
 
     def _deserted(self, side: str) -> bool:
-        """Returns whether a side has lost all its threads, or the program ends without it."""
-        others = self._threads[side] - {threading.current_thread()}
-        return not any(x.is_alive() for x in others or [threading.main_thread()])
+        """Returns whether a side has lost all its threads, or no thread is left to become one."""
+        me = {threading.current_thread()}
+        others = self._threads[side] - me or set(filter(_is_users, threading.enumerate())) - me
+        return not any(x.is_alive() for x in others)
 
     def _cause(self, side: str) -> str:
         if side == "sample" and self.allows_sample:

@@ -13,7 +13,7 @@ import pytest
 
 import jaxbuf
 from jaxbuf._stateful import pacing
-from tests.support.disk_rig import WORK, assert_same
+from tests.support.disk_rig import WORK, assert_same, output_of
 
 LONG = 120
 """Seconds that only a hang takes."""
@@ -194,7 +194,7 @@ def test_a_side_whose_threads_have_ended_is_not_waited_for(side, fails, monkeypa
         return 1 / (not fails)
 
     ended, left = in_thread(end), in_thread(lambda: forever(lasting))
-    assert f"every other thread that called {side} has ended" in str(left.exception(LONG))
+    assert f"no other thread is left to call {side}" in str(left.exception(LONG))
     assert bool(ended.exception(LONG)) == fails
 
     patient = in_thread(lambda: lasting(timeout=math.inf))
@@ -203,12 +203,22 @@ def test_a_side_whose_threads_have_ended_is_not_waited_for(side, fails, monkeypa
     assert patient.exception(LONG) is None
 
 
-def test_a_side_that_never_came_is_not_waited_for_once_the_program_ends(monkeypatch):
-    monkeypatch.setattr(pacing, "GRACE_SECONDS", 0.1)
-    waiting = in_thread(paced().sample)
-    assert not concurrent.futures.wait([waiting], 0.5).done
-    monkeypatch.setattr(threading, "main_thread", threading.Thread)  # One that is not alive.
-    assert isinstance(waiting.exception(LONG), RuntimeError)
+def test_a_side_that_never_came_is_waited_for_only_while_a_thread_could_become_it():
+    script = """
+import threading, time, jaxbuf, numpy
+from jaxbuf._stateful import pacing
+pacing.GRACE_SECONDS = 0.1
+buffer = jaxbuf.Buffer(100, storage=jaxbuf.Host(device_steps=8, compress=True))
+replay = jaxbuf.ReplayBuffer(buffer, 0, batch_size=8, samples_per_insert=1, min_items=99)
+replay.extend(numpy.arange(50))
+list(replay.iter_rows())
+(actor := threading.Thread(target=time.sleep, args=[1])).start()
+try:
+    replay.sample()
+except RuntimeError as error:
+    print(actor.is_alive(), error)
+"""
+    assert "False sample is waiting" in output_of("-c", script)
 
 
 def test_a_long_wait_is_logged_once(monkeypatch, caplog, threads):

@@ -180,7 +180,7 @@ def test_a_write_in_a_cond_that_differs_between_lanes_names_the_fix():
     empty = buffer.init(EXAMPLE)
     with pytest.raises(Exception, match="use mask= instead"):
         jax.block_until_ready(jax.jit(jax.vmap(run))(keys(2), np.array([False, True])))
-    buffer.close(empty)
+    buffer.close(broadcast(empty, 2))
 
 
 @pytest.mark.parametrize(
@@ -250,3 +250,29 @@ def test_a_sharded_buffer_under_vmap_is_saved_whole(tmp_path):
 
     expected, same = run(jaxbuf.Device())
     assert_same([same, *run(DISK)], [expected] * 3)
+
+
+@pytest.mark.parametrize("worst", [1, 3], ids=["with_chunks", "blank"])
+def test_a_lane_can_be_closed_and_replaced_by_a_copy_of_another(worst):
+    def run(storage):
+        buffer = make(storage=storage)
+        learn = jax.jit(jax.vmap(functools.partial(train, buffer)))
+        state, _ = learn(broadcast(buffer.init(EXAMPLE), 4), keys(4), LENGTHS)
+        buffer.close(lane(state, worst))
+        state = lane(state, np.where(np.arange(4) == worst, 0, np.arange(4)))
+        state, batches = learn(state, keys(4), LENGTHS[::-1])
+        buffer.close(state)
+        return batches
+
+    assert_same(run(DISK), run(jaxbuf.Device()))
+
+
+def test_replay_buffers_from_one_init_close_only_their_own_chunks():
+    buffer = jaxbuf.Buffer(64, storage=jaxbuf.Host(device_steps=8))
+    empty, replays = broadcast(buffer.init(0), 2), [jaxbuf.ReplayBuffer(buffer) for _ in range(2)]
+    for number, replay in enumerate(replays):
+        replay.state = jax.device_put(lane(empty, number))
+        replay.extend(np.arange(40) + number)
+    for number, replay in enumerate(replays):
+        with replay:
+            assert set(replay.sample(1024).data.tolist()) == set(range(number, 40 + number))
