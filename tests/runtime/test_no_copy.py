@@ -83,14 +83,14 @@ def test_no_order_copies(order, view, sampler):
 @pytest.mark.parametrize(
     ("view", "storage", "order"),
     [
-        ("slices", None, "items add+priority read_pairs update_rows"),
+        ("slices", None, "items read_pairs add+priority update_rows"),
         *(
             pytest.param(*x, marks=pytest.mark.full)
             for x in [
                 ("steps", None, "sample extend+priority rows read_pairs update_rows add+priority"),
                 ("crossing", None, "sample prioritize extend+priority items update_rows"),
                 ("transitions", None, "extend+priority items sample add+priority"),
-                ("episodes", "packed disk", "items add+priority read_pairs update_rows"),
+                ("episodes", "packed disk", "items read_pairs add+priority update_rows"),
             ]
         ),
     ],
@@ -99,6 +99,14 @@ def test_positions_and_other_views_copy_nothing(view, storage, order, tmp_path):
     buffer = make(view, "prioritized")
     buffer = offloading(view, "prioritized", storage, tmp_path) if storage else buffer
     assert temporary_bytes(buffer, *order.split()) < smallest_copy(buffer)
+
+
+@pytest.mark.full
+def test_an_add_between_index_and_read_copies_no_more_than_the_queue_of_starts():
+    """`index` returns no state, so nothing can make the `add` wait for it."""
+    buffer = make("slices", "prioritized")
+    found = temporary_bytes(buffer, "items", "add+priority", "read_pairs", "update_rows")
+    assert found < 4 * CAPACITY + smallest_copy(buffer)
 
 
 def test_the_measure_sees_a_copy():
