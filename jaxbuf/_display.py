@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import tqdm.auto
+import tqdm
 
 from jaxbuf._step.spec import path_of, show
 
@@ -62,4 +62,4 @@ def show_bytes(nbytes: int) -> str:
 
 def progress(label: str, unit: str, items: Any = None, **options: Any) -> Any:
     """Returns a progress bar on standard error that stays silent for the first second."""
-    return tqdm.auto.tqdm(items, desc=label, unit=f" {unit}", delay=_QUIET_SECONDS, **options)
+    return tqdm.tqdm(items, desc=label, unit=f" {unit}", delay=_QUIET_SECONDS, **options)

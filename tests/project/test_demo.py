@@ -69,6 +69,14 @@ def outcome(run):
     return json.loads((last / "log" / "metadata").read_text()), arrays
 
 
+def test_a_short_run_uses_the_disk_and_leaves_a_checkpoint(tmp_path):
+    output = finish(start(tmp_path, "--rounds", "12"))
+    assert "on the device" in output and " 0 on disk" not in output
+    log, _ = outcome(tmp_path / "runs" / "cartpole")
+    assert len(log["returns"]) == 12
+
+
+@pytest.mark.full
 def test_a_killed_run_goes_on_to_the_same_result(tmp_path):
     arguments = ("--prioritized", "--rounds", "12")
     whole, broken = (tmp_path / x / "runs" / "cartpole-prioritized" for x in ("whole", "broken"))

@@ -18,7 +18,7 @@ from tests.support import devices
 from tests.support.devices import EXAMPLE, assert_same, cover, make, trained
 from tests.support.platforms import pretend
 
-QUICK = {("gpu", "slices_padded"), ("tpu", "steps")}
+QUICK = {("gpu", "slices_padded")}
 
 
 @pytest.mark.parametrize(
