@@ -124,7 +124,9 @@ def chart(results: list[dict], path: pathlib.Path) -> None:
         if (first := next(iter(row.values())))["peer"].startswith(_PEERS)
     ]
     figure, axes = plt.subplots(figsize=(8.5, 0.22 * len(rows) + 1), layout="constrained")
-    for version, marker in zip(dict.fromkeys(x["jax"] for x in results), "osD^v", strict=False):
+    for version, marker in zip(
+        dict.fromkeys(x for row, _ in rows for x in row), "osD^v", strict=False
+    ):
         points = [(_ratio(row[version]), y) for y, (row, _) in enumerate(rows) if version in row]
         axes.plot(*zip(*points, strict=True), marker, markersize=5, label=f"JAX {version}")
     labels = [f"{x['work']} vs {x['peer'].split(',')[0]}".replace("`", "") for _, x in rows]
