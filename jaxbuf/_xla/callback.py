@@ -44,7 +44,8 @@ def either(natively: Route, portably: Route, results: Shapes, *operands: Array) 
 
     @jax.custom_batching.custom_vmap
     def call(*operands: Array) -> list[Array]:
-        return _either.bind(*operands, natively=natively, portably=portably, shapes=shapes)
+        outputs = _either.bind(*operands, natively=natively, portably=portably, shapes=shapes)
+        return _xla.vary(outputs, like=operands)  # In here, so that `mapped` gives the same type.
 
     @call.def_vmap
     def mapped(size: int, batched: list[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
@@ -53,7 +54,7 @@ def either(natively: Route, portably: Route, results: Shapes, *operands: Array) 
         wide = lanes.shapes((size,), results)
         return either(natively_mapped, portably_mapped, wide, *operands), [True] * len(results)
 
-    return _xla.vary(call(*operands), like=operands)
+    return call(*operands)
 
 
 def require_cpu() -> None:

@@ -69,7 +69,7 @@ def test_the_forms_for_an_accelerator_agree(platform, monkeypatch):
     check(run_mapped(make(storage=DISK)))
 
 
-@pytest.mark.parametrize("outer", [full("vmap"), "pmap", full("shard_map")])
+@pytest.mark.parametrize("outer", [full("vmap"), full("pmap"), "shard_map"])
 def test_a_broadcast_state_under_two_maps(outer, path, tmp_path):
     buffer = make(storage=jaxbuf.Disk(tmp_path, device_steps=8))
     learn = MAPS[outer](jax.vmap(functools.partial(train, buffer)))
@@ -82,7 +82,7 @@ def test_a_broadcast_state_under_two_maps(outer, path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [full({}), {"compress": ["obs"], "writable": ["id"]}], ids=["raw", "packed"]
+    "options", [full({"resident": ["id"]}), {"compress": ["obs"], "writable": ["id"]}], ids=["raw", "packed"]
 )
 def test_lanes_go_on_from_one_state_that_has_chunks(options, path):
     def run(storage):
