@@ -247,6 +247,8 @@ def test_each_view_with_positions(number, view, tmp_path, quick_compiles):
     names, samplers = list(VIEWS), list(SAMPLERS)
     others = [names[(number + i) % len(names)] for i in (3, 7, 14)]
     sampler, storage = samplers[number % len(samplers)], STORAGES[number % len(STORAGES)]
+    if view.startswith("long") and sampler == "fifo":
+        sampler = "online"  # A queue alone gives one item per 16 rows, too few to show anything.
     streams, also = (None, 2, 3)[number % 3], ["clear", "checkpoint"]
     middle = "checkpoint" if view == "discounted" else "reopen"  # A function is not saved.
     options = {"rows": 32, "streams": streams, "also": also, "middle": middle}
