@@ -82,7 +82,9 @@ def test_a_broadcast_state_under_two_maps(outer, path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [full({"resident": ["id"]}), {"compress": ["obs"], "writable": ["id"]}], ids=["raw", "packed"]
+    "options",
+    [full({"resident": ["id"]}), {"compress": ["obs"], "writable": ["id"]}],
+    ids=["raw", "packed"],
 )
 def test_lanes_go_on_from_one_state_that_has_chunks(options, path):
     def run(storage):
