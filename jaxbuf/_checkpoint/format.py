@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._chunks import npy
-from jaxbuf._chunks.bundles import DamagedBundle
+from jaxbuf._files import npy
+from jaxbuf._files.bundles import DamagedBundle
 
 VERSION = 2
 MANIFEST = "jaxbuf.json"

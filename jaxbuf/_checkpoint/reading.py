@@ -11,9 +11,9 @@ import numpy as np
 from jaxbuf import _interrupts
 from jaxbuf._checkpoint import consistency, format, schema, structure
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._chunks import npy
-from jaxbuf._chunks.bundles import Bundles
-from jaxbuf._chunks.npy import SealedFile
+from jaxbuf._files import npy
+from jaxbuf._files.bundles import Bundles
+from jaxbuf._files.npy import SealedFile
 from jaxbuf._step.row_format import RowFormat
 
 _CHECKERS = 3

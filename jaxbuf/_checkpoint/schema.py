@@ -11,7 +11,7 @@ import numpy as np
 from jaxbuf._arrays.entries import PerRow, PerShard
 from jaxbuf._checkpoint import structure
 from jaxbuf._checkpoint.format import VERSION, need, whole
-from jaxbuf._chunks.bundles import MOST_BYTES
+from jaxbuf._files.bundles import MOST_BYTES
 from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.engine import MISPLACED
 from jaxbuf._step.row_format import field_name

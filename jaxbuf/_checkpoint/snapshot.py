@@ -12,9 +12,9 @@ from jaxbuf import _interrupts
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import bookkeeping, finding, format, steps, structure
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._chunks import bundles, npy
-from jaxbuf._chunks.bundles import Bundles
-from jaxbuf._chunks.npy import PendingFile, SealedFile
+from jaxbuf._files import bundles, npy
+from jaxbuf._files.bundles import Bundles
+from jaxbuf._files.npy import PendingFile, SealedFile
 from jaxbuf._runtime.core import Core
 from jaxbuf._state import State, StateArrays
 

@@ -12,8 +12,9 @@ from jax import Array
 
 from jaxbuf import _chunks, _interrupts
 from jaxbuf._arrays.table import Column, Table
-from jaxbuf._chunks import COMPRESSED, npy
-from jaxbuf._chunks.npy import PendingFile, SavedSteps
+from jaxbuf._chunks import COMPRESSED
+from jaxbuf._files import npy
+from jaxbuf._files.npy import PendingFile, SavedSteps
 from jaxbuf._storage.base import HANDLE, ShardStorage, StorageState
 
 _READERS = 2

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxbuf._chunks import handles, saving, updating
 from jaxbuf._chunks.handles import find
-from jaxbuf._chunks.npy import PendingFile, SavedSteps
 from jaxbuf._chunks.reading import LeafRead, WantedRows
+from jaxbuf._files.npy import PendingFile, SavedSteps
 
 Arrays = list[np.ndarray]
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxbuf._chunks import mapping, native
-from jaxbuf._chunks.npy import Saver, SealedFile
 from jaxbuf._chunks.plan import IN_FLIGHT, ChunkPlan
+from jaxbuf._files.npy import Saver, SealedFile
 from jaxbuf._step.row_format import RowFormat
 
 

@@ -5,10 +5,10 @@ import pathlib
 
 import numpy as np
 
-from jaxbuf._chunks import bundles, npy
-from jaxbuf._chunks.bundles import Bundles, Dictionary
 from jaxbuf._chunks.chunk import ChunkPart, LeafGroup, map_body, write_file
-from jaxbuf._chunks.npy import Saver, SealedFile
+from jaxbuf._files import bundles, npy
+from jaxbuf._files.bundles import Bundles, Dictionary
+from jaxbuf._files.npy import Saver, SealedFile
 
 _PARTS_PER_DICTIONARY = 128
 

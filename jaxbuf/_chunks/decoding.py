@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxbuf._chunks import bundles
-from jaxbuf._chunks.bundles import Bundles
 from jaxbuf._chunks.threads import Task
+from jaxbuf._files import bundles
+from jaxbuf._files.bundles import Bundles
 
 Sources = Mapping[int, Bundles]
 """The encoded parts, by their chunks' numbers."""

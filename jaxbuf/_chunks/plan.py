@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 
-from jaxbuf._chunks import npy
-from jaxbuf._chunks.bundles import MOST_BYTES
+from jaxbuf._files import npy
+from jaxbuf._files.bundles import MOST_BYTES
 from jaxbuf._step.row_format import RowFormat
 
 RAW, COMPRESSED, WRITABLE = "raw", "compress", "writable"

@@ -6,9 +6,10 @@ import pathlib
 
 import numpy as np
 
-from jaxbuf._chunks import mapping, npy
+from jaxbuf._chunks import mapping
 from jaxbuf._chunks.chunk import ChunkPart, LeafGroup, map_body, write_file
-from jaxbuf._chunks.npy import Saver, SealedFile
+from jaxbuf._files import npy
+from jaxbuf._files.npy import Saver, SealedFile
 
 
 class RawGroup(LeafGroup):

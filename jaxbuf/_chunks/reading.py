@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbuf._chunks import mapping, npy
-from jaxbuf._chunks.bundles import Bundles
+from jaxbuf._chunks import mapping
 from jaxbuf._chunks.decoding import Decoder
 from jaxbuf._chunks.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
 from jaxbuf._chunks.store import GONE, ChunkStore
+from jaxbuf._files import npy
+from jaxbuf._files.bundles import Bundles
 
 _MOST_HINTS = 4
 _WARY_BATCHES = 16

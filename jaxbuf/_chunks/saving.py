@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxbuf import _interrupts
-from jaxbuf._chunks import npy
-from jaxbuf._chunks.bundles import bundle_rows
 from jaxbuf._chunks.chunk import Chunk
-from jaxbuf._chunks.npy import PendingFile, SavedSteps, SealedFile
 from jaxbuf._chunks.plan import COMPRESSED, WRITABLE
 from jaxbuf._chunks.store import GONE, ChunkStore
+from jaxbuf._files import npy
+from jaxbuf._files.bundles import bundle_rows
+from jaxbuf._files.npy import PendingFile, SavedSteps, SealedFile
 
 
 def export(

@@ -11,12 +11,12 @@ from jaxbuf._chunks import native
 from jaxbuf._chunks.chunk import Chunk, ChunkPart
 from jaxbuf._chunks.compressed import CompressedGroup
 from jaxbuf._chunks.index import BlockIndex
-from jaxbuf._chunks.npy import SealedFile
 from jaxbuf._chunks.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
 from jaxbuf._chunks.raw import RawGroup
 from jaxbuf._chunks.run_folder import RunFolder
 from jaxbuf._chunks.writable import WritableGroup
 from jaxbuf._chunks.writer import ChunkWriter
+from jaxbuf._files.npy import SealedFile
 
 _SUPERSEDED = (
     "This state has been superseded: a later state of the same Host or Disk buffer {}. Such a "

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxbuf._chunks import mapping
 from jaxbuf._chunks.chunk import ChunkPart, LeafGroup
-from jaxbuf._chunks.npy import Saver
 from jaxbuf._chunks.raw import RawPart
+from jaxbuf._files.npy import Saver
 
 
 class RowWrite(NamedTuple):

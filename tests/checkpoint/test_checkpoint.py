@@ -15,8 +15,8 @@ import pytest
 import jaxbuf
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.snapshot import Snapshot
-from jaxbuf._chunks import npy
 from jaxbuf._chunks.raw import RawPart
+from jaxbuf._files import npy
 from tests.support.disk_rig import (
     CAPACITY,
     DEVICE,

@@ -13,7 +13,7 @@ import pytest
 import jaxbuf
 from jaxbuf import _display
 from jaxbuf.__main__ import main
-from jaxbuf._chunks import npy
+from jaxbuf._files import npy
 from tests.support.disk_rig import (
     CAPACITY,
     DEVICE,

@@ -15,9 +15,10 @@ from jax.sharding import Mesh, NamedSharding
 
 import jaxbuf
 from jaxbuf.__main__ import main
-from jaxbuf._chunks import bundles, handles
+from jaxbuf._chunks import handles
 from jaxbuf._chunks.compressed import CompressedPart
 from jaxbuf._chunks.plan import COMPRESSED, ChunkPlan
+from jaxbuf._files import bundles
 from tests.support.disk_rig import (
     CAPACITY,
     DEVICE,

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxbuf
 from benchmarks import gpu_compiler
-from jaxbuf._chunks import npy
+from jaxbuf._files import npy
 from tests.support import large
 from tests.support.large import ADD_FIRST, EXAMPLE, SAMPLE_FIRST, SAMPLERS, VIEWS
 

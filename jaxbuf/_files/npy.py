@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
-from jaxbuf._chunks.bundles import Bundles
+from jaxbuf._files.bundles import Bundles
 from jaxbuf._step.row_format import RowFormat
 
 FILE_BYTES = 1 << 25
