@@ -6,12 +6,13 @@ from typing import Any
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from jaxbuf import _interrupts, _xla
+from jaxbuf import _display, _interrupts, _xla
 from jaxbuf._batch import Batch, Draw, Index, Memory
 from jaxbuf._runtime import whole
 from jaxbuf._runtime.core import Core
@@ -403,7 +404,7 @@ class Buffer:
                 and rows of zeros, whose results are dropped, so it must treat each row by itself.
             progress: As for `iter_rows`.
         """
-        return whole.relabel(Core.of(self), state, function, progress)
+        return _relabel(self, state, function, progress)
 
     def clear(self, state: State) -> State:
         """Empty again, in the same memory. Earlier indices go stale."""
@@ -467,3 +468,55 @@ class Buffer:
                 f"{what} {shape[-1]} does not divide over {shards} shards, which each take an "
                 f"equal share. Use a multiple of {shards}."
             )
+
+
+def _relabel(
+    buffer: Buffer, state: State, function: Callable[[Step], Step], progress: bool
+) -> State:
+    """Writes `function(steps)` over every stored step, a piece of every shard at a time."""
+    if not callable(function):
+        raise TypeError(f"`function` must map steps to a part of them; got {function!r:.80}.")
+    core = Core.of(buffer)
+    programs, _ = whole.open_untraced("relabel", core, state)
+    in_place = dataclasses.replace(buffer, donate=True)
+    shards = core.mesh.shards.count
+    shard_streams = core.streams // shards
+    longest = int(in_place.size(state, per_stream=True).max())
+    shard_rows = shard_streams * longest
+    piece_rows = whole.piece_rows(programs.spec, shard_rows)
+
+    def index_of_piece(state: State, begin: int) -> Index:
+        """Names each shard's rows from `begin` on, counting every stream as `longest` rows."""
+        stream, row = np.divmod(np.arange(begin, begin + piece_rows), longest)
+        first_streams = np.arange(shards)[:, None] * shard_streams
+        streams = np.where(stream < shard_streams, first_streams + stream, -1)
+        return in_place.index(state, streams.reshape(-1), np.tile(row, shards), rows=True)
+
+    def relabel_piece(state: State, begin: int) -> State:
+        index = index_of_piece(state, begin)
+        state, batch = in_place.read(state, index, view=Steps())
+        fields = function(batch.data)
+        if begin == 0 and not buffer.donate:
+            state = jax.tree.map(jnp.copy, state)  # One copy, instead of one for every piece.
+        is_step = batch.mask & ~batch.final
+        state = in_place.update(state, index, fields, mask=is_step, view=Steps())
+        return jax.block_until_ready(state)
+
+    given = state
+    # Even with `donate=False` the given state cannot keep old values that have left the device.
+    consumed = buffer.donate or programs.engine.storage.offload is not None
+    bar = _display.progress("Relabelling", "rows", total=shard_rows * shards, disable=not progress)
+    with _interrupts.Deferred(), bar:
+        try:
+            for begin in range(0, shard_rows, piece_rows):
+                _interrupts.check()
+                state = relabel_piece(state, begin)
+                bar.update(min(piece_rows, shard_rows - begin) * shards)
+        except BaseException as error:
+            if consumed and state is not given:
+                core.refill(given, state)
+                error.add_note("The state that was passed in is usable, and partly relabelled.")
+            raise
+        if consumed and state is not given and _interrupts.pending():
+            core.refill(given, state)  # The caller will not get the result.
+    return state

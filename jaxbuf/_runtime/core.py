@@ -4,12 +4,13 @@ import functools
 import json
 import pathlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
 from jaxbuf import _chunks
 from jaxbuf._arrays.entries import Entries
@@ -18,50 +19,77 @@ from jaxbuf._arrays.sum_tree import Masses
 from jaxbuf._runtime.engine import Engine, NewSteps
 from jaxbuf._runtime.mesh import MeshLayout
 from jaxbuf._runtime.programs import Programs
+from jaxbuf._samplers.base import Sampler
 from jaxbuf._state import State, StateArrays, StateLayout, Unrestored, differences
 from jaxbuf._step import inputs
 from jaxbuf._step.spec import Spec
-from jaxbuf._storage.base import HANDLE
+from jaxbuf._storage.base import HANDLE, Storage
 from jaxbuf._storage.offload import Disk
 from jaxbuf._views.base import View
 from jaxbuf._views.steps import Steps
 
-if TYPE_CHECKING:
-    from jaxbuf._buffer import Buffer
+
+class Configuration(Protocol):
+    """The fields of a `Buffer`, which are all that the runtime needs of one."""
+
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def streams(self) -> int | None: ...
+    @property
+    def view(self) -> View: ...
+    @property
+    def sampler(self) -> Sampler: ...
+    @property
+    def storage(self) -> Storage: ...
+    @property
+    def sharding(self) -> NamedSharding | None: ...
+    @property
+    def donate(self) -> bool: ...
+    def __hash__(self) -> int: ...
 
 
 class Core:
     """Knows what follows from a buffer's configuration, and opens its states."""
 
-    def __init__(self, buffer: "Buffer") -> None:
-        self.buffer, self.mesh = buffer, MeshLayout.of(buffer.sharding)
-        self.streams, self.item = buffer.streams or 1, buffer.view._shape()
-        self.rows = buffer.capacity // self.streams
+    def __init__(self, config: Configuration) -> None:
+        self.config = config
+        self.buffer: Any = config
+        """The same object, for callers above `Buffer`. The runtime itself uses only `config`."""
+        self.mesh = MeshLayout.of(config.sharding)
+        self.streams = config.streams or 1
+        self.stream_shape: tuple[int, ...] = () if config.streams is None else (config.streams,)
+        """The stream axis of a step's leaves, or no axis with `streams=None`."""
+        self.rows = config.capacity // self.streams
         """The rows in each stream's ring."""
-        self.stream_shape: tuple[int, ...] = () if buffer.streams is None else (buffer.streams,)
-        self.by_episode = buffer.sampler._by_episode
-        self.needs_flags = bool(self.item.episodes or buffer.view.stack or self.by_episode)
-        self.takes_final = not isinstance(buffer.view, Steps)
+        self.item = config.view._shape()
+        self.by_episode = config.sampler._by_episode
+        self.needs_flags = bool(self.item.episodes or config.view.stack or self.by_episode)
+        self.takes_final = not isinstance(config.view, Steps)
         self.prioritized = any(isinstance(x, Masses) for x in self.entries(1).values())
-        storage = buffer.storage
+        storage = config.storage
         self.directory = pathlib.Path(storage.directory) if isinstance(storage, Disk) else None
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
-    def of(buffer: "Buffer") -> "Core":
+    def of(config: Configuration) -> "Core":
         """Returns the one core that equal buffers share, along with its compiled programs."""
-        return Core(buffer)
+        return Core(config)
 
     def entries(self, streams: int) -> Entries:
         """Returns the sampler's declared state, for a shard of so many streams."""
-        return self.buffer.sampler._entries(Geometry(streams, self.rows))
+        return self.config.sampler._entries(Geometry(streams, self.rows))
 
     def describe(self) -> dict[str, Any]:
         """Returns the configuration as JSON values."""
-        buffer, parts = self.buffer, ("view", "sampler", "storage")
-        described = {name: getattr(buffer, name)._describe() for name in parts}
-        sizes = {"capacity": buffer.capacity, "streams": buffer.streams}
-        return sizes | described | {"shards": self.mesh.shards.count}
+        return {
+            "capacity": self.config.capacity,
+            "streams": self.config.streams,
+            "view": self.config.view._describe(),
+            "sampler": self.config.sampler._describe(),
+            "storage": self.config.storage._describe(),
+            "shards": self.mesh.shards.count,
+        }
 
     def prepare(self) -> None:
         """Raises now what a `Disk` directory would otherwise raise from inside a program."""
@@ -150,7 +178,7 @@ class Core:
         """
         argument, leading = "steps" if timed else "step", () if one_stream else self.stream_shape
         leaves = inputs.flatten(spec, steps, argument)
-        hint = inputs.axes_hint(self.buffer.streams, timed, one_stream)
+        hint = inputs.axes_hint(self.config.streams, timed, one_stream)
         if timed:
             leading = (inputs.length(spec, leaves), *leading)
         leaves = [
@@ -171,7 +199,7 @@ class Core:
     def check_view(self, view: Any) -> View:
         """Returns the view that a call names, or with None the buffer's own."""
         if view is None:
-            return self.buffer.view
+            return self.config.view
         if not isinstance(view, View):
             raise TypeError(f"view must be an instance such as jaxbuf.Slices(32); got {view!r}.")
         lookback, span, *_ = view._shape()
@@ -199,11 +227,12 @@ class Core:
 
 @functools.lru_cache(maxsize=256)
 def _programs(core: Core, spec: Spec) -> Programs:
-    buffer, shards = core.buffer, core.mesh.shards
-    parts = (buffer.view, buffer.sampler, buffer.storage)
-    engine = Engine(core.streams // shards.count, core.rows, spec, *parts, shards)
+    config = core.config
+    shards = core.mesh.shards
+    streams = core.streams // shards.count
+    engine = Engine(streams, core.rows, spec, config.view, config.sampler, config.storage, shards)
     layout = StateLayout.of(core.describe(), spec, engine.geometry)
-    return Programs(engine, layout, core.mesh, buffer.streams is not None, buffer.donate)
+    return Programs(engine, layout, core.mesh, config.streams is not None, config.donate)
 
 
 def _chunks_found(handle: Any) -> bool:

@@ -1,6 +1,5 @@
 """Goes through all of a buffer's rows from Python, a bounded number at a time."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -10,14 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbuf import _display, _interrupts, _xla
+from jaxbuf import _display, _xla
 from jaxbuf._batch import Batch, Index
 from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.programs import Programs
 from jaxbuf._state import State, StateArrays
 from jaxbuf._step import checks
 from jaxbuf._step.spec import Spec, is_key
-from jaxbuf._views.steps import Steps
 
 _PIECE_BYTES = 1 << 23
 """The allocator gives larger pieces back to the system, so each would fault its pages in anew."""
@@ -27,11 +25,19 @@ WithState = Callable[[Callable[[State], Any]], Any]
 """Calls a function with the buffer's present state, which stays usable until that returns."""
 
 
-def _piece_rows(spec: Spec) -> int:
-    return max(1, min(_PIECE_BYTES // (sum(x.nbytes for x in spec.leaves) or 1), _PIECE_ROWS))
+def piece_rows(spec: Spec, total: int, max_rows: int | None = None) -> int:
+    """Returns how many of `total` rows to take at a time: `max_rows` at most, or about 8 MiB.
+
+    All pieces have this size. It is a power of two if the rows are few, so few programs compile.
+    """
+    if max_rows is None:
+        row_bytes = sum(leaf.nbytes for leaf in spec.leaves) or 1
+        max_rows = max(1, min(_PIECE_BYTES // row_bytes, _PIECE_ROWS))
+    return min(max_rows, 1 << max(total - 1, 255).bit_length())
 
 
-def _open(name: str, core: Core, state: State) -> tuple[Programs, StateArrays]:
+def open_untraced(name: str, core: Core, state: State) -> tuple[Programs, StateArrays]:
+    """Opens a state for the method called `name`, which needs one buffer's concrete arrays."""
     programs, arrays = core.open(state)
     if isinstance(arrays.ring.cursor, jax.core.Tracer) or _xla.tracing():
         raise TypeError(
@@ -57,7 +63,7 @@ def rows(
         max_rows = checks.integer("max_rows", max_rows)
 
     def extents(state: State) -> tuple[Spec, dict[int, range]]:
-        programs, arrays = _open("iter_rows", core, state)
+        programs, arrays = open_untraced("iter_rows", core, state)
         found: dict[int, range] = {}
         for shard, local in sorted(core.mesh.local_shards(arrays).items()):
             lap, cursor, size = (
@@ -70,8 +76,7 @@ def rows(
 
     spec, spans = with_state(extents)
     longest = max(map(len, spans.values()), default=0)
-    # All pieces have one size, a power of two if the rows are few, so that few programs compile.
-    size = min(max_rows or _piece_rows(spec), 1 << max(longest - 1, 255).bit_length())
+    size = piece_rows(spec, longest, max_rows)
 
     def read(stream: int, wanted: range, state: State) -> Batch:
         programs, arrays = core.open(state)
@@ -130,43 +135,3 @@ def episodes(pieces: Iterable[Batch], rows: int) -> Iterator[Batch]:
             parts.append(_part(piece, begin, end))
     if parts:
         yield joined(parts)
-
-
-def relabel(core: Core, state: State, function: Callable[[Any], Any], progress: bool) -> State:
-    """Writes `function(steps)` over every stored step, on all shards in step."""
-    if not callable(function):
-        raise TypeError(f"`function` must map steps to a part of them; got {function!r:.80}.")
-    programs, _ = _open("relabel", core, state)
-    buffer, shards = dataclasses.replace(core.buffer, donate=True), core.mesh.shards.count
-    # Even with `donate=False` the given state cannot keep old values that have left the device.
-    given, consumed = state, core.buffer.donate or programs.engine.storage.offload is not None
-    longest, each = int(buffer.size(state, per_stream=True).max()), core.streams // shards
-    total = each * longest
-    size = min(_piece_rows(programs.spec), 1 << max(total - 1, 255).bit_length())
-
-    def piece(state: State, begin: int) -> State:
-        stream, row = np.divmod(np.arange(begin, begin + size), longest)
-        streams = np.where(stream < each, np.arange(shards)[:, None] * each + stream, -1)
-        index = buffer.index(state, streams.reshape(-1), np.tile(row, shards), rows=True)
-        state, batch = buffer.read(state, index, view=Steps())
-        fields = function(batch.data)
-        if begin == 0 and not core.buffer.donate:
-            state = jax.tree.map(jnp.copy, state)  # One copy, instead of one for every piece.
-        steps = batch.mask & ~batch.final
-        return jax.block_until_ready(buffer.update(state, index, fields, mask=steps, view=Steps()))
-
-    bar = _display.progress("Relabelling", "rows", total=total * shards, disable=not progress)
-    with _interrupts.Deferred(), bar:
-        try:
-            for begin in range(0, total, size):
-                _interrupts.check()
-                state = piece(state, begin)
-                bar.update(min(size, total - begin) * shards)
-        except BaseException as error:
-            if consumed and state is not given:
-                core.refill(given, state)
-                error.add_note("The state that was passed in is usable, and partly relabelled.")
-            raise
-        if consumed and state is not given and _interrupts.pending():
-            core.refill(given, state)  # The caller will not get the result.
-    return state
