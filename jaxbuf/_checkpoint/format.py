@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import math
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._files import npy
+from jaxbuf._files import npy, npy_header
 from jaxbuf._files.bundles import DamagedBundle
 
 VERSION = 2
@@ -46,10 +45,13 @@ def write_json(folder: Folder, name: str, document: dict[str, Any]) -> None:
 
 
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
+    text = _contents(folder, name).tobytes()
     try:
-        document = dict(json.loads(_contents(folder, name).tobytes()))
-    except (ValueError, TypeError, RecursionError) as error:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise damaged(folder, name, f"it is no valid JSON ({error})") from None
+    if not isinstance(document, dict):
+        raise damaged(folder, name, "it is no JSON object")
     if isinstance(version := document.get("format"), int) and version > VERSION:
         raise ValueError(
             f"{folder.describe(name)} has format version {version}, and this jaxbuf reads up to "
@@ -94,12 +96,11 @@ def _page_sums(head: bytes, body: np.ndarray) -> int:
 
 def as_array(head: bytes, body: np.ndarray) -> np.ndarray:
     """Returns the array that `numpy.load` would give, without copying `body`."""
-    file = io.BytesIO(head)
-    need(np.lib.format.read_magic(file) == (1, 0), "its header has another version")
-    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
-    fits = math.prod(shape) * dtype.itemsize == len(body)
-    need(fits and not fortran and not dtype.hasobject, "its header does not describe its bytes")
-    return np.frombuffer(body.data, dtype).reshape(shape)
+    with refusing(npy_header.BadHeader):
+        header = npy_header.read(io.BytesIO(head))
+    plain = header.dtype.itemsize and not header.dtype.hasobject and not header.fortran_order
+    need(plain and header.array_bytes == len(body), "its header does not describe its bytes")
+    return np.frombuffer(body.data, header.dtype).reshape(header.shape)
 
 
 class Nonsense(Exception):
@@ -117,21 +118,47 @@ def whole(name: str, value: Any, low: int, high: int) -> int:
     return value
 
 
+def field(document: Any, name: str, kind: type = object) -> Any:
+    """Checks that `document` is a JSON object with a `kind` under `name`, and returns that."""
+    if not isinstance(document, dict) or name not in document:
+        raise Nonsense(f"the name {name!r} is missing")
+    value = document[name]
+    if not isinstance(value, kind):
+        raise Nonsense(f"{name} is {value!r:.40}, which is no {kind.__name__}")
+    return value
+
+
+ARGUMENT_ERRORS = (TypeError, ValueError, OverflowError)
+"""The errors with which a constructor refuses its arguments."""
+
+
+@contextlib.contextmanager
+def refusing(*kinds: type[Exception]) -> Iterator[None]:
+    """Turns some kinds of error into `Nonsense`.
+
+    The block must be one call that takes values from a file, and refuses bad ones in these ways.
+    """
+    try:
+        yield
+    except kinds as error:
+        raise Nonsense(f"{error!s:.300}".rstrip(".")) from None
+
+
 @contextlib.contextmanager
 def blaming(folder: Folder, name: str) -> Iterator[None]:
-    """Reports any failure in the block as damage to a file, so the block must only check it."""
+    """Reports what the checks in the block find as damage to a file.
+
+    Any other error says nothing about the file, and passes through with a note that names it.
+    """
     try:
         yield
     except Nonsense as error:
         raise damaged(folder, name, str(error)) from None
     except DamagedBundle as error:
         raise damaged(folder, name, error.cause) from None
-    except KeyError as error:
-        raise damaged(folder, name, f"the name {error} is missing or unknown") from None
-    except MemoryError:
-        raise
     except Exception as error:
-        raise damaged(folder, name, f"{error!s:.300}".rstrip(".")) from None
+        error.add_note(f"This happened while {folder.describe(name)} was being checked.")
+        raise
 
 
 def _contents(folder: Folder, name: str) -> np.ndarray:
@@ -141,6 +168,10 @@ def _contents(folder: Folder, name: str) -> np.ndarray:
         raise FileNotFoundError(
             f"The checkpoint's file {folder.describe(name)} is missing. {_EARLIER}"
         ) from None
+    except OSError as error:
+        if error.errno is not None and error.filename is None:  # As when `mmap` or `read` fails.
+            error.filename = folder.describe(name)
+        raise
 
 
 def damaged(folder: Folder, name: str, cause: str) -> ValueError:

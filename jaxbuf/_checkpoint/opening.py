@@ -52,13 +52,23 @@ def _saved_storage(checkpoint: Checkpoint, in_place: bool) -> Storage:
         return Device()
     with format.blaming(checkpoint.folder, format.MANIFEST):
         options = {
-            name: names is True or [structure.path_named(x, checkpoint.manifest) for x in names]
+            name: _leaves_named(saved[name], checkpoint.manifest)
             for name in ("resident", "compress", "writable")
-            if (names := saved.get(name))
+            if saved.get(name)
         }
-        host = Host(device_steps=saved["device_steps"], **options)
+        with format.refusing(*format.ARGUMENT_ERRORS):
+            host = Host(device_steps=saved["device_steps"], **options)
     files = (x.entry for shard in range(checkpoint.shards) for x in checkpoint.steps(shard))
     if not in_place or not (chunks := [x for x in files if x["block_rows"]]):
         return host
     block, most = chunks[0]["block_rows"], max(x["rows"] for x in chunks)
     return InPlace(**vars(host), block_rows=block, chunk_blocks=-(-most // block))
+
+
+def _leaves_named(names: Any, manifest: dict[str, Any]) -> Any:
+    """Converts a saved option of a storage, which is True or a list of names, to its argument."""
+    if names is True:
+        return True
+    are_names = type(names) is list and all(type(name) is str for name in names)
+    format.need(are_names, f"{names!r:.80} is no list of leaves")
+    return [structure.path_named(name, manifest) for name in names]

@@ -1,4 +1,7 @@
-"""Checks that a checkpoint's JSON files make sense. Each function raises `Nonsense` if not."""
+"""Checks that a checkpoint's JSON files make sense. Each function raises `Nonsense` if not.
+
+A document may hold any JSON at all, so each value's type is checked before the value is used.
+"""
 
 import math
 import re
@@ -10,7 +13,7 @@ import numpy as np
 
 from jaxbuf._arrays.entries import PerRow, PerShard
 from jaxbuf._checkpoint import structure
-from jaxbuf._checkpoint.format import VERSION, need, whole
+from jaxbuf._checkpoint.format import VERSION, field, need, refusing, whole
 from jaxbuf._files.bundles import MOST_BYTES
 from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.engine import MISPLACED
@@ -18,23 +21,25 @@ from jaxbuf._step.row_format import field_name
 from jaxbuf._step.spec import is_numeric, path_of
 
 _STEPS_FILE = re.compile(r"steps-[0-9]{5,10}\.npy")
+_DTYPE_NAME = re.compile(r"[a-z]{3}[a-z0-9_]*")
 _DOCUMENTS = ("replay.json",)
 
 
 def check_manifest(manifest: dict[str, Any]) -> Core:
     """Checks the manifest, and returns the core of a buffer with its rings, view and sampler."""
-    whole("format", manifest["format"], 1, VERSION)
-    config, leaves = manifest["buffer"], manifest["leaves"]
-    need(isinstance(leaves, list) and leaves, "it lists no leaves")
+    whole("format", field(manifest, "format"), 1, VERSION)
+    config = field(manifest, "buffer", dict)
+    leaves = field(manifest, "leaves", list)
+    need(leaves, "it lists no leaves")
     for leaf in leaves:
         _check_leaf(leaf)
     core = Core(structure.buffer_of(manifest))
     for part in ("view", "sampler"):
-        described = core.describe()[part] | {"type": str(config[part]["type"])}
+        described = core.describe()[part] | {"type": field(config[part], "type", str)}
         need(described == config[part], f"its {part} is incomplete")
-    need(isinstance(config["storage"], dict), "it has no storage")
-    streams = core.streams
-    need(not streams % whole("shards", config["shards"], 1, streams), "its shards are uneven")
+    field(config, "storage", dict)
+    shards = whole("shards", field(config, "shards"), 1, core.streams)
+    need(not core.streams % shards, "its shards are uneven")
     lanes = manifest.get("lanes", [])
     need(type(lanes) is list and len(lanes) <= 32, "its lanes are no shape")
     count = math.prod(whole("a lane axis", x, 1, 2**24) for x in lanes)
@@ -42,59 +47,72 @@ def check_manifest(manifest: dict[str, Any]) -> Core:
     spread = whole("lane_devices", manifest.get("lane_devices", 1), 1, 2**24)
     need(not (lanes[0] if lanes else 1) % spread, "its lanes are uneven")
     documents = manifest.get("documents", [])
-    need(type(documents) is list and set(documents) <= {*_DOCUMENTS}, "it lists unknown documents")
+    known = type(documents) is list and all(name in _DOCUMENTS for name in documents)
+    need(known, "it lists unknown documents")
     check_nesting(manifest.get("structure"), leaves)
     return core
 
 
-def _check_leaf(leaf: dict[str, Any]) -> None:
-    path, shape, name = leaf["path"], leaf["shape"], leaf["dtype"]
+def _check_leaf(leaf: Any) -> None:
+    path = field(leaf, "path")
+    shape = field(leaf, "shape")
+    name = field(leaf, "dtype", str)
     need(type(path) is list and all(type(key) is str for key in path), f"{path!r:.80} is no path")
     need(type(shape) is list and len(shape) <= 64, f"{shape!r:.80} is no shape")
     count = math.prod(whole("a leaf's axis", size, 0, 2**40) for size in shape)
-    nbytes = whole("a leaf's bytes", leaf["bytes"], 0, 2**40)
+    nbytes = whole("a leaf's bytes", field(leaf, "bytes"), 0, 2**40)
     if name.startswith("key<"):  # A user may have defined its kind.
         fits = nbytes % (4 * count) == 0 < nbytes if count else not nbytes
     else:
-        need(is_numeric(dtype := jnp.dtype(name)) and str(dtype) == name, f"{name} is no dtype")
+        need(_DTYPE_NAME.fullmatch(name), f"{name!r:.80} is no dtype")
+        with refusing(TypeError):
+            dtype = jnp.dtype(name)
+        need(is_numeric(dtype) and str(dtype) == name, f"{name} is no dtype")
         fits = nbytes == count * dtype.itemsize
     need(fits, f"a leaf of {name}{shape} does not take {nbytes} bytes")
 
 
 def check_nesting(described: Any, leaves: list[dict[str, Any]]) -> None:
     if described is not None:
-        found = jax.tree.leaves_with_path(structure.nesting(described))
+        with refusing(RecursionError):
+            step = structure.nesting(described)
+        with refusing(TypeError, ValueError):  # JAX cannot sort keys of different types.
+            found = jax.tree.leaves_with_path(step)
         paths = [(list(path_of(keys)), whole("a leaf", i, 0, len(leaves))) for keys, i in found]
         expected = [(leaf["path"], i) for i, leaf in enumerate(leaves)]
         need(paths == expected, "its structure does not match the leaves")
 
 
 def check_index(index: dict[str, Any], manifest: dict[str, Any], core: Core) -> None:
-    entries = core.entries(streams := core.streams // manifest["buffer"]["shards"])
-    whole("size", index["size"], 0, streams * core.rows)
+    streams = core.streams // manifest["buffer"]["shards"]
+    entries = core.entries(streams)
+    whole("size", field(index, "size"), 0, streams * core.rows)
     names = {"streams", "flags", "segments"}
     names |= {name for name, entry in entries.items() if isinstance(entry, PerRow)}
-    need(index["arrays"].keys() == names, f"its arrays are not {', '.join(sorted(names))}")
-    need(type(index["steps"]) is list, "it lists no steps")
-    for entry in (*index["arrays"].values(), *index["steps"]):
-        whole("a file's bytes", entry["bytes"], 10, 2**62)
-        whole("a file's checksum", entry["checksum"], 0, 2**64 - 1)
-    for entry in index["steps"]:
+    arrays = field(index, "arrays", dict)
+    need(arrays.keys() == names, f"its arrays are not {', '.join(sorted(names))}")
+    steps = field(index, "steps", list)
+    for entry in (*arrays.values(), *steps):
+        whole("a file's bytes", field(entry, "bytes"), 10, 2**62)
+        whole("a file's checksum", field(entry, "checksum"), 0, 2**64 - 1)
+    for entry in steps:
         _check_steps_file(entry, [leaf["bytes"] for leaf in manifest["leaves"]])
-    need(len({x["file"] for x in index["steps"]}) == len(index["steps"]), "it lists a file twice")
-    whole(MISPLACED, index["values"].get(MISPLACED, 0), 0, 2**32 - 1)
+    need(len({x["file"] for x in steps}) == len(steps), "it lists a file twice")
+    values = field(index, "values", dict)
+    whole(MISPLACED, values.get(MISPLACED, 0), 0, 2**32 - 1)
     for name, declared in entries.items():
         if isinstance(declared, PerShard):
-            _check_value(name, index["values"][name], declared)
+            _check_value(name, field(values, name), declared)
 
 
 def _check_steps_file(entry: dict[str, Any], sizes: list[int]) -> None:
-    name, leaves = entry["file"], entry["leaves"]
+    name = field(entry, "file", str)
     need(_STEPS_FILE.fullmatch(name), f"{name!r:.80} is no name of a steps file")
-    need(type(leaves) is list and len(set(leaves)) == len(leaves), f"{name} repeats a leaf")
+    leaves = field(entry, "leaves", list)
     width = sum(sizes[whole(f"a leaf of {name}", i, 0, len(sizes) - 1)] for i in leaves)
-    rows = whole(f"rows of {name}", entry["rows"], 1, 2**31 - 1)
-    whole(f"block_rows of {name}", entry["block_rows"], 0, rows)
+    need(len(set(leaves)) == len(leaves), f"{name} repeats a leaf")
+    rows = whole(f"rows of {name}", field(entry, "rows"), 1, 2**31 - 1)
+    whole(f"block_rows of {name}", field(entry, "block_rows"), 0, rows)
     fits = width and 10 < entry["bytes"] - rows * width < 10 + 2**16
     if "bundle_rows" in entry:  # These limits bound what decoding it can take.
         most = max(2**20 // (width or 1), 1)
@@ -104,12 +122,14 @@ def _check_steps_file(entry: dict[str, Any], sizes: list[int]) -> None:
 
 
 def _check_value(name: str, value: Any, entry: PerShard) -> None:
-    numbers, integers = np.array(value, object), np.issubdtype(entry.dtype, np.integer)
+    numbers = np.array(value, object)
+    need(numbers.shape == entry.shape, f"{name} is {value!r:.40}, which has the wrong shape")
+    integers = np.issubdtype(entry.dtype, np.integer)
     limits = np.iinfo(entry.dtype) if integers else np.finfo(np.float32)
     low, high = entry.within or (float(limits.min), float(limits.max))
     kinds = (int,) if integers else (bool,) if entry.dtype is bool else (int, float)
     fits = all(type(x) in kinds and low <= x <= high for x in numbers.flat)
-    need(fits and numbers.shape == entry.shape, f"{name} is {value!r:.40}, out of range")
+    need(fits, f"{name} is {value!r:.40}, out of range")
 
 
 def check_fields(dtype: np.dtype, held: list[int], leaves: list[dict[str, Any]]) -> None:
@@ -119,12 +139,17 @@ def check_fields(dtype: np.dtype, held: list[int], leaves: list[dict[str, Any]])
 
 
 def check_replay(document: dict[str, Any], manifest: dict[str, Any]) -> None:
-    first, second = document["key"]
-    whole("key", first, 0, 2**32 - 1), whole("key", second, 0, 2**32 - 1)
+    key = field(document, "key", list)
+    need(len(key) == 2, "its key is not two numbers")
+    for word in key:
+        whole("key", word, 0, 2**32 - 1)
     check_nesting(document.get("structure"), manifest["leaves"])
     if "ahead" in document:
-        *index, probability, epoch_end = arrays = [np.array(x) for x in document["ahead"]]
+        ahead = field(document, "ahead", list)
+        with refusing(ValueError):  # NumPy refuses ragged lists.
+            arrays = [np.array(x) for x in ahead]
         need([x.dtype.kind for x in arrays] == list("iiifb"), "ahead is no draw")
+        *index, probability, epoch_end = arrays
         need(epoch_end.ndim and len({x.shape for x in arrays}) == 1, "ahead has several shapes")
         limits = zip(index, (-1, 0, 0), (2**31, 2**31, 2**32), strict=True)
         fits = all(low <= x.min() and x.max() < high for x, low, high in limits)

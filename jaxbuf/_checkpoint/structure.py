@@ -1,4 +1,7 @@
-"""Describes a step's structure as JSON, and rebuilds steps and buffers from their JSON."""
+"""Describes a step's structure as JSON, and rebuilds steps and buffers from their JSON.
+
+What rebuilds something raises `Nonsense` if the JSON describes no such thing.
+"""
 
 import collections
 from typing import Any
@@ -8,6 +11,7 @@ import jax.numpy as jnp
 from flax.core import FrozenDict
 
 from jaxbuf._buffer import Buffer
+from jaxbuf._checkpoint.format import ARGUMENT_ERRORS, field, need, refusing
 from jaxbuf._samplers.base import Sampler
 from jaxbuf._step.spec import LeafPath, Spec, show
 from jaxbuf._views.episodes import Episodes
@@ -36,6 +40,11 @@ def describe_leaves(spec: Spec) -> list[dict[str, Any]]:
 def like(leaf: dict[str, Any]) -> jax.ShapeDtypeStruct:
     """Returns the shape and dtype of one entry of `describe_leaves`."""
     kind = KEY_KINDS.get(leaf["dtype"])
+    if kind is None and leaf["dtype"].startswith("key<"):
+        raise ValueError(
+            f"The checkpoint's leaf '{show(leaf['path'])}' holds {leaf['dtype']}, which is not one "
+            "of JAX's own kinds of key. Use jaxbuf.restore, with an example that has such a key."
+        )
     dtype = jax.random.key(0, impl=kind).dtype if kind else jnp.dtype(leaf["dtype"])
     return jax.ShapeDtypeStruct(tuple(leaf["shape"]), dtype)
 
@@ -63,28 +72,33 @@ def nesting(node: Any) -> Any:
     """Inverts `describe_nesting`: returns a step whose leaves are their own positions."""
     if not isinstance(node, dict):
         return node
-    ((kind, items),) = node.items()
-    if kind in _MAPPINGS:
-        return _MAPPINGS[kind]({key: nesting(value) for key, value in items})
-    return _SEQUENCES[kind](map(nesting, items))
+    need(len(node) == 1, "its structure has a node that is not one container")
+    (kind,) = node
+    items = field(node, kind, list)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](map(nesting, items))
+    need(kind in _MAPPINGS, f"its structure has the unknown container {kind!r:.40}")
+    for item in items:
+        is_pair = type(item) is list and len(item) == 2
+        need(is_pair and type(item[0]) in (str, int), "its structure has an item without a key")
+    return _MAPPINGS[kind]({key: nesting(value) for key, value in items})
 
 
 def nested_by_path(paths: list[list[str]]) -> Any:
     """Returns dicts that hold each path's position at that path, and keep the paths' order."""
-    if paths == [[]]:
-        return 0
 
     def nest(items: list[tuple[list[str], int]]) -> Any:
-        if not items[0][0]:
-            ((_, position),) = items
-            return position
+        if not all(path for path, _ in items):
+            need(len(items) == 1, "the path of one leaf begins with that of another")
+            return items[0][1]
         groups = collections.defaultdict(list)
         for (key, *rest), position in items:
             groups[key].append((rest, position))
         kind = dict if list(groups) == sorted(groups) else collections.OrderedDict
         return kind((key, nest(group)) for key, group in groups.items())
 
-    return nest([(path, position) for position, path in enumerate(paths)])
+    with refusing(RecursionError):
+        return nest([(path, position) for position, path in enumerate(paths)])
 
 
 def path_named(name: str, manifest: dict[str, Any]) -> LeafPath:
@@ -96,22 +110,39 @@ def path_named(name: str, manifest: dict[str, Any]) -> LeafPath:
 def buffer_of(manifest: dict[str, Any]) -> Buffer:
     """Returns a buffer on one device with the saved rings, view and sampler."""
     config = manifest["buffer"]
-    view, sampler = _view(config["view"], manifest), _sampler(config["sampler"])
-    return Buffer(config["capacity"], streams=config["streams"], view=view, sampler=sampler)
+    capacity = field(config, "capacity")
+    streams = field(config, "streams")
+    view = _view(field(config, "view", dict), manifest)
+    with refusing(RecursionError):
+        sampler = _sampler(field(config, "sampler", dict))
+    with refusing(*ARGUMENT_ERRORS):
+        return Buffer(capacity, streams=streams, view=view, sampler=sampler)
 
 
 def _view(config: dict[str, Any], manifest: dict[str, Any]) -> Any:
     # The type can be that of a user's subclass, so the arguments tell the kind.
     kind = next((view for key, view in _VIEWS.items() if key in config), Steps)
     arguments = {name: value for name, value in config.items() if name != "type"}
-    arguments["stack"] = {path_named(k, manifest): Stack(**x) for k, x in config["stack"].items()}
+    arguments["stack"] = {}
+    for name, options in field(config, "stack", dict).items():
+        path = path_named(name, manifest)
+        with refusing(*ARGUMENT_ERRORS):
+            arguments["stack"][path] = Stack(**options)
     for name in arguments.keys() & {"reward", "discount"}:
-        path = path_named(config[name], manifest) if isinstance(config[name], str) else None
-        arguments[name] = unsaved if path is None else path[0] if len(path) == 1 else path
-    return kind(**arguments)
+        if isinstance(config[name], str):
+            path = path_named(config[name], manifest)
+            arguments[name] = path[0] if len(path) == 1 else path
+        else:
+            arguments[name] = unsaved
+    with refusing(*ARGUMENT_ERRORS):
+        return kind(**arguments)
 
 
 def _sampler(config: dict[str, Any]) -> Any:
     kinds: Any = {x.__name__: x for x in reversed(Sampler.__subclasses__())}
+    name = field(config, "type", str)
+    need(name in kinds, f"its sampler {name!r:.40} is unknown")
     arguments = {k: _sampler(x) if isinstance(x, dict) else x for k, x in config.items()}
-    return kinds[arguments.pop("type")](**arguments)
+    del arguments["type"]
+    with refusing(*ARGUMENT_ERRORS):
+        return kinds[name](**arguments)

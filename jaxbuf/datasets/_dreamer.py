@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
-from jaxbuf.datasets._episodes import SavedEpisode, damaged, join_blocks, split
+from jaxbuf.datasets._damage import damaged
+from jaxbuf.datasets._episodes import SavedEpisode, join_blocks, split
 from jaxbuf.datasets._loader import Loader, StepsTransform
-from jaxbuf.datasets._npz import open_archive, reading
+from jaxbuf.datasets._npz import open_archive
 
 _NAME = re.compile(r"\d{8}T\d{6}\w*-(\w+)-(\w+)-(\d+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -121,14 +122,10 @@ def _keys(chunk: _DreamerFile) -> list[str]:
 
 
 def _read(chunk: _DreamerFile, keys: list[str], wanted: Sequence[str]) -> NamedArrays:
-    if (found := _keys(chunk)) != keys:
-        raise damaged(chunk.path, f"it has the keys {found}, but the first chunk has {keys}")
-    with (
-        reading(chunk.path),
-        chunk.path.open("rb") as file,
-        np.load(file, allow_pickle=False) as archive,
-    ):
-        arrays = {key: np.asarray(archive[key]) for key in wanted}
+    with open_archive(chunk.path) as archive:
+        if (found := sorted(archive)) != keys:
+            raise damaged(chunk.path, f"it has the keys {found}, but the first chunk has {keys}")
+        arrays = {key: archive.read_whole(key) for key in wanted}
     for key, array in arrays.items():
         if array.shape[:1] < (chunk.length,):
             cause = f"its name says {chunk.length} rows, but '{key}' has shape {array.shape}"

@@ -12,7 +12,8 @@ import numpy as np
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf.datasets import _npz, _table
-from jaxbuf.datasets._episodes import SavedEpisode, damaged
+from jaxbuf.datasets._damage import damaged
+from jaxbuf.datasets._episodes import SavedEpisode
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 
 _FLAGS = ("is_first", "is_last", "is_terminal", "reset", "done")

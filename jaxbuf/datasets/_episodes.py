@@ -77,7 +77,3 @@ def _read_episode(
         return rows[: end - begin]
 
     return jax.tree.map_with_path(convert, read(first + begin, min(first + end + 1, stop)))
-
-
-def damaged(what: object, cause: object) -> ValueError:
-    return ValueError(f"{what} is damaged: {cause}. Get a fresh copy of it, or leave it out.")

@@ -14,7 +14,8 @@ import numpy as np
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf.datasets import _flat_ends, _npz, _table
-from jaxbuf.datasets._episodes import RowReader, SavedEpisode, damaged
+from jaxbuf.datasets._damage import damaged
+from jaxbuf.datasets._episodes import RowReader, SavedEpisode
 from jaxbuf.datasets._flat_ends import FLAGS, INLINE, Span, Terminals
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -12,11 +13,13 @@ import numpy as np
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf._step.spec import path_of, show
-from jaxbuf.datasets._episodes import SavedEpisode, damaged
+from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
+from jaxbuf.datasets._episodes import SavedEpisode
 from jaxbuf.datasets._loader import EpisodeRun, Loader, StepsTransform
 from jaxbuf.datasets._table import check_keys, column, key_names
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+_READERS = ("minari", "h5py", "pyarrow")
 
 
 def load_minari(
@@ -77,6 +80,9 @@ def _groups(
         except StopIteration:
             return
         except (OSError, KeyError, ValueError, RuntimeError) as error:  # h5py's and Arrow's.
+            if not _came_from_reader(error):
+                raise
+            raise_if_machine_failed(name, error)
             raise damaged(name, error) from error
         if absent := [field for field in _FIELDS if not hasattr(data, field)]:
             raise TypeError(
@@ -96,6 +102,13 @@ def _groups(
                 )
             if episode.steps:
                 yield [episode]
+
+
+def _came_from_reader(error: Exception) -> bool:
+    """Returns whether a library that reads Minari's files raised `error`, and not a user's code."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    return any(module.partition(".")[0] in _READERS for module in modules)
 
 
 def _episode(

@@ -12,28 +12,50 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxbuf.datasets._episodes import damaged
+from jaxbuf._files import npy_header
+from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
 
 _READ_BYTES = 1 << 16
-_SKIP_BYTES = 1 << 18
+_PART_BYTES = 1 << 18
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """The fixed part of a zip member's header, which ends in the lengths of the two other parts."""
+_ENCRYPTED = 1
+"""A bit of a zip member's flags."""
+_BROKEN = (
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    EOFError,
+    NotImplementedError,
+    UnicodeDecodeError,
+    npy_header.BadHeader,
+)
+"""The errors that a broken archive causes."""
 
 
 @contextlib.contextmanager
-def reading(what: object) -> Iterator[None]:
-    """Turns the errors that a broken archive causes into one that names it."""
+def _reading(what: object) -> Iterator[None]:
+    """Reports a broken archive as damage to `what`. Other errors pass through."""
     try:
         yield
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-        EOFError,
-        NotImplementedError,
-        ValueError,
-    ) as error:
+    except _BROKEN as error:
+        if isinstance(error, zipfile.BadZipFile) and _hides_failed_read(error):
+            raise_if_machine_failed(what, error.__context__ or error)
         raise damaged(what, error) from error
+    except OSError as error:
+        if error.errno is None:  # This is how `bz2` reports a broken stream.
+            raise damaged(what, error) from error
+        error.filename = error.filename or str(what)
+        raise
+
+
+def _hides_failed_read(error: zipfile.BadZipFile) -> bool:
+    """Returns whether `zipfile` says "not a zip file" only because it could not read the file."""
+    hidden = error.__context__
+    if not isinstance(hidden, OSError) or hidden.__traceback__ is None:
+        return False
+    # The context can also be an unrelated error that the caller is handling.
+    return hidden.__traceback__.tb_frame.f_globals is vars(zipfile)
 
 
 class Archive(Mapping[str, Any]):
@@ -58,33 +80,55 @@ class Archive(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         """Returns a `Member`, or the whole array if its rows cannot be read one after another."""
-        info, path = self._members[key], self._archive.filename
-        with reading(self._name), self._archive.open(info) as file:
-            shape, by_column, dtype = _header(file)
-            if dtype.hasobject:
-                raise ValueError(f"'{key}' holds Python objects, and nothing is unpickled")
-            if file.tell() + math.prod(shape) * dtype.itemsize != info.file_size:
-                raise ValueError(f"'{key}' has {info.file_size} bytes for the shape {shape}")
+        info = self._members[key]
+        path = self._archive.filename
+        with self._open(key) as (file, header):
             plain = info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-            if plain and not by_column and isinstance(path, str) and os.path.isfile(path):
-                return Member(path, info, shape, dtype, file.tell())
-            file.seek(0)
-            return np.lib.format.read_array(file, allow_pickle=False)
+            by_row = plain and not header.fortran_order
+            if by_row and isinstance(path, str) and os.path.isfile(path):
+                return Member(path, info, header.shape, header.dtype, file.tell())
+            return _read_array(file, header)
+
+    def read_whole(self, key: str) -> np.ndarray:
+        """Returns one array, read into memory."""
+        with self._open(key) as (file, header):
+            return _read_array(file, header)
+
+    @contextlib.contextmanager
+    def _open(self, key: str) -> Iterator[tuple[IO[bytes], npy_header.Header]]:
+        """Yields a member's file, at the array's first byte, and its checked header."""
+        info = self._members[key]
+        if info.header_offset < 0 or info.flag_bits & _ENCRYPTED:
+            raise damaged(self._name, f"'{key}' lies outside the file, or is encrypted")
+        with _reading(self._name), self._archive.open(info) as file:
+            header = npy_header.read(file)
+            if header.dtype.hasobject:
+                raise damaged(self._name, f"'{key}' holds Python objects, and nothing is unpickled")
+            if file.tell() + header.array_bytes != info.file_size:
+                cause = f"'{key}' has {info.file_size} bytes for the shape {header.shape}"
+                raise damaged(self._name, cause)
+            yield file, header
 
 
 @contextlib.contextmanager
 def open_archive(path: os.PathLike[str]) -> Iterator[Archive]:
     """Opens the `.npz` at `path`."""
-    with reading(path):
+    with _reading(path):
         archive = zipfile.ZipFile(path)
     with archive:
         yield Archive(archive)
 
 
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if np.lib.format.read_magic(file) == (1, 0):
-        return np.lib.format.read_array_header_1_0(file)
-    return np.lib.format.read_array_header_2_0(file)
+def _read_array(file: IO[bytes], header: npy_header.Header) -> np.ndarray:
+    """Reads the array that follows a header. It reads in parts, so that it holds no second copy."""
+    data = np.empty(header.array_bytes, np.uint8)
+    for begin in range(0, len(data), _PART_BYTES):
+        wanted = min(_PART_BYTES, len(data) - begin)
+        part = file.read(wanted)
+        if len(part) < wanted:
+            raise EOFError(f"'{file.name}' ends early")
+        data[begin : begin + wanted] = np.frombuffer(part, np.uint8)
+    return np.ndarray(header.shape, header.dtype, data, order="F" if header.fortran_order else "C")
 
 
 class Member:
@@ -119,9 +163,9 @@ class Member:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         first = self._header + begin * row_bytes
         assert first >= self._position
-        with reading(self._path), open(self._path, "rb") as file:
+        with _reading(self._path), open(self._path, "rb") as file:
             while self._position < first:
-                self._next(file, min(first - self._position, _SKIP_BYTES))
+                self._next(file, min(first - self._position, _PART_BYTES))
             data = self._next(file, (end - begin) * row_bytes)
         return np.frombuffer(data, self.dtype).reshape(end - begin, *self.shape[1:])
 
@@ -143,5 +187,5 @@ class Member:
         self._position += count
         self._checksum = zlib.crc32(data, self._checksum)
         if self._position == self._info.file_size and self._checksum != self._info.CRC:
-            raise ValueError(f"'{self._info.filename}' fails its checksum")
+            raise damaged(self._path, f"'{self._info.filename}' fails its checksum")
         return data

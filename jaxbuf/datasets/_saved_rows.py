@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbuf._checkpoint import format, structure
+from jaxbuf._checkpoint import structure
 from jaxbuf._checkpoint.reading import Checkpoint, ShardSteps
 from jaxbuf._step.spec import is_key
 from jaxbuf._timeline.ring import FIRST, LAST, TERMINATED, TRUNCATED
@@ -36,8 +36,7 @@ class SavedRows:
             checkpoint.contents(file)
         self._checkpoint, shards = checkpoint, range(checkpoint.shards)
         self.sizes = [n for x in shards for n in checkpoint.arrays(x)["streams"]["size"].tolist()]
-        with format.blaming(checkpoint.folder, format.MANIFEST):
-            self._leaves = [structure.like(x) for x in checkpoint.manifest["leaves"]]
+        self._leaves = [structure.like(x) for x in checkpoint.manifest["leaves"]]
         self._steps = ShardSteps(checkpoint, range(len(self.sizes)), range(len(self._leaves)))
         self._prioritized = prioritized_part(checkpoint.manifest["buffer"]["sampler"])
         self.max_priority: float | None = None

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxbuf._step.spec import path_of, show
-from jaxbuf.datasets._episodes import RowReader, damaged
+from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
+from jaxbuf.datasets._episodes import RowReader
 from jaxbuf.datasets._npz import Member
 
 _BLOCK_ROWS = 1 << 16
@@ -102,6 +103,7 @@ class BlockReader:
         try:
             block = [np.asarray(x[max(begin, self._end) : end]) for x in self._columns]
         except OSError as error:  # This is what h5py raises.
+            raise_if_machine_failed(self._what, error)
             raise damaged(self._what, error) from error
         if begin < self._end:
             kept = (x[begin - self._begin :] for x in self._block)

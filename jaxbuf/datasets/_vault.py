@@ -15,7 +15,8 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf._step import checks
 from jaxbuf._step.spec import LeafPath, path_of, show
-from jaxbuf.datasets._episodes import SavedEpisode, damaged, join_blocks, split
+from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
+from jaxbuf.datasets._episodes import SavedEpisode, join_blocks, split
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 
 _CACHE_BYTES = 1 << 27
@@ -151,6 +152,7 @@ class _Vault:
         try:
             return future.result()
         except ValueError as error:
+            raise_if_machine_failed(f"The Vault {self._folder}", error)
             cause = str(error).split(" [", 1)[0]  # The rest is TensorStore's whole spec.
             raise damaged(f"The Vault {self._folder}", cause) from error
 
