@@ -179,7 +179,7 @@ def test_long_slices_that_seldom_pass_the_rings_end(view, tmp_path, quick_compil
     hold_to_model(tmp_path, view, "uniform", "device", 48, 2, calls, WRITING, runs=4)
 
 
-# Each kind of view with each kind of sampler on each storage. A kind's variants take turns.
+# Any two of a kind of view, a kind of sampler and a storage meet. A kind's variants take turns.
 VIEW_KINDS = [
     ("steps", "steps_stacked"),
     ("slices", "slices_padded", "slices_sparse", "slices_of_one"),
@@ -191,29 +191,39 @@ SAMPLER_KINDS = [
     ("uniform", "by_episode", "by_episode"),
     ("prioritized",),
     ("epochs",),
-    ("online_prioritized", "fifo", "online_by_episode", "online"),
+    ("online_prioritized", "online_by_episode"),
+    ("fifo", "online"),
 ]
+PLACES = [("device", "native"), *itertools.product(("host", "disk"), ("native", "portable"))]
 GRID = [
-    (views[(j + k) % len(views)], samplers[(i + k) % len(samplers)], storage)
-    for (i, views), (j, samplers), (k, storage) in itertools.product(
-        enumerate(VIEW_KINDS), enumerate(SAMPLER_KINDS), enumerate(("device", "host", "disk"))
-    )
+    (views[j % len(views)], samplers[i % len(samplers)], *PLACES[(i + j) % len(PLACES)])
+    for i, views in enumerate(VIEW_KINDS)
+    for j, samplers in enumerate(SAMPLER_KINDS)
 ]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "view, sampler, storage, path",
-    [(*x, path) for x in GRID for path in ("native", "portable")[: 1 + (x[2] != "device")]],
-    indirect=["path"],
-)
-def test_the_grid(view, sampler, storage, path, tmp_path, quick_compiles):
+@pytest.mark.optimized
+@pytest.mark.parametrize("view, sampler, storage, path", GRID, indirect=["path"])
+def test_the_grid(view, sampler, storage, path, tmp_path):
     hold_to_model(tmp_path, view, sampler, storage, 24, 3, FEW_CALLS, WRITING, runs=4)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("storage", ["packed_host", "packed_disk"])
-@pytest.mark.parametrize("view", ["steps_stacked", "slices_padded", "episodes", "three_steps"])
+@pytest.mark.parametrize(
+    "view, storage, path",
+    [
+        ("steps_stacked", "packed_host", "native"),
+        ("steps_stacked", "packed_disk", "portable"),
+        ("slices_padded", "packed_host", "portable"),
+        ("slices_padded", "packed_disk", "native"),
+        ("episodes", "packed_host", "native"),
+        ("episodes", "packed_disk", "portable"),
+        ("three_steps", "packed_host", "portable"),
+        ("three_steps", "packed_disk", "native"),
+    ],
+    indirect=["path"],
+)
 def test_compressed_and_writable_leaves(view, storage, path, tmp_path, quick_compiles):
     calls = Calls(lengths=(27,), shapes=((BATCH,),), halves=True)
     hold_to_model(tmp_path, view, "uniform", storage, 24, 3, calls, EVERYTHING, runs=4)

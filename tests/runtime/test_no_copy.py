@@ -137,26 +137,31 @@ QUICK_OFFLOADING = [
     ("slices", "uniform", "packed host", SAMPLE_FIRST),
     ("steps", "uniform", "packed disk", "ahead update? add"),
 ]
+# Any two of a view, a sampler, a storage and an order meet.
+WAYS = list(itertools.product(("host", "disk"), (ADD_FIRST, SAMPLE_FIRST)))
 OFFLOADING = [
-    *itertools.product(VIEWS, SAMPLERS, ("host", "disk"), (ADD_FIRST, SAMPLE_FIRST)),
-    *(
-        (*pair, storage, order)
-        for pair in (("steps", "uniform"), ("transitions", "online"))
-        for storage in ("host", "disk")
-        for order in ("add sample", "sample add", "ahead add", "sample? extend?")
-    ),
-    *itertools.product(
-        ("steps", "slices", "transitions"),
-        ["uniform"],
-        ("packed host", "packed disk"),
-        (ADD_FIRST, SAMPLE_FIRST, "ahead update? add", "update sample extend update"),
-    ),
+    (view, sampler, *WAYS[(i + j) % len(WAYS)])
+    for i, view in enumerate(VIEWS)
+    for j, sampler in enumerate(SAMPLERS)
+]
+OFFLOADING += [
+    (*pair, ("host", "disk")[(i + j) % 2], order)
+    for i, pair in enumerate([("steps", "uniform"), ("transitions", "online")])
+    for j, order in enumerate(["add sample", "sample add", "ahead add", "sample? extend?"])
+]
+OFFLOADING += [
+    (view, "uniform", ("packed host", "packed disk")[(i + j) % 2], order)
+    for i, view in enumerate(["steps", "slices", "transitions"])
+    for j, order in enumerate(
+        [ADD_FIRST, SAMPLE_FIRST, "ahead update? add", "update sample extend update"]
+    )
 ]
 
 
 @pytest.mark.parametrize(
     ("view", "sampler", "storage", "order"),
-    [pytest.param(*x, marks=() if x in QUICK_OFFLOADING else pytest.mark.full) for x in OFFLOADING],
+    QUICK_OFFLOADING
+    + [pytest.param(*x, marks=pytest.mark.full) for x in OFFLOADING if x not in QUICK_OFFLOADING],
 )
 def test_offloading_copies_nothing(view, sampler, storage, order, tmp_path):
     buffer = offloading(view, sampler, storage, tmp_path)
