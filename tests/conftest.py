@@ -33,13 +33,21 @@ _TESTS = itertools.count()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the full grids, optimized")
+    parser.addoption("--full", action="store_true", help="also run the full grids")
     parser.addoption("--optimized", action="store_true", help="compile with all optimizations")
 
 
 def pytest_configure(config):
-    if not (config.getoption("--full") or config.getoption("--optimized")):
+    # Tracing makes millions of objects that live on, and by default Python searches them again
+    # and again for garbage.
+    gc.set_threshold(50_000, 10, 10)
+    if not config.getoption("--optimized"):
         compiler.economize()
+
+
+def pytest_collection_finish():
+    """Later collections of garbage skip what the imports have made."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -54,8 +62,10 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def optimized_if_marked(request):
-    marked = request.node.get_closest_marker("optimized")
-    with compiler.optimized() if marked else contextlib.nullcontext():
+    marker = request.node.get_closest_marker("optimized")
+    in_quick_run = marker and marker.kwargs.get("quick", True)
+    wanted = marker and (in_quick_run or request.config.getoption("--full"))
+    with compiler.optimized() if wanted else contextlib.nullcontext():
         yield
 
 

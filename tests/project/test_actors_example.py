@@ -37,5 +37,6 @@ def test_a_killed_actor_ends_the_run(example):
 
 
 @pytest.mark.full
+@pytest.mark.optimized
 def test_learns(example):
     assert sum(example.train(10_000)[0][-10:]) / 10 > 100  # Random actions get about 22.

@@ -81,6 +81,7 @@ def test_every_stack_is_the_one_that_the_policy_saw(atari, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.optimized
 def test_it_stops_and_resumes(atari, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["atari.py", "--rounds", "3", "--out", str(tmp_path)])
     step, seen, traces = atari.Games.step, [], []

@@ -77,6 +77,7 @@ def test_a_short_run_uses_the_disk_and_leaves_a_checkpoint(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.optimized
 def test_a_killed_run_goes_on_to_the_same_result(tmp_path):
     arguments = ("--prioritized", "--rounds", "12")
     whole, broken = (tmp_path / x / "runs" / "cartpole-prioritized" for x in ("whole", "broken"))
@@ -97,6 +98,7 @@ def test_a_killed_run_goes_on_to_the_same_result(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("flags", [(), ("--prioritized",)], ids=["uniform", "prioritized"])
+@pytest.mark.optimized
 def test_it_learns_across_a_ctrl_c(tmp_path, flags):
     run = tmp_path / "runs" / ("cartpole-prioritized" if flags else "cartpole")
     output = stop_at_next_checkpoint(start(tmp_path, *flags), run, signal.SIGINT, 130)

@@ -30,5 +30,6 @@ def test_runs(train):
 
 
 @pytest.mark.full
+@pytest.mark.optimized
 def test_learns(train):
     assert sum(train(20_000)[-10:]) / 10 > 100  # Random actions get about 22.

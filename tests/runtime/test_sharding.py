@@ -89,6 +89,7 @@ def test_the_storage_does_not_change_a_sharded_batch(view, sampler, on_disk, tmp
 
 
 @pytest.mark.parametrize("storage", [None, HOST])
+@pytest.mark.optimized(quick=False)
 def test_the_state_is_created_sharded(storage):
     buffer = sharded(storage=storage)
     state = buffer.init(EXAMPLE)

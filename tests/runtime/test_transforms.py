@@ -122,6 +122,7 @@ def test_pmap_of_scan_of_vmap_with_a_broadcast_state():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU compiler's buffers")
 @cover("steps", "transitions")
+@pytest.mark.optimized(quick=False)
 def test_sample_then_add_copies_no_ring_under_vmap(view, sampler):
     rows = 1 << 20
     buffer = make(view, sampler, rows=rows)

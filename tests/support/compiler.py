@@ -21,10 +21,15 @@ def _own_flags():
     return os.environ.get("XLA_FLAGS", "").replace(_FLAGS, "")
 
 
+def _configure(name, value):
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
+
 def economize():
     """From now on, programs compile with few optimizations. No backend may have started."""
-    jax.config.update(_SWITCH, True)
-    os.environ[_SWITCH.upper()] = "1"
+    _configure(_SWITCH, True)
+    _configure("jax_traceback_in_locations_limit", 0)
     if _HAS_OLD_GENERATOR:
         os.environ["XLA_FLAGS"] = _own_flags() + _FLAGS
 

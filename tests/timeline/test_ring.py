@@ -122,6 +122,7 @@ def test_an_open_episode_can_outlast_int32(view):
 
 
 @pytest.mark.full
+@pytest.mark.optimized
 def test_a_leaf_can_exceed_two_to_the_31_elements():
     width, capacity = 2**20, 2**11 + 32
     buffer = jaxbuf.Buffer(capacity, sampler=jaxbuf.Online(None))

@@ -39,6 +39,7 @@ def test_the_model_holds(
 
 @cover("transitions", "stacked")
 @pytest.mark.parametrize("platform", [pytest.param("gpu", marks=pytest.mark.full), "tpu"])
+@pytest.mark.optimized(quick=False)
 def test_batches_are_the_same_bit_for_bit(platform, view, sampler, monkeypatch):
     expected = trained(make(view, sampler, rows=1100))[1]  # The sum tree then has two levels.
     pretend(platform, monkeypatch)
