@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxbuf import _display, _interrupts, _xla
 from jaxbuf._batch import Batch, Draw, Index, Memory
 from jaxbuf._runtime import whole
+from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._runtime.core import Core
 from jaxbuf._samplers.base import Sampler
 from jaxbuf._samplers.uniform import Uniform
@@ -138,9 +139,10 @@ class Buffer:
             priority: `[S]`, or one number: the priority of the item that starts at this step,
                 whenever that becomes valid. Without a prioritized sampler it is ignored.
         """
-        programs, arrays = (core := Core.of(self)).open(state)
-        flags = (terminated, truncated, mask, priority)
-        checked = core.check_steps(programs.spec, step, flags, final, timed=False)
+        core = Core.of(self)
+        programs, arrays = core.open(state)
+        given = AddArguments(step, terminated, truncated, final, mask, priority)
+        checked = core.check_steps(programs.spec, given, timed=False)
         return programs.state(programs.add(arrays, checked))
 
     def extend(
@@ -155,9 +157,10 @@ class Buffer:
         priority: ArrayLike | None = None,
     ) -> State:
         """`add` for `[T, S, ...]`, time first as `lax.scan` stacks it. Equal to T adds."""
-        programs, arrays = (core := Core.of(self)).open(state)
-        flags = (terminated, truncated, mask, priority)
-        checked = core.check_steps(programs.spec, steps, flags, final, timed=True)
+        core = Core.of(self)
+        programs, arrays = core.open(state)
+        given = AddArguments(steps, terminated, truncated, final, mask, priority)
+        checked = core.check_steps(programs.spec, given, timed=True)
         return programs.state(programs.extend(arrays, checked))
 
     def sample(
@@ -184,7 +187,8 @@ class Buffer:
             online: For `Online`: False draws from the fallback alone, for evaluation.
         """
         programs, arrays = Core.of(self).open(state)
-        request, overrides = self._request(batch_size, online), check_overrides(self.view, gamma, n)
+        request = self._request(batch_size, online)
+        overrides = check_overrides(self.view, gamma, n)
         *changes, batch = programs.sample(arrays, inputs.key(key), overrides, *request)
         return programs.state(arrays.changed(*changes)), batch
 

@@ -16,7 +16,8 @@ from jaxbuf import _chunks
 from jaxbuf._arrays.entries import Entries
 from jaxbuf._arrays.geometry import Geometry
 from jaxbuf._arrays.sum_tree import Masses
-from jaxbuf._runtime.engine import Engine, NewSteps
+from jaxbuf._runtime.adding import AddArguments, NewSteps
+from jaxbuf._runtime.engine import Engine
 from jaxbuf._runtime.mesh import MeshLayout
 from jaxbuf._runtime.programs import Programs
 from jaxbuf._samplers.base import Sampler
@@ -170,31 +171,38 @@ class Core:
         return functools.partial(_chunks.close, handles, families)
 
     def check_steps(
-        self, spec: Spec, steps: Any, flags: Any, final: Any, timed: bool, one_stream: bool = False
+        self, spec: Spec, given: AddArguments, *, timed: bool, one_stream: bool = False
     ) -> NewSteps:
-        """Checks the arguments of `add`, or if `timed` of `extend`, for all streams or for one.
+        """Checks the arguments of `add`, or with `timed` those of `extend`.
 
-        The `flags` are `terminated`, `truncated`, `mask` and `priority`.
+        With `one_stream` they are for a single stream, and so have no stream axis.
         """
-        argument, leading = "steps" if timed else "step", () if one_stream else self.stream_shape
-        leaves = inputs.flatten(spec, steps, argument)
+        name = "steps" if timed else "step"
         hint = inputs.axes_hint(self.config.streams, timed, one_stream)
+        values = inputs.flatten(spec, given.steps, name)
+        leading = () if one_stream else self.stream_shape
         if timed:
-            leading = (inputs.length(spec, leaves), *leading)
+            leading = (inputs.length(spec, values), *leading)
         leaves = [
-            inputs.conform(leaf, value, leading, argument, hint)
-            for leaf, value in zip(spec.leaves, leaves, strict=True)
+            inputs.conform(leaf, value, leading, name, hint)
+            for leaf, value in zip(spec.leaves, values, strict=True)
         ]
-        terminated, truncated, mask = (
-            inputs.flag(value, (leading,), name, hint)
-            for name, value in zip(("terminated", "truncated", "mask"), flags, strict=False)
-        )
-        self._check_episode_ends(terminated is not None or truncated is not None, final is not None)
-        closing = None if final is None else inputs.subtree(spec, final, leading, "final", hint)
-        if (priority := flags[3]) is not None:
-            priority = inputs.priorities(priority, leading, "priority", f"{hint}, or one number")
-        priority = priority if self.prioritized else None
-        return NewSteps(leaves, terminated, truncated, mask, closing, priority)
+        terminated = inputs.flag(given.terminated, (leading,), "terminated", hint)
+        truncated = inputs.flag(given.truncated, (leading,), "truncated", hint)
+        mask = inputs.flag(given.mask, (leading,), "mask", hint)
+        flagged = terminated is not None or truncated is not None
+        self._check_episode_ends(flagged, closes=given.final is not None)
+        final = None
+        if given.final is not None:
+            final = inputs.subtree(spec, given.final, leading, "final", hint)
+        priority = None
+        if given.priority is not None:
+            priority = inputs.priorities(
+                given.priority, leading, "priority", f"{hint}, or one number"
+            )
+        if not self.prioritized:
+            priority = None
+        return NewSteps(leaves, terminated, truncated, mask, final, priority)
 
     def check_view(self, view: Any) -> View:
         """Returns the view that a call names, or with None the buffer's own."""

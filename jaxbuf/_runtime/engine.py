@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
@@ -20,6 +20,7 @@ from jaxbuf._arrays import entries
 from jaxbuf._arrays.fifo import Fifo
 from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._batch import Batch, Draw, Index
+from jaxbuf._runtime.adding import NewSteps
 from jaxbuf._runtime.gathering import Gatherer
 from jaxbuf._samplers.base import DrawRequest, Picks, Sampler, SamplerContext, SamplerState, one_in
 from jaxbuf._state import StateArrays
@@ -38,17 +39,6 @@ from jaxbuf._xla.collectives import Collectives
 from jaxbuf._xla.seed import Seed
 
 MISPLACED = "misplaced_updates"
-
-
-class NewSteps(NamedTuple):
-    """Steps to add, and what came with them. Every array begins with the same axes."""
-
-    leaves: list[Array]
-    terminated: Array | None
-    truncated: Array | None
-    mask: Array | None
-    final: dict[int, Array] | None
-    priority: Array | None = None
 
 
 def _writes(method: Callable[..., StateArrays]) -> Callable[..., StateArrays]:

@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxbuf import _xla
 from jaxbuf._batch import Batch, Draw, Index
-from jaxbuf._runtime.engine import Engine, NewSteps
+from jaxbuf._runtime.adding import NewSteps
+from jaxbuf._runtime.engine import Engine
 from jaxbuf._runtime.mesh import MeshLayout
 from jaxbuf._state import State, StateArrays, StateLayout
 from jaxbuf._step.spec import Leaves
@@ -35,7 +36,10 @@ class Programs:
     def __init__(
         self, engine: Engine, layout: StateLayout, mesh: MeshLayout, stream_axis: bool, donate: bool
     ) -> None:
-        self.engine, self.layout, self.mesh, self.spec = engine, layout, mesh, engine.spec
+        self.engine = engine
+        self.layout = layout
+        self.mesh = mesh
+        self.spec = engine.spec
         self._stream_axis = stream_axis
         writing: Callable[..., Any] = _donating if donate else jax.jit
         self.init = jax.jit(self._init)

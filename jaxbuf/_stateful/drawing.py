@@ -14,6 +14,7 @@ from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf._step import checks
+from jaxbuf._views.base import Overrides, View
 
 Transform = Callable[[Any], Any]
 ReadResult = tuple[dict[int, Array], Array, Any]
@@ -39,7 +40,9 @@ class ReadPrograms:
     """
 
     def __init__(self, buffer: Buffer, tree: Any, transform: Transform | None) -> None:
-        self._buffer, self._tree, self._transform = buffer, tree, transform
+        self._buffer = buffer
+        self._tree = tree
+        self._transform = transform
         self.sample = jax.jit(self._sample, static_argnums=(3, 4))
         self.draw = jax.jit(self._draw, static_argnums=(2, 3))
         self.read = jax.jit(self._read, static_argnums=4)
@@ -51,18 +54,30 @@ class ReadPrograms:
         return _shared(buffer, tree) if transform is None else ReadPrograms(buffer, tree, transform)
 
     def _sample(
-        self, leaves: list[Array], key: Array, overrides: Any, size: Any, online: bool
+        self,
+        leaves: list[Array],
+        key: Array,
+        overrides: Overrides,
+        size: tuple[int, ...],
+        online: bool,
     ) -> ReadResult:
         state = self._tree.unflatten(leaves)
         state, batch = self._buffer.sample(state, key, size, **overrides._asdict(), online=online)
         return _changed(leaves, state), _next_key(key), self._transformed(batch)
 
-    def _draw(self, leaves: list[Array], key: Array, size: Any, online: bool) -> ReadResult:
+    def _draw(
+        self, leaves: list[Array], key: Array, size: tuple[int, ...], online: bool
+    ) -> ReadResult:
         state, drawn = self._buffer.draw(self._tree.unflatten(leaves), key, size, online=online)
         return _changed(leaves, state), _next_key(key), drawn
 
     def _read(
-        self, leaves: list[Array], key: Array, overrides: Any, items: Draw | Index, view: Any
+        self,
+        leaves: list[Array],
+        key: Array,
+        overrides: Overrides,
+        items: Draw | Index,
+        view: View | None,
     ) -> ReadResult:
         state, batch = self._buffer.read(
             self._tree.unflatten(leaves), items, view=view, **overrides._asdict()

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
+from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._runtime.core import Core
 from jaxbuf._samplers.online import Online
 from jaxbuf._state import State
 from jaxbuf._stateful.drawing import ReadPrograms, ReadResult, Transform
-from jaxbuf._stateful.staging import AddCall, StepStage
+from jaxbuf._stateful.staging import StepStage
 from jaxbuf._step import inputs
 from jaxbuf._step.spec import as_dicts
 
@@ -27,7 +27,8 @@ class LiveState:
     """One state of one buffer. The caller holds a lock around every use."""
 
     def __init__(self, buffer: Buffer, state: State, transform: Transform | None) -> None:
-        self.buffer, self._core = buffer, Core.of(buffer)
+        self.buffer = buffer
+        self._core = Core.of(buffer)
         self.spec = self._core.open(state)[0].spec
         self.drains = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
         """Whether a draw leaves fewer items to draw."""
@@ -37,10 +38,13 @@ class LiveState:
         self._keep(state)
         self._close = self._core.closer(state)
         self.stage = StepStage(self.spec, self._core.stream_shape)
-        self._drawing = ReadPrograms.of(buffer, self._tree, transform)
+        self.programs = ReadPrograms.of(buffer, self._tree, transform)
+        """The programs that `run` takes."""
         self._lengths: set[int] = set()
-        # Asking the device for the count would make every call wait for it.
-        self._fewest_items, self._exact = 0, False
+        self._fewest_items = 0
+        """A lower bound on the items. Asking the device would make every call wait for it."""
+        self._exact = False
+        """Whether that bound is the true count."""
 
     @property
     def written(self) -> State:
@@ -62,7 +66,7 @@ class LiveState:
         # Ctrl-C may have kept the user from assigning the loader's result.
         if self._lent is not None and self._core.refilled(self._lent):
             self._keep(self._lent)
-            self._fewest_items, self._exact = 0, False
+            self._forget_count()
 
     def change(self, method: Callable[..., State], *args: Any, **kwargs: Any) -> None:
         """Applies a method of the buffer that leaves the number of items as it is."""
@@ -73,7 +77,7 @@ class LiveState:
         self._keep(state)
         self._close = self._core.closer(state)
         self.stage.clear()
-        self._fewest_items, self._exact = 0, False
+        self._forget_count()
 
     def closer(self) -> Callable[[], None]:
         """Returns a function that frees the state's chunks, even if a failed call consumed it."""
@@ -82,95 +86,117 @@ class LiveState:
             return self._core.closer(self.written, families=False)
         return self._close
 
-    def add(self, call: AddCall, stream: int | None) -> None:
+    def add(self, given: AddArguments, stream: int | None) -> None:
         """Adds one step, or several, to all streams or to one."""
-        if self.stage.collect(call, stream):
+        if self.stage.collect(given, stream):
             return
         self._flush()
-        if self.stage.collect(call, stream):
+        if self.stage.collect(given, stream):
             return
-        leaves = inputs.flatten(self.spec, call[0], "step")
+        leaves = inputs.flatten(self.spec, given.steps, "step")
         axes = len(self._stream_axis(stream)) + 1
         pairs = zip(leaves, self.spec.leaves, strict=True)
         if all(np.ndim(x) == axes + len(leaf.shape) for x, leaf in pairs):
-            self.extend(call, stream)
+            self.extend(given, stream)
         else:
-            self._write(call, stream, 1, timed=False)
-            self.stage.learn(call, stream)
+            self._write(given, stream, 1, timed=False)
+            self.stage.learn(given, stream)
 
-    def extend(self, call: AddCall, stream: int | None) -> None:
+    def extend(self, given: AddArguments, stream: int | None) -> None:
+        """Adds steps that have a time axis, to all streams or to one."""
         self._flush()
-        length = inputs.length(self.spec, inputs.flatten(self.spec, call[0], "steps"))
+        length = inputs.length(self.spec, inputs.flatten(self.spec, given.steps, "steps"))
         if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
-            self._write(call, stream, length, timed=True)
+            self._write(given, stream, length, timed=True)
             self._lengths.add(length)
         else:
-            self._write(self._padded(call, stream, length), stream, length, timed=True)
+            self._write(self._padded(given, stream, length), stream, length, timed=True)
 
-    def steps_in(self, call: AddCall) -> int:
+    def steps_in(self, given: AddArguments) -> int:
         """Returns how many steps an accepted call has added, over all streams."""
-        shape = np.shape(inputs.flatten(self.spec, call[0], "step")[0])
+        shape = np.shape(inputs.flatten(self.spec, given.steps, "step")[0])
         leading = shape[: len(shape) - len(self.spec.leaves[0].shape)]
-        if (mask := call[4]) is None:
+        if given.mask is None:
             return math.prod(leading)
-        return int(np.count_nonzero(np.broadcast_to(mask, leading)))
+        return int(np.count_nonzero(np.broadcast_to(given.mask, leading)))
 
     def _stream_axis(self, stream: int | None) -> tuple[int, ...]:
         return self._core.stream_shape if stream is None else ()
 
-    def _padded(self, call: AddCall, stream: int | None, length: int) -> AddCall:
+    def _padded(self, given: AddArguments, stream: int | None, length: int) -> AddArguments:
         """Pads NumPy steps with masked ones, so that episodes of any length share programs."""
-        call = as_dicts(call)
-        if any(isinstance(x, Array) for x in jax.tree.leaves(call)):
-            return call
-        steps, terminated, truncated, final, mask, priority = call
-        flags = (terminated, truncated, mask, priority)
-        checked = self._core.check_steps(self.spec, steps, flags, final, True, stream is not None)
-        extra = (1 << max(length - 1, 7).bit_length()) - length
-        mask = checked.mask
-        if mask is None:
-            mask = np.ones((length, *self._stream_axis(stream)), bool)
-        call = (steps, checked.terminated, checked.truncated, final, mask, checked.priority)
-        call = jax.tree.map(np.asarray, call)
-        return jax.tree.map(
-            lambda x: np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)]), call
+        given = as_dicts(given)
+        if any(isinstance(x, Array) for x in jax.tree.leaves(given)):
+            return given
+        # Checking also turns a flag or a priority that is one number into an array.
+        checked = self._core.check_steps(
+            self.spec, given, timed=True, one_stream=stream is not None
         )
+        all_steps = np.ones((length, *self._stream_axis(stream)), bool)
+        unpadded = given._replace(
+            terminated=checked.terminated,
+            truncated=checked.truncated,
+            mask=all_steps if checked.mask is None else checked.mask,
+            priority=checked.priority,
+        )
+        extra = (1 << max(length - 1, 7).bit_length()) - length
+
+        def pad(leaf: Any) -> np.ndarray:
+            array = np.asarray(leaf)
+            return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
+
+        return jax.tree.map(pad, unpadded)
 
     def _flush(self) -> None:
         if count := self.stage.count:
-            call, timed = self.stage.waiting()
-            self._write(call, None, count, timed)
+            staged, timed = self.stage.waiting()
+            self._write(staged, None, count, timed)
             self.stage.clear()
 
-    def _write(self, call: AddCall, stream: int | None, steps: int, timed: bool) -> None:
-        step, terminated, truncated, final, mask, priority = call
+    def _write(self, given: AddArguments, stream: int | None, length: int, timed: bool) -> None:
+        """Writes at most `length` steps to each stream, or to one."""
         if stream is None:
             method = self.buffer.extend if timed else self.buffer.add
-            named = {"terminated": terminated, "truncated": truncated, "mask": mask}
-            self._keep(method(self.written, step, final=final, priority=priority, **named))
+            state = method(
+                self.written,
+                given.steps,
+                terminated=given.terminated,
+                truncated=given.truncated,
+                final=given.final,
+                mask=given.mask,
+                priority=given.priority,
+            )
         else:
             programs, arrays = self._core.open(self.written)
-            flags = (terminated, truncated, mask, priority)
-            checked = self._core.check_steps(self.spec, step, flags, final, timed, one_stream=True)
-            self._keep(
-                programs.state(programs.write_stream(arrays, checked, np.int32(stream), timed))
-            )
+            checked = self._core.check_steps(self.spec, given, timed=timed, one_stream=True)
+            state = programs.state(programs.write_stream(arrays, checked, np.int32(stream), timed))
+        self._keep(state)
         # A row that is overwritten ends its own item, and those that stack its frame.
-        rows = steps * self._core.streams * (1 if final is None else 2)
-        self._fewest_items -= rows * (1 + self._core.item.lookback)
-        self._exact = False
+        rows = length * self._core.streams * (1 if given.final is None else 2)
+        self._lower_count(rows * (1 + self._core.item.lookback))
 
     def _keep(self, state: State) -> None:
         leaves = jax.tree.leaves(state)
         self._refuse_tracer(leaves)
-        self._leaves, self._lent = leaves, None
+        self._leaves = leaves
+        self._lent = None
+
+    def _forget_count(self) -> None:
+        self._fewest_items = 0
+        self._exact = False
+
+    def _lower_count(self, items: int) -> None:
+        """Notes that up to so many items may have gone."""
+        self._fewest_items -= items
+        self._exact = False
 
     def num_items(self) -> int:
         self._flush()
         if not self._exact:
             count = self.buffer.num_items(self.written)
             self._refuse_tracer([count])
-            self._fewest_items, self._exact = int(count), True
+            self._fewest_items = int(count)
+            self._exact = True
         return self._fewest_items
 
     def has_items(self, count: Any) -> bool:
@@ -178,35 +204,21 @@ class LiveState:
         self._flush()
         return bool(self._fewest_items >= count or self.num_items() >= count)
 
-    def sample(self, key: Any, overrides: Any, size: Any, online: bool) -> tuple[Array, Batch]:
-        """Returns the next key and a batch. Call `has_items` first, to write the staged steps."""
-        return self._counted(self._drawing.sample(self._leaves, key, overrides, size, online), size)
+    def run(
+        self, program: Callable[..., ReadResult], key: Any, *arguments: Any
+    ) -> tuple[Array, Any]:
+        """Runs one of `programs` on the state. Returns the next key, and the batch or the draw."""
+        self._flush()
+        changed, next_key, result = program(self._leaves, key, *arguments)
+        self._refuse_tracer([next_key])
+        for position, leaf in changed.items():
+            self._leaves[position] = leaf
+        return next_key, result
 
-    def draw(self, key: Any, size: Any, online: bool) -> tuple[Array, Draw]:
-        """Returns the next key and a draw. Call `has_items` first, as for `sample`."""
-        return self._counted(self._drawing.draw(self._leaves, key, size, online), size)
-
-    def _counted(self, drawn: ReadResult, size: tuple[int, ...]) -> tuple[Array, Any]:
-        result = self._took(drawn)
+    def drew(self, items: int) -> None:
+        """Notes that so many items were drawn, which a queue then no longer holds."""
         if self.drains:
-            self._fewest_items -= math.prod(size)
-            self._exact = False
-        return result
-
-    def read(self, key: Any, overrides: Any, items: Draw | Index, view: Any) -> Batch:
-        self._flush()
-        return self._took(self._drawing.read(self._leaves, key, overrides, items, view))[1]
-
-    def sample_future(self, key: Any, gamma: Any, index: Any) -> tuple[Array, Batch]:
-        self._flush()
-        return self._took(self._drawing.sample_future(self._leaves, key, gamma, index))
-
-    def _took(self, drawn: ReadResult) -> tuple[Array, Any]:
-        changed, key, batch = drawn
-        self._refuse_tracer([key])
-        for i, leaf in changed.items():
-            self._leaves[i] = leaf
-        return key, batch
+            self._lower_count(items)
 
     @staticmethod
     def _refuse_tracer(leaves: list[Any]) -> None:

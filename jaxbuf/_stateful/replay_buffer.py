@@ -22,6 +22,7 @@ from jaxbuf._checkpoint.folder import Directory, Folder, InMemory
 from jaxbuf._checkpoint.snapshot import Snapshot
 from jaxbuf._interrupts import Deferred
 from jaxbuf._runtime import whole
+from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._runtime.core import Core
 from jaxbuf._samplers.without_replacement import WithoutReplacement
 from jaxbuf._state import State
@@ -29,7 +30,6 @@ from jaxbuf._stateful import saved
 from jaxbuf._stateful.drawing import Transform, first_key
 from jaxbuf._stateful.live import LiveState
 from jaxbuf._stateful.pacing import Pace
-from jaxbuf._stateful.staging import AddCall
 from jaxbuf._step import checks, inputs
 from jaxbuf._step.spec import Spec, Step, show
 from jaxbuf._views.base import View
@@ -86,7 +86,9 @@ class ReplayBuffer:
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of batch.data; got {transform!r:.80}.")
         checks.one_of("prefetch", prefetch, False, True)
-        self._buffer, self._transform, self._prefetch = buffer, transform, prefetch
+        self._buffer = buffer
+        self._transform = transform
+        self._prefetch = prefetch
         self._ahead: Draw | None = None  # What iterating has drawn, and not yet yielded.
         self._batch_size = _shape("batch_size", batch_size)
         self._key: Any = first_key(seed)
@@ -104,7 +106,8 @@ class ReplayBuffer:
                 self.state = buffer.init(example)
 
     def _make_locks(self) -> None:
-        self._lock, self._pace = threading.RLock(), None
+        self._lock = threading.RLock()
+        self._pace: Pace | None = None
         if self._ratio is not None:
             batch = math.prod(self._batch_size or (0,))
             self._pace = Pace(float(self._ratio), self._min_items, batch, self._lock)
@@ -132,7 +135,8 @@ class ReplayBuffer:
                 self._live.replace(state)
             else:
                 self._live = LiveState(self._buffer, state, self._transform)
-            self._spec, self._ahead = self._live.spec, None
+            self._spec = self._live.spec
+            self._ahead = None
             if self._pace:
                 self._pace.restart()
 
@@ -157,13 +161,13 @@ class ReplayBuffer:
             stream: Adds to this stream alone. The step and the flags then have no stream axis.
             timeout: With `samples_per_insert`, the seconds to wait before a `TimeoutError`.
         """
-        call = (batch, terminated, truncated, final, mask, priority)
+        given = AddArguments(batch, terminated, truncated, final, mask, priority)
         stream = None if stream is None else self._stream(stream)
         with self._lock:
             # Collecting takes effect in its last assignment, so it needs no shield from Ctrl-C.
             live = None if self._pace else self._live
-            if live is None or not live.stage.collect(call, stream):
-                self._write(call, stream, timeout, timed=False)
+            if live is None or not live.stage.collect(given, stream):
+                self._write(given, stream, timeout, timed=False)
 
     def extend(
         self,
@@ -178,8 +182,8 @@ class ReplayBuffer:
         timeout: float | None = None,
     ) -> None:
         """`add` for `[T, S, ...]`, time first."""
-        call = (steps, terminated, truncated, final, mask, priority)
-        self._write(call, None if stream is None else self._stream(stream), timeout, timed=True)
+        given = AddArguments(steps, terminated, truncated, final, mask, priority)
+        self._write(given, None if stream is None else self._stream(stream), timeout, timed=True)
 
     def sample(
         self,
@@ -195,11 +199,12 @@ class ReplayBuffer:
         Below `min_items` it is a `ValueError`. With `samples_per_insert` it waits instead, and
         after `timeout` seconds raises a `TimeoutError`.
         """
-        size, overrides = self._size(num_items), check_overrides(self._buffer.view, gamma, n)
+        size = self._size(num_items)
+        overrides = check_overrides(self._buffer.view, gamma, n)
         with self._lock, Deferred():
-            self._key, batch = self._with_items(timeout).sample(self._key, overrides, size, online)
-            if self._pace:
-                self._pace.sampled(math.prod(size))
+            live = self._with_items(timeout)
+            self._key, batch = live.run(live.programs.sample, self._key, overrides, size, online)
+            self._drew(live, math.prod(size))
         return batch
 
     def draw(
@@ -208,9 +213,9 @@ class ReplayBuffer:
         """The first half of `sample`: picks items, whose rows `Disk` starts to fetch."""
         size = self._size(num_items)
         with self._lock, Deferred():
-            self._key, drawn = self._with_items(timeout).draw(self._key, size, online)
-            if self._pace:
-                self._pace.sampled(math.prod(size))
+            live = self._with_items(timeout)
+            self._key, drawn = live.run(live.programs.draw, self._key, size, online)
+            self._drew(live, math.prod(size))
         return drawn
 
     def read(
@@ -224,7 +229,9 @@ class ReplayBuffer:
         """The second half of `sample`. With a `view`, the `transform` is not applied."""
         overrides = check_overrides(Core.of(self._buffer).check_view(view), gamma, n)
         with self._lock, Deferred():
-            return self._open().read(self._key, overrides, inputs.items(items), view)
+            live = self._open()
+            _, batch = live.run(live.programs.read, self._key, overrides, inputs.items(items), view)
+        return batch
 
     def index(self, stream: ArrayLike, position: ArrayLike, *, rows: bool = False) -> Index:
         """Names items, or with `rows` stored rows, by their position: -1 is a stream's newest."""
@@ -252,9 +259,11 @@ class ReplayBuffer:
 
     def sample_future(self, index: Index, *, gamma: chex.Numeric | None = None) -> Batch:
         """For each item, one later row of its episode. The `transform` is not applied."""
-        gamma, index = inputs.gamma(gamma), inputs.index(index)
+        gamma = inputs.gamma(gamma)
+        index = inputs.index(index)
         with self._lock, Deferred():
-            self._key, batch = self._open().sample_future(self._key, gamma, index)
+            live = self._open()
+            self._key, batch = live.run(live.programs.sample_future, self._key, gamma, index)
         return batch
 
     def __iter__(self) -> Iterator[Batch]:
@@ -447,16 +456,25 @@ class ReplayBuffer:
         stream = checks.integer("stream", stream, 0, (self._buffer.streams or 1) - 1)
         return None if self._buffer.streams is None else stream
 
-    def _write(self, call: AddCall, stream: int | None, timeout: float | None, timed: bool) -> None:
+    def _write(
+        self, given: AddArguments, stream: int | None, timeout: float | None, timed: bool
+    ) -> None:
         with self._lock, Deferred():
             if self._pace:
                 self._pace.wait_to_add(self.can_sample, timeout)
             if self._spec is None:
-                self._begin(call, stream, timed)
+                self._begin(given, stream, timed)
+            elif timed:
+                self._open().extend(given, stream)
             else:
-                (LiveState.extend if timed else LiveState.add)(self._open(), call, stream)
+                self._open().add(given, stream)
             if self._pace:
-                self._pace.added(self._open().steps_in(call), self.num_items)
+                self._pace.added(self._open().steps_in(given), self.num_items)
+
+    def _drew(self, live: LiveState, items: int) -> None:
+        live.drew(items)
+        if self._pace:
+            self._pace.sampled(items)
 
     def _with_items(self, timeout: float | None) -> LiveState:
         if self._pace:
@@ -486,16 +504,17 @@ class ReplayBuffer:
         self._live.take_back()
         return self._live
 
-    def _begin(self, call: AddCall, stream: int | None, timed: bool) -> None:
+    def _begin(self, given: AddArguments, stream: int | None, timed: bool) -> None:
         """Makes the first write, which fixes the step structure unless the write is refused."""
-        example = _example(call[0], self._buffer, timed, one_stream=stream is not None)
+        example = _example(given.steps, self._buffer, timed, one_stream=stream is not None)
         live = LiveState(self._buffer, self._buffer.init(example), self._transform)
         try:
-            (live.extend if timed else live.add)(call, stream)
+            (live.extend if timed else live.add)(given, stream)
         except BaseException:
             live.closer()()
             raise
-        self._live, self._spec = live, live.spec
+        self._live = live
+        self._spec = live.spec
 
     def _take(self) -> Snapshot:
         with self._lock, Deferred():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._step import inputs
 from jaxbuf._step.spec import Spec, path_of
 
@@ -18,9 +19,6 @@ _MOST_STEPS = 256
 _MOST_BYTES = 1 << 18
 """A write costs as much as a full stage, so this bounds the waste when few steps wait."""
 _MOST_FORMS = 32
-
-AddCall = tuple[Any, Any, Any, Any, Any, Any]
-"""The arguments of an add: the step, `terminated`, `truncated`, `final`, `mask` and `priority`."""
 
 
 class _Columns(NamedTuple):
@@ -50,25 +48,29 @@ class StepStage:
     def __init__(self, spec: Spec, streams: tuple[int, ...]) -> None:
         self.count = 0
         self._counts: dict[int, int] = {}  # Of each stream, if the calls named one.
-        self._spec, self._streams = spec, streams
+        self._spec = spec
+        self._streams = streams
         size = math.prod(streams) * sum(leaf.nbytes for leaf in spec.leaves)
         self._length = min(_MOST_STEPS, _MOST_BYTES // (size or 1))
         self._current: _Columns | None = None
         self._columns: dict[Any, _Columns] = {}
         self._forms: dict[Any, _Form] = {}
 
-    def collect(self, call: AddCall, stream: int | None = None) -> bool:
+    def collect(self, given: AddArguments, stream: int | None) -> bool:
         """Stages a call, or returns False if `learn` saw none like it or a flush is due first."""
-        leaves, tree = jax.tree_util.tree_flatten(call)
+        leaves, tree = jax.tree_util.tree_flatten(given)
         form = self._forms.get(_signature(leaves, tree, stream))
-        if form is None or (self.count and form.columns is not self._current):
+        if form is None:
+            return False
+        columns, narrowed, doubtful = form
+        if self.count and columns is not self._current:
             return False
         row = self.count if stream is None else self._counts.get(stream, 0)
         if row == self._length:
             return False
-        place = (row,) if stream is None else (row, stream)
-        arrays = form.columns.arrays
-        for i in form.doubtful:
+        place = row if stream is None else (row, stream)
+        arrays = columns.arrays
+        for i in doubtful:
             if inputs.exactly(np.asarray(leaves[i]), arrays[i].dtype) is None:
                 return False
         try:
@@ -76,48 +78,43 @@ class StepStage:
                 array[place] = leaf
         except (OverflowError, ValueError):
             return False
-        for i in form.narrowed:
-            stored, leaf = arrays[i], leaves[i]
-            scalar = stored.ndim == len(place)
-            if not (stored.item(place) == leaf if scalar else (stored[place] == leaf).all()):
+        for i in narrowed:
+            stored = arrays[i]
+            is_scalar = stored.ndim == (1 if stream is None else 2)
+            same = (
+                stored.item(place) == leaves[i] if is_scalar else (stored[place] == leaves[i]).all()
+            )
+            if not same:
                 return False
-        self._current, self.count = form.columns, max(self.count, row + 1)
+        self._current = columns
+        if row == self.count:
+            self.count = row + 1
         if stream is not None:
             self._counts[stream] = row + 1
         return True
 
     def clear(self) -> None:
-        self.count, self._counts = 0, {}
+        self.count = 0
+        self._counts = {}
 
-    def learn(self, call: AddCall, stream: int | None) -> None:
+    def learn(self, given: AddArguments, stream: int | None) -> None:
         """Collects calls like this one from now on. `Buffer.add` must have accepted it."""
-        leaves, tree = jax.tree_util.tree_flatten(call)
-        step, terminated, truncated, final, mask, priority = call
+        leaves, tree = jax.tree_util.tree_flatten(given)
+        per_stream = (given.terminated, given.truncated, given.mask, given.priority)
         if (
             self._length < 2
             or len(self._forms) >= _MOST_FORMS
             or not all(isinstance(x, np.ndarray | np.generic | int | float) for x in leaves)
-            or any(isinstance(x, list | tuple) for x in (terminated, truncated, mask, priority))
+            or any(isinstance(x, list | tuple) for x in per_stream)
         ):
             return
-        if (kind := (tree, stream is None)) not in self._columns:
-            by_path = {leaf.path: leaf for leaf in self._spec.leaves}
-            if any(path_of(keys) not in by_path for keys, _ in jax.tree.leaves_with_path(step)):
-                return  # A mapping that was registered with JAX without its keys.
-            shape = (self._length, *self._streams)
-
-            def column(keys: Any, _: Any) -> np.ndarray:
-                leaf = by_path[path_of(keys)]
-                return np.zeros(shape + leaf.shape, leaf.dtype)
-
-            step, final = (jax.tree.map_with_path(column, x) for x in (step, final))
-            terminated, truncated, mask = jax.tree.map(
-                lambda _: np.zeros(shape, bool), (terminated, truncated, mask)
-            )
-            priority = None if priority is None else np.zeros(shape, np.float32)
-            arrays = jax.tree.leaves((step, terminated, truncated, final, mask, priority))
-            self._columns[kind] = _Columns(tree, arrays, by_stream=stream is not None)
-        columns = self._columns[kind]
+        by_stream = stream is not None
+        if (tree, by_stream) not in self._columns:
+            arrays = self._empty_arrays(given)
+            if arrays is None:
+                return
+            self._columns[tree, by_stream] = _Columns(tree, arrays, by_stream)
+        columns = self._columns[tree, by_stream]
         narrowed = [
             i
             for i, (array, leaf) in enumerate(zip(columns.arrays, leaves, strict=True))
@@ -127,20 +124,47 @@ class StepStage:
         doubtful = [i for i, leaf in enumerate(leaves) if _doubtful(leaf, columns.arrays[i].dtype)]
         self._forms[_signature(leaves, tree, stream)] = _Form(columns, narrowed, doubtful)
 
-    def waiting(self) -> tuple[AddCall, bool]:
+    def _empty_arrays(self, given: AddArguments) -> list[np.ndarray] | None:
+        """Returns an array for each leaf of `given`, or None if the leaves cannot be told apart."""
+        by_path = {leaf.path: leaf for leaf in self._spec.leaves}
+        if any(path_of(keys) not in by_path for keys, _ in jax.tree.leaves_with_path(given.steps)):
+            return None  # A mapping that was registered with JAX without its keys.
+        leading = (self._length, *self._streams)
+
+        def for_leaf(keys: Any, _: Any) -> np.ndarray:
+            leaf = by_path[path_of(keys)]
+            return np.zeros(leading + leaf.shape, leaf.dtype)
+
+        def if_given(value: Any, dtype: type) -> np.ndarray | None:
+            return None if value is None else np.zeros(leading, dtype)
+
+        empty = AddArguments(
+            steps=jax.tree.map_with_path(for_leaf, given.steps),
+            terminated=if_given(given.terminated, bool),
+            truncated=if_given(given.truncated, bool),
+            final=jax.tree.map_with_path(for_leaf, given.final),
+            mask=if_given(given.mask, bool),
+            priority=if_given(given.priority, np.float32),
+        )
+        return jax.tree.leaves(empty)
+
+    def waiting(self) -> tuple[AddArguments, bool]:
         """Returns the staged steps for all streams, and whether they have a time axis."""
         assert self._current is not None
         tree, arrays, by_stream = self._current
         if self.count == 1 and not by_stream:
             return tree.unflatten([array[0] for array in arrays]), False
-        step, terminated, truncated, final, mask, priority = tree.unflatten(arrays)
+        staged: AddArguments = tree.unflatten(arrays)
         filled = np.zeros((self._length, *self._streams), bool)
         filled[: self.count] = not by_stream
         for stream, count in self._counts.items():
             filled[:count, stream] = True
-        filled &= True if mask is None else mask
-        call = step, terminated, truncated, final, filled, priority
-        return (call, True) if self.count > 1 else (jax.tree.map(lambda x: x[0], call), False)
+        if staged.mask is not None:
+            filled &= staged.mask
+        staged = staged._replace(mask=filled)
+        if self.count == 1:
+            return jax.tree.map(lambda x: x[0], staged), False
+        return staged, True
 
 
 def _doubtful(leaf: Any, dtype: np.dtype) -> bool:
