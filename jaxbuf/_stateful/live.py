@@ -29,7 +29,10 @@ class LiveState:
     def __init__(self, buffer: Buffer, state: State, transform: Transform | None) -> None:
         self.buffer = buffer
         self._core = Core.of(buffer)
-        self.spec = self._core.open(state)[0].spec
+        programs, _ = self._core.open(state)
+        self.spec = programs.spec
+        self._reads_can_fail = programs.engine.storage.offload is not None
+        """Whether a program that reads can fail while it runs, as on a damaged chunk."""
         self.drains = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
         """Whether a draw leaves fewer items to draw."""
         self._tree: Any = jax.tree.structure(state)
@@ -207,10 +210,18 @@ class LiveState:
     def run(
         self, program: Callable[..., ReadResult], key: Any, *arguments: Any
     ) -> tuple[Array, Any]:
-        """Runs one of `programs` on the state. Returns the next key, and the batch or the draw."""
+        """Runs one of `programs` on the state. Returns the next key, and the batch or the draw.
+
+        If this raises, the state is as it was.
+        """
         self._flush()
         changed, next_key, result = program(self._leaves, key, *arguments)
         self._refuse_tracer([next_key])
+        if self._reads_can_fail:
+            # The error may come after the call has returned. It is then attached to the new
+            # cursors, and every later program that took them would fail too.
+            for leaf in changed.values():
+                leaf.block_until_ready()
         for position, leaf in changed.items():
             self._leaves[position] = leaf
         return next_key, result
@@ -219,6 +230,18 @@ class LiveState:
         """Notes that so many items were drawn, which a queue then no longer holds."""
         if self.drains:
             self._lower_count(items)
+
+    def prepare_undo(self) -> Callable[[], None]:
+        """Returns a function that takes back all that `run` and `drew` change from now on."""
+        self._flush()
+        leaves = self._leaves
+        before = leaves.copy()
+
+        def undo() -> None:
+            leaves[:] = before  # A write starts a new list, so no donated array comes back.
+            self._forget_count()
+
+        return undo
 
     @staticmethod
     def _refuse_tracer(leaves: list[Any]) -> None:

@@ -35,15 +35,23 @@ class Pace:
     """
 
     def __init__(self, ratio: float, min_items: int, batch: int, lock: Any) -> None:
-        self._ratio, self._min_items, self._tolerance = ratio, min_items, 2 * batch
+        self._ratio = ratio
+        self._min_items = min_items
+        self._tolerance = 2 * batch
         self._changed = threading.Condition(lock)
         self._threads: dict[str, set[threading.Thread]] = {side: set() for side in _OTHER}
-        self._balance, self._started, self._steps_to_go, self._closed = 0.0, False, 0, False
+        self._balance = 0.0
+        self._started = False
+        self._steps_to_go = 0
+        self._closed = False
         self._warned = False
 
     def restart(self) -> None:
         """Begins again, for a buffer whose contents were replaced."""
-        self._balance, self._started, self._steps_to_go, self._closed = 0.0, False, 0, False
+        self._balance = 0.0
+        self._started = False
+        self._steps_to_go = 0
+        self._closed = False
         self._changed.notify_all()
 
     def close(self) -> None:
@@ -68,15 +76,33 @@ class Pace:
                 self._steps_to_go = self._min_items - num_items()
             if self._steps_to_go > 0:
                 return
-            self._started, steps = True, min(steps, -self._steps_to_go)
+            self._started = True
+            steps = min(steps, -self._steps_to_go)
         self._balance += self._ratio * steps
         if self.allows_sample:
             self._changed.notify_all()
 
     def sampled(self, items: int) -> None:
-        self._started, self._balance = True, self._balance - items
+        self._started = True
+        self._balance -= items
         self._tolerance = max(self._tolerance, 2 * items)
         self._changed.notify_all()
+
+    def prepare_undo(self) -> Callable[[], None]:
+        """Returns a function that takes back all that `sampled` notes from now on.
+
+        The caller must keep the lock until then, so that no other thread's call is taken back.
+        """
+        started = self._started
+        balance = self._balance
+        tolerance = self._tolerance
+
+        def undo() -> None:
+            self._started = started
+            self._balance = balance
+            self._tolerance = tolerance
+
+        return undo
 
     def _wait(self, side: str, ready: Callable[[], bool], timeout: float | None) -> None:
         if timeout is not None and timeout != math.inf:

@@ -1,5 +1,6 @@
 """`ReplayBuffer`: a `Buffer`, its state and a key behind one lock."""
 
+import contextlib
 import math
 import os
 import platform
@@ -268,7 +269,8 @@ class ReplayBuffer:
 
     def __iter__(self) -> Iterator[Batch]:
         """Batches of `batch_size`: with `WithoutReplacement` to the epoch's end, else for ever."""
-        epochs, shape = self._has_epochs, self._batch_size or ()
+        epochs = self._has_epochs
+        shape = self._batch_size or ()
         if epochs and math.prod(shape[:-1]) > 1:
             raise ValueError(
                 f"batch_size={shape} draws several batches at once, and some could belong to the "
@@ -290,15 +292,38 @@ class ReplayBuffer:
                 return self.sample()
             if self._ahead is None:
                 self._with_items(None)  # While it waits, another thread may draw ahead.
-                self._ahead = self._ahead or self.draw()
-            drawn, following = self._ahead, None
-            # The next epoch is to begin with the items that exist when it is asked for.
-            last = self._has_epochs and np.asarray(drawn.epoch_end).any()
-            allowed = self._pace is None or self._pace.allows_sample
-            if self._prefetch and allowed and not last and self.can_sample():
-                following = self.draw()
-            batch, self._ahead = self.read(drawn), following
+            live = self._open()
+            with self._draws_undone_on_error(live):
+                drawn = self._ahead or self.draw()
+                following = self.draw() if self._may_draw_ahead(live, drawn) else None
+                batch = self.read(drawn)
+            self._ahead = following
             return batch
+
+    def _may_draw_ahead(self, live: LiveState, drawn: Draw) -> bool:
+        """Returns whether to draw the batch after `drawn` now. That draw must not have to wait."""
+        if not self._prefetch:
+            return False
+        if self._has_epochs and np.asarray(drawn.epoch_end).any():
+            return False  # The next epoch is to begin with the items that exist when it is due.
+        if self._pace and not self._pace.allows_sample:
+            return False
+        return live.has_items(self._min_items)
+
+    @contextlib.contextmanager
+    def _draws_undone_on_error(self, live: LiveState) -> Iterator[None]:
+        """If the block raises, puts back the key, the sampler's state and the pacing."""
+        key = self._key
+        undo_draws = live.prepare_undo()
+        undo_pacing = self._pace.prepare_undo() if self._pace else None
+        try:
+            yield
+        except BaseException:
+            self._key = key
+            undo_draws()
+            if undo_pacing is not None:
+                undo_pacing()
+            raise
 
     def update_priorities(self, index: Index, priorities: ArrayLike) -> None:
         """Sets the priorities of sampled items."""
