@@ -162,7 +162,8 @@ class ReplayBuffer:
             stream: Adds to this stream alone. The step and the flags then have no stream axis.
             timeout: With `samples_per_insert`, the seconds to wait before a `TimeoutError`.
         """
-        given = AddArguments(batch, terminated, truncated, final, mask, priority)
+        # This skips the NamedTuple's own constructor, whose cost shows in a call this short.
+        given = tuple.__new__(AddArguments, (batch, terminated, truncated, final, mask, priority))
         stream = None if stream is None else self._stream(stream)
         with self._lock:
             # Collecting takes effect in its last assignment, so it needs no shield from Ctrl-C.

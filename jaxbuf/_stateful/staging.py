@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import tree_flatten
 
 from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._step import inputs
@@ -32,6 +33,7 @@ class _Columns(NamedTuple):
 class _Form(NamedTuple):
     """How to collect calls of one structure, shapes and dtypes."""
 
+    signature: tuple[Any, ...]
     columns: _Columns
     narrowed: list[int]
     """The leaves whose cast can change a value."""
@@ -55,14 +57,20 @@ class StepStage:
         self._current: _Columns | None = None
         self._columns: dict[Any, _Columns] = {}
         self._forms: dict[Any, _Form] = {}
+        self._last_form: _Form | None = None
+        """Most calls are like the last one, and comparing a signature is faster than hashing it."""
 
     def collect(self, given: AddArguments, stream: int | None) -> bool:
         """Stages a call, or returns False if `learn` saw none like it or a flush is due first."""
-        leaves, tree = jax.tree_util.tree_flatten(given)
-        form = self._forms.get(_signature(leaves, tree, stream))
-        if form is None:
-            return False
-        columns, narrowed, doubtful = form
+        leaves, tree = tree_flatten(given)
+        signature = _signature(leaves, tree, stream)
+        form = self._last_form
+        if form is None or form.signature != signature:
+            form = self._forms.get(signature)
+            if form is None:
+                return False
+            self._last_form = form
+        _, columns, narrowed, doubtful = form
         if self.count and columns is not self._current:
             return False
         row = self.count if stream is None else self._counts.get(stream, 0)
@@ -99,7 +107,7 @@ class StepStage:
 
     def learn(self, given: AddArguments, stream: int | None) -> None:
         """Collects calls like this one from now on. `Buffer.add` must have accepted it."""
-        leaves, tree = jax.tree_util.tree_flatten(given)
+        leaves, tree = tree_flatten(given)
         per_stream = (given.terminated, given.truncated, given.mask, given.priority)
         if (
             self._length < 2
@@ -122,7 +130,8 @@ class StepStage:
             and not np.can_cast(np.asarray(leaf).dtype, array.dtype)
         ]
         doubtful = [i for i, leaf in enumerate(leaves) if _doubtful(leaf, columns.arrays[i].dtype)]
-        self._forms[_signature(leaves, tree, stream)] = _Form(columns, narrowed, doubtful)
+        signature = _signature(leaves, tree, stream)
+        self._forms[signature] = _Form(signature, columns, narrowed, doubtful)
 
     def _empty_arrays(self, given: AddArguments) -> list[np.ndarray] | None:
         """Returns an array for each leaf of `given`, or None if the leaves cannot be told apart."""
