@@ -136,9 +136,11 @@ class LiveState:
             self.spec, given, timed=True, one_stream=stream is not None
         )
         all_steps = np.ones((length, *self._stream_axis(stream)), bool)
-        unpadded = given._replace(
+        unpadded = AddArguments(
+            steps=given.steps,
             terminated=checked.terminated,
             truncated=checked.truncated,
+            final=given.final,
             mask=all_steps if checked.mask is None else checked.mask,
             priority=checked.priority,
         )
