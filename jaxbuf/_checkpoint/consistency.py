@@ -11,6 +11,7 @@ from jaxbuf._arrays.entries import PerRow, PerStream
 from jaxbuf._arrays.sum_tree import Masses
 from jaxbuf._checkpoint.format import SEGMENT, START, need, tiles
 from jaxbuf._runtime.core import Core
+from jaxbuf._samplers.prioritized import HEAVIEST, LIGHTEST
 from jaxbuf._timeline.ring import EPISODE_NUMBERS, FIRST, LAST, LONG_EPISODE, TERMINATED, TRUNCATED
 from jaxbuf._views.episodes import Episodes
 from jaxbuf._views.slices import Slices
@@ -126,23 +127,23 @@ def _starts(
 
 
 def check_sampler(table: np.ndarray, starts: np.ndarray, core: Core) -> None:
-    names = table.dtype.names or ()
-    if "epoch_lost" in names:
-        members = table["epoch_members"]
-        _within("epoch_lost", table["epoch_lost"], members - starts, members)
-    if "queue_front" in names:
-        _within("queue_front", table["queue_front"], 0, starts + core.item.spacing)
+    """Checks the sampler's part of `streams.npy`, given how many `starts` each stream has."""
+    limits = core.buffer.sampler._saved_limits(table, starts, core.item.spacing)
+    for name, (low, high) in limits.items():
+        _within(name, table[name], low, high)
 
 
 def check_per_row(values: np.ndarray, flags: np.ndarray, entry: PerRow) -> None:
     need(values.dtype == entry.dtype and values.shape == flags.shape, "it does not fit flags.npy")
-    for tile in tiles(*flags.shape) if isinstance(entry, Masses) else ():
-        some = values[tile]
-        size = np.where(start := flags[tile] & START != 0, some, -some)  # Others' masses wait.
-        right = (
-            (size >= np.float32(1e-25)) & (size <= np.float32(1e28)) | ~start & (some == 0)
-        ).all()
-        need(right, "it does not have a mass at exactly the starts in flags.npy")
+    if not isinstance(entry, Masses):
+        return
+    for tile in tiles(*flags.shape):
+        start = flags[tile] & START != 0
+        # A mass is negative while it waits for its row to become a start.
+        mass = np.where(start, values[tile], -values[tile])
+        in_range = (mass >= np.float32(LIGHTEST)) & (mass <= np.float32(HEAVIEST))
+        right = in_range | (~start & (mass == 0))
+        need(right.all(), "it does not have a mass at exactly the starts in flags.npy")
 
 
 def check_segments(

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxbuf import _interrupts
 from jaxbuf._buffer import Buffer
-from jaxbuf._checkpoint import bookkeeping, finding, format, steps, structure
+from jaxbuf._checkpoint import bookkeeping, finding, format, nesting, steps, structure
 from jaxbuf._checkpoint.bookkeeping import Bookkeeping
 from jaxbuf._checkpoint.folder import Directory, Folder, Spooled
 from jaxbuf._checkpoint.reading import Checkpoint, ShardSteps
@@ -39,16 +39,16 @@ def load(
     checkpoint: Checkpoint,
     buffer: Buffer,
     example: Any,
-    nesting: Any = None,
+    known_nesting: Any = None,
     same_buffer: bool = False,
 ) -> State:
     """Returns the state in a checkpoint, after checking each file that it takes anything from.
 
-    Without an `example`, steps are nested as `nesting` is, or else as the manifest says.
+    Without an `example`, steps are nested as `known_nesting` is, or else as they were saved.
     """
     if isinstance(example, State):
         raise TypeError("`example` is one step, as given to init, not a state.")
-    spec = Spec.of(_example(checkpoint, nesting) if example is None else example)
+    spec = Spec.of(_example(checkpoint, known_nesting) if example is None else example)
     where = "this process" if example is None else "the example"
     saved_as = _match(checkpoint, None if same_buffer else buffer, spec, where)
     programs = Core.of(buffer).programs(spec)
@@ -87,15 +87,11 @@ def _stacked(lanes: tuple[int, ...], load_lane: Callable[[int], StateArrays]) ->
     return jax.tree.unflatten(tree, stacked)
 
 
-def _example(checkpoint: Checkpoint, nesting: Any) -> Any:
-    manifest = checkpoint.manifest
-    if nesting is None and (nesting := structure.nesting(manifest.get("structure"))) is None:
-        why = "it has format 1" if manifest["format"] == 1 else "it holds your own classes"
-        raise ValueError(
-            f"{checkpoint.folder.describe('')} does not say how a step is nested, since {why}. "
-            "Pass an example: one step, as for init."
-        )
-    return jax.tree.map(lambda i: structure.like(manifest["leaves"][i]), nesting)
+def _example(checkpoint: Checkpoint, known_nesting: Any) -> Any:
+    """Returns the shapes and dtypes of one saved step."""
+    leaves = checkpoint.manifest["leaves"]
+    positions = nesting.resolve(checkpoint, known_nesting)
+    return jax.tree.map(lambda i: structure.like(leaves[i]), positions)
 
 
 def _match(checkpoint: Checkpoint, buffer: Buffer | None, spec: Spec, where: str) -> list[int]:
@@ -126,13 +122,11 @@ def _match(checkpoint: Checkpoint, buffer: Buffer | None, spec: Spec, where: str
             "steps into any other buffer, use jaxbuf.datasets.load_checkpoint. "
             "`python -m jaxbuf inspect` shows what was saved."
         )
-    saved = [tuple(x["path"]) for x in checkpoint.manifest["leaves"]]
-    order = [leaf.path for leaf in spec.leaves]
-    saved_as = list(range(len(order))) if saved == order else [saved.index(x) for x in order]
-    with format.blaming(checkpoint.folder, format.MANIFEST):
-        sizes = [checkpoint.manifest["leaves"][i]["bytes"] for i in saved_as]
-        fits = len(saved) == len(order) and sizes == [leaf.nbytes for leaf in spec.leaves]
-        format.need(fits, "its leaves do not have the sizes of their shapes")
+    saved_as = nesting.saved_positions(checkpoint, spec) or []
+    sizes = [checkpoint.manifest["leaves"][i]["bytes"] for i in saved_as]
+    if sizes != [leaf.nbytes for leaf in spec.leaves]:
+        cause = "its leaves do not have the sizes of their shapes"
+        raise format.damaged(checkpoint.folder, format.MANIFEST, cause)
     return saved_as
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxbuf import _interrupts
 from jaxbuf._buffer import Buffer
-from jaxbuf._checkpoint import finding, format, load, structure
+from jaxbuf._checkpoint import finding, format, load, nesting, structure
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint
 from jaxbuf._state import State
@@ -41,8 +41,8 @@ def open(
         load.opened(folder, buffer) if folder.remote else contextlib.nullcontext(checkpoint)
     )
     with _interrupts.Deferred(), source as checkpoint:
-        nesting = None if example is not None else checkpoint.nesting()
-        return buffer, load.load(checkpoint, buffer, example, nesting, same_buffer=True)
+        nested = nesting.resolve(checkpoint, or_dicts=True) if example is None else None
+        return buffer, load.load(checkpoint, buffer, example, nested, same_buffer=True)
 
 
 def _saved_storage(checkpoint: Checkpoint, in_place: bool) -> Storage:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbuf import _interrupts
-from jaxbuf._checkpoint import consistency, format, schema, structure
+from jaxbuf._checkpoint import consistency, format, schema
 from jaxbuf._checkpoint.folder import Folder
 from jaxbuf._files import npy
 from jaxbuf._files.bundles import Bundles
 from jaxbuf._files.npy import SealedFile
 from jaxbuf._step.row_format import RowFormat
+from jaxbuf._step.spec import LeafPath
 
 _CHECKERS = 3
 
@@ -33,6 +34,9 @@ class Checkpoint:
         self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
         with format.blaming(folder, format.MANIFEST):
             self._core = schema.check_manifest(self.manifest)
+        self.sampler = self._core.buffer.sampler
+        """The sampler of the buffer that was saved."""
+        self.paths: list[LeafPath] = [tuple(leaf["path"]) for leaf in self.manifest["leaves"]]
         self.lanes = tuple(self.manifest.get("lanes", ()))
         self.lane_shards: int = self.manifest["buffer"]["shards"]
         self.shards = math.prod(self.lanes) * self.lane_shards
@@ -59,16 +63,6 @@ class Checkpoint:
         with format.blaming(self.folder, name):
             schema.check_replay(document, self.manifest)
         return document
-
-    def nesting(self) -> Any:
-        """Returns a step whose leaves are their positions: as it was nested, or else in dicts."""
-        described = self.manifest.get("structure")
-        for name in self.documents if described is None else ():  # Format 1 has it there.
-            described = self.document(name).get("structure")
-        if described is not None:
-            return structure.nesting(described)
-        with format.blaming(self.folder, format.MANIFEST):
-            return structure.nested_by_path([x["path"] for x in self.manifest["leaves"]])
 
     def _array_files(self, shard: int) -> dict[str, SavedFile]:
         prefix, entries = format.shard_folder(shard), self.index(shard)["arrays"]

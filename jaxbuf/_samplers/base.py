@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,13 @@ from jaxbuf._timeline.starts import StartsChange, ValidStarts
 from jaxbuf._xla.collectives import Collectives
 from jaxbuf._xla.seed import Seed
 
+if TYPE_CHECKING:
+    from jaxbuf._samplers.prioritized import Prioritized
+
 SamplerState = dict[str, Any]
 """The values of a sampler's entries, by name. A method returns only those that it changes."""
+Limits = dict[str, tuple[Any, Any]]
+"""The lowest and the highest value of some `PerStream` entries, for all streams or for each."""
 
 
 class SamplerContext(NamedTuple):
@@ -89,6 +94,18 @@ class Sampler(abc.ABC):
         Each is a scalar over all shards, or a count for each stream, which `Buffer.stats` sums.
         """
         return {}
+
+    def _saved_limits(self, saved: np.ndarray, count: np.ndarray, spacing: int) -> Limits:
+        """Returns the limits on saved entries that depend on the rest of the state.
+
+        `saved` has a record of `PerStream` entries for each stream, and `count` has each stream's
+        number of valid starts. A checkpoint that is outside these limits counts as damaged.
+        """
+        return {}
+
+    def _prioritized(self) -> "Prioritized | None":
+        """Returns the part of this sampler that keeps priorities, if it has one."""
+        return None
 
     def _describe(self) -> dict[str, Any]:
         kind = checks.own_class(self, Sampler)

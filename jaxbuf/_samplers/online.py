@@ -12,6 +12,7 @@ from jaxbuf._arrays.entries import Entries, PerShard, PerStream
 from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._samplers.base import (
     DrawRequest,
+    Limits,
     Picks,
     Sampler,
     SamplerContext,
@@ -116,6 +117,13 @@ class Online(Sampler):
         stats = self._rest._stats(context, state, count)
         stats |= {"queued": queued, "dropped": state["queue_dropped"]}
         return stats | ({"num_items": queued} if self.fallback is None else {})
+
+    def _saved_limits(self, saved: np.ndarray, count: np.ndarray, spacing: int) -> Limits:
+        limits = self._rest._saved_limits(saved, count, spacing)
+        return limits | {"queue_front": (0, count + spacing)}
+
+    def _prioritized(self) -> Prioritized | None:
+        return self._rest._prioritized()
 
 
 def _queued_below(context: SamplerContext, front: Array, rank: Array) -> Array:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +19,8 @@ from jaxbuf._timeline.starts import StartsChange
 
 # An item's *mass* is its share of the draws. It is 0 exactly where no item starts, so an item's
 # mass has a floor. Its ceiling keeps the sum of 2^31 masses finite.
-_LIGHTEST, _HEAVIEST = 1e-25, 1e28
+LIGHTEST = 1e-25
+HEAVIEST = 1e28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Prioritized(Sampler):
         )
 
     def _mass(self, priority: Array) -> Array:
-        return jnp.clip((priority + self.eps) ** self.alpha, _LIGHTEST, _HEAVIEST)
+        return jnp.clip((priority + self.eps) ** self.alpha, LIGHTEST, HEAVIEST)
 
     def _entries(self, geometry: Geometry) -> Entries:
         largest = functools.partial(PerShard, np.float32, resharded="same")
@@ -106,6 +109,35 @@ class Prioritized(Sampler):
     ) -> dict[str, Array]:
         ignored = context.shards.sum(state["ignored"])
         return {"max_priority": state["max_priority"], "ignored_priorities": ignored}
+
+    def _prioritized(self) -> "Prioritized":
+        return self
+
+    def _saved_maximum(self, shards: Iterable[dict[str, Any]]) -> float:
+        """Returns the highest priority so far, given each saved shard's `PerShard` values."""
+        return max(values["max_priority"] for values in shards)
+
+    def _saved_priorities(self, read: Callable[[str], np.ndarray], maximum: float) -> np.ndarray:
+        """Inverts `_mass` for some saved rows, whose `PerRow` entries `read` returns by name.
+
+        A row whose mass tells no priority gets the `maximum`.
+        """
+        # A negative mass waits for its row to become a start.
+        mass = np.abs(read("mass"), dtype=np.float64)
+        if not self.alpha:
+            return np.full(mass.shape, maximum)
+        with np.errstate(over="ignore", under="ignore"):
+            priorities = np.clip(mass ** (1 / self.alpha) - self.eps, 0, maximum)
+        return np.where(mass > 0, priorities, maximum)
+
+    def _raise_maximum(self, state: SamplerState, priority: float) -> SamplerState:
+        """Returns the entries that change if an item is taken to have had `priority` once."""
+        highest = jnp.float32(priority)
+        # As NumPy values, they can be combined with a state on any devices.
+        return {
+            "max_priority": jnp.maximum(state["max_priority"], np.asarray(highest)),
+            "max_mass": jnp.maximum(state["max_mass"], np.asarray(self._mass(highest))),
+        }
 
 
 def _noted(

@@ -11,6 +11,7 @@ from jaxbuf._arrays.entries import Entries, PerShard, PerStream
 from jaxbuf._arrays.geometry import Geometry
 from jaxbuf._samplers.base import (
     DrawRequest,
+    Limits,
     Picks,
     Sampler,
     SamplerContext,
@@ -81,6 +82,10 @@ class WithoutReplacement(Sampler):
             }, Picks(stream, starts.slot(stream, rank), valid, probability, ends)
 
         return in_turn(batch, state, request)
+
+    def _saved_limits(self, saved: np.ndarray, count: np.ndarray, spacing: int) -> Limits:
+        members = saved["epoch_members"]
+        return {"epoch_lost": (members - count, members)}
 
 
 def _shuffle(position: Array, count: Array, seed: Seed) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxbuf._batch import Draw, Index
 from jaxbuf._buffer import Buffer
-from jaxbuf._checkpoint import format, structure
+from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.folder import Folder
 from jaxbuf._checkpoint.load import load, opened
 from jaxbuf._checkpoint.snapshot import Snapshot
@@ -31,8 +31,8 @@ class Loaded(NamedTuple):
     ahead: Draw | None
 
 
-def read(folder: Folder, buffer: Buffer, example: Any, nesting: Any = None) -> Loaded:
-    """Loads what `take` saved. `example` and `nesting` mean what they do for `load`."""
+def read(folder: Folder, buffer: Buffer, example: Any, known_nesting: Any = None) -> Loaded:
+    """Loads what `take` saved. `example` and `known_nesting` mean what they do for `load`."""
     with opened(folder, buffer) as checkpoint:
         if checkpoint.lanes:
             raise ValueError(
@@ -41,10 +41,9 @@ def read(folder: Folder, buffer: Buffer, example: Any, nesting: Any = None) -> L
                 "merge them with jaxbuf.datasets.load_checkpoint."
             )
         document = checkpoint.document(_FILE) if _FILE in checkpoint.documents else {}
-        if nesting is None:  # Format 1 has it here, and later ones in the manifest.
-            nesting = structure.nesting(document.get("structure"))
         key = np.array(document["key"], np.uint32) if document else None
-        return Loaded(load(checkpoint, buffer, example, nesting), key, _draw(document.get("ahead")))
+        ahead = _draw(document.get("ahead"))
+        return Loaded(load(checkpoint, buffer, example, known_nesting), key, ahead)
 
 
 def _draw(arrays: list[Any] | None) -> Draw | None:

@@ -7,20 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbuf._buffer import Buffer
-from jaxbuf._checkpoint import load
+from jaxbuf._checkpoint import load, nesting
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint
 from jaxbuf._runtime.core import Core
 from jaxbuf._state import State
 from jaxbuf._step.spec import Spec, Step, show
 from jaxbuf.datasets._loader import Loader, StepsTransform
-from jaxbuf.datasets._pieces import pieces
 from jaxbuf.datasets._placing import DoesNotFit, Placing, RowRun, count_steps
-from jaxbuf.datasets._saved_rows import SavedRows, closing, prioritized_part
+from jaxbuf.datasets._saved_rows import SavedRows, closing
+from jaxbuf.datasets._saved_runs import step_runs
 
 
 def load_checkpoint(
@@ -55,13 +54,13 @@ def load_checkpoint(
         raise TypeError("`example` is one step, as given to init, not a state.")
     own = loader.core.open(state)[0].spec if state is not None and transform is None else None
     with load.opened(Directory(path), buffer) as checkpoint:
-        nesting = _nesting(checkpoint, example, own)
+        positions = _nesting(checkpoint, example, own)
         saved = SavedRows(checkpoint)
         placing = _placing(loader, saved, overwrite)
         checkpoint.interruptible = False  # From here on, the loader knows when it is safe to stop.
 
         def nested(leaves: list[Any]) -> Any:
-            return jax.tree.map(leaves.__getitem__, nesting)
+            return jax.tree.map(leaves.__getitem__, positions)
 
         def read(source: np.ndarray, row: np.ndarray) -> Any:
             return nested(saved.read(source, row))
@@ -73,31 +72,33 @@ def load_checkpoint(
             return read(np.array([run.source]), np.array([run.begin]))
 
         def write(advance: Callable[[int], object]) -> None:
-            loader.begin(one_row)
-            prepare = functools.partial(_prepared, loader.core, placing, saved.max_priority)
-            for number, arguments in enumerate(pieces(loader, saved, placing.runs, read)):
-                loader.put(arguments, None if number else prepare)
-                advance(int(arguments["mask"].sum()))
+            packer = loader.begin(one_row)
+            for stream, runs in enumerate(step_runs(loader, saved, placing.runs, read)):
+                packer.add(stream, runs)
+            if packer.has_steps():
+                prepare = functools.partial(_prepared, loader.core, placing, saved.max_priority)
+                advance(loader.put(packer.pack(), prepare))
+            while packer.has_steps():
+                advance(loader.put(packer.pack()))
 
         return loader.run(write, placing.steps())
 
 
 def _nesting(checkpoint: Checkpoint, example: Step, own: Spec | None) -> Any:
     """Returns a step whose leaves are their saved positions, nested as `example` or `own` is."""
-    paths = [tuple(x["path"]) for x in checkpoint.manifest["leaves"]]
     spec = own if example is None else Spec.of(example)
-    wanted = [leaf.path for leaf in spec.leaves] if spec else []
-    if spec and sorted(wanted) == sorted(paths):
-        return spec.tree.unflatten(
-            range(len(paths)) if wanted == paths else map(paths.index, wanted)
-        )
-    if example is not None:
-        raise ValueError(
-            f"`example` has the leaves {', '.join(map(show, wanted))}, but the checkpoint has "
-            f"{', '.join(map(show, paths))}. Give one step as it was saved, and change it with "
-            "`transform`."
-        )
-    return checkpoint.nesting()
+    known = None
+    if spec is not None:
+        saved_as = nesting.saved_positions(checkpoint, spec)
+        if saved_as is not None:
+            known = spec.tree.unflatten(saved_as)
+        elif example is not None:
+            raise ValueError(
+                f"`example` has the leaves {spec.names()}, but the checkpoint has "
+                f"{', '.join(map(show, checkpoint.paths))}. Give one step as it was saved, and "
+                "change it with `transform`."
+            )
+    return nesting.resolve(checkpoint, known, or_dicts=True)
 
 
 def _placing(loader: Loader, saved: SavedRows, overwrite: bool) -> Placing:
@@ -129,10 +130,8 @@ def _prepared(core: Core, placing: Placing, max_priority: float | None, state: S
     # An empty stream whose episode has begun is what a ring is once that beginning is overwritten.
     begun = (placing.headless() * core.item.stride).astype(np.int32)
     ring = arrays.ring.replace(open_rows=arrays.ring.open_rows + begun)
-    entries, sampler = dict(arrays.entries), prioritized_part(core.describe()["sampler"])
-    if sampler and max_priority is not None:
-        priority = jnp.float32(max_priority)
-        mass = jnp.minimum((priority + sampler["eps"]) ** sampler["alpha"], 1e28)
-        for name, value in (("max_priority", priority), ("max_mass", mass)):
-            entries[name] = jnp.maximum(entries[name], np.asarray(value))
+    entries = dict(arrays.entries)
+    prioritized = core.buffer.sampler._prioritized()
+    if prioritized is not None and max_priority is not None:
+        entries |= prioritized._raise_maximum(entries, max_priority)
     return programs.state(arrays._replace(ring=ring, entries=entries))

@@ -13,7 +13,7 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf.datasets import _npz, _table
 from jaxbuf.datasets._damage import damaged
-from jaxbuf.datasets._episodes import SavedEpisode
+from jaxbuf.datasets._episodes import SavedEpisode, read_shifted
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 
 _FLAGS = ("is_first", "is_last", "is_terminal", "reset", "done")
@@ -152,12 +152,12 @@ def _check_placeholder(file: pathlib.Path, actions: Any) -> None:
 def _read(
     table: _table.BlockReader, seen: list[str], moved: tuple[str, ...], begin: int, end: int
 ) -> Any:
-    steps = {}
-    for key, rows in table.read(begin, min(end + 1, table.rows)).items():
-        if key in moved:
-            rows = np.concatenate([rows[1:], np.zeros_like(rows[:1])])
-        elif key in _ARRIVING and end == table.rows:
-            rows[-1] = 0
-        steps[key] = (_table.scalars(rows) if key in _ARRIVING[1:] else rows)[: end - begin]
+    """Returns rows of an episode, the last of which may be its closing row."""
+    steps = read_shifted(table.read, [(key,) for key in moved], table.rows, begin, end)
+    if end == table.rows:  # No action is taken at the final observation.
+        for key in steps.keys() & _ARRIVING:
+            steps[key][-1] = 0
+    for key in steps.keys() & ("reward", "discount"):
+        steps[key] = _table.scalars(steps[key])
     obs = {key: steps.pop(key) for key in seen}
     return steps | {"obs": obs if len(seen) > 1 else obs[seen[0]]}

@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,10 +70,29 @@ def _read_episode(
 ) -> Any:
     if reward is None:
         return read(first + begin, first + end)
+    return read_shifted(read, [reward], stop, first + begin, first + end)
 
-    def convert(keys: Any, rows: np.ndarray) -> np.ndarray:
-        if path_of(keys)[: len(reward)] == reward:
+
+def read_shifted(
+    read: RowReader, moved: Collection[LeafPath], stop: int, begin: int, end: int
+) -> Any:
+    """Returns the rows `begin:end` of an episode, with some leaves moved one row back.
+
+    Many datasets store a reward with the observation that it arrived with. A step holds it one row
+    earlier, with the action that earned it. The episode's last row gets zeros.
+
+    Args:
+        read: The rows as they are stored.
+        moved: The paths of the leaves, or of the subtrees, that move.
+        stop: The position after the episode's last row.
+        begin: The position of the first row to return.
+        end: The position after the last row to return.
+    """
+
+    def shift(keys: Any, rows: np.ndarray) -> np.ndarray:
+        path = path_of(keys)
+        if any(path[: len(prefix)] == prefix for prefix in moved):
             rows = np.concatenate([rows[1:], np.zeros_like(rows[:1])])
         return rows[: end - begin]
 
-    return jax.tree.map_with_path(convert, read(first + begin, min(first + end + 1, stop)))
+    return jax.tree.map_with_path(shift, read(begin, min(end + 1, stop)))

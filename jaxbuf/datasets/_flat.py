@@ -15,7 +15,7 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf.datasets import _flat_ends, _npz, _table
 from jaxbuf.datasets._damage import damaged
-from jaxbuf.datasets._episodes import RowReader, SavedEpisode
+from jaxbuf.datasets._episodes import RowReader, SavedEpisode, read_shifted
 from jaxbuf.datasets._flat_ends import FLAGS, INLINE, Span, Terminals
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 
@@ -133,10 +133,7 @@ def _read(rows: RowReader, span: Span, meaning: Terminals, begin: int, end: int)
     """Returns rows of an episode, the last of which may be its closing row."""
     stored = span.end - span.begin
     if meaning == "arrival":
-        steps = rows(begin, min(end + 1, stored))
-        if "reward" in steps:
-            steps["reward"] = jax.tree.map(lambda x: np.roll(x, -1, 0), steps["reward"])
-        steps = jax.tree.map(lambda x: x[: end - begin], steps)
+        steps = read_shifted(rows, [("reward",)], stored, begin, end)
     else:
         steps = rows(begin, min(end, stored))
     if end > stored:

@@ -1,11 +1,10 @@
-"""Deals episodes to a buffer's streams, and writes them in padded pieces of one shape."""
+"""Deals episodes to a buffer's streams, and writes the pieces that the packer makes of them."""
 
-import collections
-import dataclasses
 import functools
 import heapq
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +16,9 @@ from jaxbuf._runtime.core import Core
 from jaxbuf._state import State
 from jaxbuf._step import inputs
 from jaxbuf._step.spec import is_key
+from jaxbuf._timeline.ring import TERMINATED, TRUNCATED
 from jaxbuf.datasets._episodes import SavedEpisode
+from jaxbuf.datasets._packing import CLOSED, Packer, StepRun
 
 PIECE_BYTES = 1 << 23
 _PIECE_STEPS = 1024
@@ -49,7 +50,8 @@ class Loader:
         self.streams = self.core.streams
         self._buffer, self._given, self._state = buffer, state, state
         self._transform = transform or (lambda rows: rows)
-        self._overwrite, self._progress, self._begun = overwrite, progress, False
+        self._overwrite = overwrite
+        self._progress = progress
         self._warned = False
         self.sizes, self._uses_up_given = [0] * self.streams, False
         if state is not None:
@@ -122,17 +124,37 @@ class Loader:
             return self._state
 
     def _load(self, groups: Iterable[EpisodeRun], advance: Callable[[int], object]) -> None:
-        heap, queues = self._heap(), [_Queue() for _ in range(self.streams)]
+        heap = self._heap()
+        packer = None
         for group in groups:
             self._stop_if_asked()
-            queue = queues[self._deal(heap, group)]
-            if group and not self._begun:
-                self.begin(functools.partial(group[0].read, 0, 1))
-            while queue.steps and queue.steps >= self.piece:
-                advance(self._write(queues))
-            queue.extend(group)
-        while any(queue.steps for queue in queues):
-            advance(self._write(queues))
+            if not group:
+                continue
+            stream = self._deal(heap, group)
+            if packer is None:
+                packer = self.begin(functools.partial(group[0].read, 0, 1), self._closes(group[0]))
+            while packer.is_full(stream):
+                advance(self.put(packer.pack()))
+            packer.add(stream, itertools.chain.from_iterable(map(self._step_runs, group)))
+        while packer is not None and packer.has_steps():
+            advance(self.put(packer.pack()))
+
+    def _step_runs(self, episode: SavedEpisode) -> Iterator[StepRun]:
+        """Yields an episode in runs of at most a piece's length. A row's address is its number."""
+
+        def read(rows: np.ndarray) -> list[Any]:
+            first = int(rows[0])  # The others follow it, the closing row too.
+            return self.leaves(episode.read(first, first + len(rows)), len(rows))
+
+        last_step = TERMINATED if episode.terminated else TRUNCATED
+        if self._closes(episode):
+            last_step |= CLOSED
+        for begin in range(0, episode.steps, self.piece):
+            end = min(begin + self.piece, episode.steps)
+            ends = np.zeros(end - begin, np.uint8)
+            if end == episode.steps:
+                ends[-1] = last_step
+            yield StepRun(read, np.arange(begin, end), ends)
 
     def _stop_if_asked(self) -> None:
         """Lets a waiting Ctrl-C stop the load, unless that would lose the given state's steps."""
@@ -182,15 +204,18 @@ class Loader:
     def _closes(self, episode: SavedEpisode) -> bool:
         return episode.closed and self.core.takes_final
 
-    def begin(self, read_row: Callable[[], Any]) -> None:
-        """Makes the state from one row, or checks the row against it, and sets `piece`."""
+    def begin(self, read_row: Callable[[], Any], closes: bool = False) -> Packer:
+        """Makes the state from one row, or checks the row against it, and returns a packer.
+
+        It sets `piece`, the length of a piece. `closes` means what it does for `Packer`.
+        """
         if self._state is None:
             self._state = self._buffer.init(jax.tree.map(_one_row, self._transform(read_row())))
         self.spec = self.core.open(self._state)[0].spec
         self.leaves(read_row(), 1)
         step_bytes = self.streams * sum(leaf.nbytes for leaf in self.spec.leaves)
         self.piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
-        self._begun = True
+        return Packer(self.spec, self.piece, self.streams, closes)
 
     def leaves(self, rows: Any, count: int) -> list[Any]:
         """Returns some rows, transformed and checked. An unsafe dtype fails on the first rows."""
@@ -201,48 +226,10 @@ class Loader:
             for leaf, value in zip(self.spec.leaves, leaves, strict=True)
         ]
 
-    def _write(self, queues: list["_Queue"]) -> int:
-        """Writes the next piece of every stream, and returns the number of steps in it."""
-        shape = (self.piece, self.streams)
-        # One `extend` closes all the episodes that it ends, or none. The longest queue decides.
-        closes = self._closes(max(queues, key=lambda queue: queue.steps).episodes[0])
-        steps, final = (
-            [np.zeros(shape + leaf.shape, leaf.dtype) for leaf in self.spec.leaves if wanted]
-            for wanted in (True, closes)
-        )
-        terminated, truncated, mask = np.zeros((3, *shape), bool)
-        for stream, queue in enumerate(queues):
-            at = 0
-            while queue.steps and at < self.piece:
-                most = self.piece - at
-                if self._closes(queue.episodes[0]) != closes:
-                    most = min(most, queue.episodes[0].steps - queue.written - 1)
-                    if not most:
-                        break
-                episode, begin, end = queue.take(most)
-                ends, count = end == episode.steps, end - begin
-                wanted = count + (ends and closes)
-                leaves = self.leaves(episode.read(begin, begin + wanted), wanted)
-                for column, rows in zip(steps, leaves, strict=True):
-                    column[at : at + count, stream] = rows[:count]
-                at += count
-                if ends:
-                    (terminated if episode.terminated else truncated)[at - 1, stream] = True
-                    for column, rows in zip(final, leaves, strict=False):
-                        column[at - 1, stream] = rows[count]
-            mask[:at, stream] = True
-
-        arguments = {"terminated": terminated, "truncated": truncated, "mask": mask}
-        arguments["steps"] = self.spec.tree.unflatten(steps)
-        if closes:
-            arguments["final"] = self.spec.tree.unflatten(final)
-        self.put(arguments)
-        return int(mask.sum())
-
     def put(
         self, arguments: dict[str, Any], prepare: Callable[[State], State] | None = None
-    ) -> None:
-        """Calls `extend` with `[piece, streams]` arguments, on the state after `prepare`."""
+    ) -> int:
+        """Writes one piece to the state after `prepare`, and returns the number of steps in it."""
         self._stop_if_asked()
         buffer = self._buffer
         if buffer.streams is None:
@@ -253,29 +240,7 @@ class Loader:
         if prepare is not None:
             self._state = state = prepare(state)
         self._state = buffer.extend(state, **arguments)
-
-
-@dataclasses.dataclass
-class _Queue:
-    """The steps that wait for one stream."""
-
-    episodes: collections.deque[SavedEpisode] = dataclasses.field(default_factory=collections.deque)
-    steps: int = 0
-    written: int = 0
-    """How many steps of the first episode have been taken."""
-
-    def extend(self, group: EpisodeRun) -> None:
-        self.episodes.extend(group)
-        self.steps += sum(episode.steps for episode in group)
-
-    def take(self, most: int) -> tuple[SavedEpisode, int, int]:
-        episode, begin = self.episodes[0], self.written
-        self.written = end = min(begin + most, episode.steps)
-        self.steps -= end - begin
-        if end == episode.steps:
-            self.episodes.popleft()
-            self.written = 0
-        return episode, begin, end
+        return int(arguments["mask"].sum())
 
 
 def _one_row(rows: Any) -> Any:

@@ -22,12 +22,6 @@ def closing(flags: np.ndarray) -> np.ndarray:
     return flags & (TERMINATED | TRUNCATED | LAST) == LAST
 
 
-def prioritized_part(sampler: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns the arguments of `Prioritized` from a sampler's description, if it has that part."""
-    inner = (prioritized_part(x) for x in sampler.values() if isinstance(x, dict))
-    return sampler if "alpha" in sampler else next(filter(None, inner), None)
-
-
 class SavedRows:
     """Checks every file of a checkpoint, and then reads it. Streams count over all shards."""
 
@@ -38,10 +32,11 @@ class SavedRows:
         self.sizes = [n for x in shards for n in checkpoint.arrays(x)["streams"]["size"].tolist()]
         self._leaves = [structure.like(x) for x in checkpoint.manifest["leaves"]]
         self._steps = ShardSteps(checkpoint, range(len(self.sizes)), range(len(self._leaves)))
-        self._prioritized = prioritized_part(checkpoint.manifest["buffer"]["sampler"])
+        self._prioritized = checkpoint.sampler._prioritized()
         self.max_priority: float | None = None
-        if self._prioritized:
-            self.max_priority = max(checkpoint.index(x)["values"]["max_priority"] for x in shards)
+        if self._prioritized is not None:
+            values = (checkpoint.index(shard)["values"] for shard in shards)
+            self.max_priority = self._prioritized._saved_maximum(values)
         self._mapped: dict[int, dict[str, np.ndarray]] = {}
         self._touched = 0
 
@@ -81,14 +76,9 @@ class SavedRows:
     def priorities(self, stream: int, begin: int, end: int) -> np.ndarray:
         """Returns some rows' priorities, with the saved maximum where the mass tells none."""
         assert self._prioritized is not None and self.max_priority is not None
-        alpha, eps = self._prioritized["alpha"], self._prioritized["eps"]
-        if not alpha:
-            return np.full(end - begin, self.max_priority)
-        # A negative mass waits for its row to become a start.
-        mass = np.abs(self._values("mass", stream, begin, end), dtype=np.float64)
-        with np.errstate(over="ignore", under="ignore"):
-            found = np.clip(mass ** (1 / alpha) - eps, 0, self.max_priority)
-        return np.where(mass > 0, found, self.max_priority)
+        return self._prioritized._saved_priorities(
+            lambda name: self._values(name, stream, begin, end), self.max_priority
+        )
 
     def read(self, stream: np.ndarray, row: np.ndarray) -> list[Any]:
         """Returns a copy of each leaf at the `[N]` given streams and rows."""

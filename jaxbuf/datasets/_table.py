@@ -64,7 +64,9 @@ def count_rows(what: object, columns: Any) -> int:
 
 def scalars(rows: Any) -> Any:
     """Returns rewards or the like without the axis of size 1 that some writers give them."""
-    return jax.tree.map(lambda x: x[:, 0] if x.shape[1:] == (1,) else x, rows)
+    if not isinstance(rows, np.ndarray):
+        return jax.tree.map(scalars, rows)
+    return rows[:, 0] if rows.shape[1:] == (1,) else rows
 
 
 class BlockReader:
