@@ -16,7 +16,8 @@ GPU_VENV ?= $(if $(VENV),$(VENV)-gpu)
 
 RUN = $(if $(VENV),$(VENV)/bin/python,PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON))
 needs = $(if $(VENV),$(addprefix $(VENV)/installed-,$(1)))
-PYTEST = $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
+# The tests start many interpreters, and without bytecode each would compile the sources again.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
 
 .PHONY: demo test test-all test-portable test-gpu-compiler sanitize notebooks lint bench accelerator api
 .NOTPARALLEL:
