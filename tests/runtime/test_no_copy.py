@@ -14,6 +14,7 @@ import pytest
 import jaxbuf
 from jaxbuf import Prioritized, Transitions
 from jaxbuf._chunks import native
+from tests.support import compiler
 from tests.support.large import (
     ADD_FIRST,
     CAPACITY,
@@ -35,11 +36,9 @@ from tests.support.large import (
 pytestmark = pytest.mark.optimized
 
 QUICK = [
-    ("steps", "uniform"),
     ("steps", "prioritized"),
     ("slices", "by_episode"),
     ("crossing", "epochs"),
-    ("transitions", "online"),
 ]
 GRID = [
     pytest.param(view, sampler, marks=() if (view, sampler) in QUICK else pytest.mark.full)
@@ -50,8 +49,7 @@ GRID = [
 
 def temporary_bytes(buffer, *order, copied=None):
     scan, *arguments = loop(buffer, *order, copied=copied)
-    program = jax.jit(scan, donate_argnums=0).lower(*arguments).compile()
-    return program.memory_analysis().temp_size_in_bytes
+    return compiler.temporary_bytes(jax.jit(scan, donate_argnums=0).lower(*arguments))
 
 
 @pytest.mark.parametrize(("view", "sampler"), GRID)
@@ -63,7 +61,7 @@ def test_a_training_loop_copies_nothing(view, sampler):
 @pytest.mark.parametrize(
     "order",
     [
-        "add sample",
+        pytest.param("add sample", marks=pytest.mark.full),
         "sample? add?",
         "future extend",
         "ahead add",
@@ -127,13 +125,10 @@ def offloading(view, sampler, storage, directory):
 
 
 QUICK_OFFLOADING = [
-    ("steps", "uniform", "disk", "ahead add"),
     ("steps", "uniform", "disk", "sample? extend?"),
     ("stacked", "epochs", "host", ADD_FIRST),
-    ("slices", "by_episode", "host", SAMPLE_FIRST),
     ("episodes", "prioritized", "disk", ADD_FIRST),
     ("transitions", "online", "disk", SAMPLE_FIRST),
-    ("transitions", "online", "host", "sample? extend?"),
     ("slices", "uniform", "packed host", SAMPLE_FIRST),
     ("steps", "uniform", "packed disk", "ahead update? add"),
 ]
@@ -168,7 +163,10 @@ def test_offloading_copies_nothing(view, sampler, storage, order, tmp_path):
     assert temporary_bytes(buffer, *order.split()) < smallest_copy(buffer)
 
 
-@pytest.mark.parametrize("order", ["add sample", "sample add", "ahead add"])
+@pytest.mark.parametrize(
+    "order",
+    ["sample add", *(pytest.param(x, marks=pytest.mark.full) for x in ("add sample", "ahead add"))],
+)
 @pytest.mark.parametrize(
     ("view", "sampler", "storage"),
     [
@@ -181,8 +179,8 @@ def test_offloading_copies_nothing_under_vmap(view, sampler, storage, order, tmp
     buffer = offloading(view, sampler, storage, tmp_path)
     scan, *arguments = loop(buffer, *order.split())
     lanes = jax.eval_shape(lambda x: jax.vmap(lambda _: x)(np.arange(2)), arguments)
-    program = jax.jit(jax.vmap(scan), donate_argnums=0).lower(*lanes).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 2 * smallest_copy(buffer)
+    program = jax.jit(jax.vmap(scan), donate_argnums=0).lower(*lanes)
+    assert compiler.temporary_bytes(program) < 2 * smallest_copy(buffer)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxbuf
-from tests.support import devices
+from tests.support import compiler, devices
 from tests.support.devices import (
     COVER,
     EXAMPLE,
@@ -138,9 +138,9 @@ def test_sample_then_add_copies_no_ring_under_vmap(view, sampler):
         return state, buffer.sample(state, key, 4)[1]
 
     loop = jax.jit(jax.vmap(functools.partial(jax.lax.scan, iteration)), donate_argnums=0)
-    compiled = loop.lower(jax.eval_shape(jax.vmap(empty), keys(2)), keys(2, 5)).compile()
+    program = loop.lower(jax.eval_shape(jax.vmap(empty), keys(2)), keys(2, 5))
     # Even the narrowest array with an entry per row is larger than this.
-    assert compiled.memory_analysis().temp_size_in_bytes < devices.STREAMS * rows
+    assert compiler.temporary_bytes(program) < devices.STREAMS * rows
 
 
 @pytest.mark.parametrize("name", [pytest.param("pmap", marks=pytest.mark.full), "shard_map"])

@@ -1,4 +1,4 @@
-"""Cheap compilation for the quick run, most of whose time would otherwise go to XLA.
+"""Cheap compilation for the tests, most of whose time would otherwise go to XLA.
 
 The settings are also in the environment, so that the processes that a test starts take them.
 """
@@ -48,6 +48,16 @@ def optimized():
             yield
         finally:
             jax.config.update(_SWITCH, before)
+
+
+def temporary_bytes(lowered):
+    """The temporary memory of a program that is never run.
+
+    On the CPU, XLA has placed every array before LLVM starts, so LLVM need not optimize.
+    """
+    cheap = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    options = cheap if jax.default_backend() == "cpu" else None
+    return lowered.compile(options).memory_analysis().temp_size_in_bytes
 
 
 def _use_new_generator(patch):
