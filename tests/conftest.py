@@ -80,6 +80,12 @@ def few_maps():
 
 
 @pytest.fixture
+def effort(request):
+    """Picks a count or a size for this run: `effort(quick=20, full=60)`."""
+    return lambda quick, full: full if request.config.getoption("--full") else quick
+
+
+@pytest.fixture
 def lenient():
     """JAX's default promotion rules, for other projects' code."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

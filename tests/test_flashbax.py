@@ -92,11 +92,19 @@ def grid(quick):
     )
 
 
-@grid(QUICK)
-@pytest.mark.parametrize("prioritised", [False, True], ids=["uniform", "prioritised"])
-@pytest.mark.parametrize(
-    "storage", [jaxbuf.Device(), pytest.param(DISK, marks=pytest.mark.full)], ids=["device", "disk"]
-)
+def variants():
+    """Each case comes with both samplers and on both storages, which take turns."""
+    for number, case in enumerate(CASES):
+        for prioritised in (False, True):
+            on_disk = number % 2 == prioritised
+            sampler = "prioritised" if prioritised else "uniform"
+            name = f"{case}-{sampler}-{'disk' if on_disk else 'device'}"
+            marks = () if case in QUICK and not prioritised else pytest.mark.full
+            storage = DISK if on_disk else jaxbuf.Device()
+            yield pytest.param(case, prioritised, storage, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(("case", "prioritised", "storage"), list(variants()))
 def test_the_same_items_can_be_drawn_after_every_add(case, prioritised, storage, theirs):
     buffers = [build(ours, case, prioritised, storage=storage), build(theirs, case, prioritised)]
     buffers, compared = list(map(jitted, buffers)), 0

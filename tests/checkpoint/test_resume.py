@@ -63,7 +63,9 @@ def resumes(pair, storages, folder):
         state = jaxbuf.restore(folder / str(stretch), buffer, EXAMPLE)
 
 
-@pytest.mark.parametrize("pair", list(PAIRS)[:3])
+@pytest.mark.parametrize(
+    "pair", ["epoch", "queue", pytest.param("by_episode", marks=pytest.mark.full)]
+)
 def test_on_the_same_storage(pair, tmp_path):
     resumes(pair, ["disk"], tmp_path)
 

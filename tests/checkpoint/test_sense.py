@@ -174,7 +174,7 @@ def assert_consistent(buffer, state, consecutive):
     buffer.close(state)
 
 
-@pytest.mark.parametrize("edits", [200, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("edits", [60, pytest.param(1000, marks=pytest.mark.full)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_edit_is_refused_or_leaves_a_consistent_state(kind, edits, originals, tmp_path):
     rng, buffer, refused = np.random.default_rng(edits), buffer_of(kind), 0

@@ -229,7 +229,7 @@ TARGETS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "seeds"), [*((x, 8) for x in list(TARGETS)[:4]), *(full(x, 48) for x in TARGETS)]
+    ("name", "seeds"), [*((x, 8) for x in list(TARGETS)[:3]), *(full(x, 48) for x in TARGETS)]
 )
 def test_random_checkpoints_give_true_items(name, seeds, histories, caplog, tmp_path):
     buffer = TARGETS[name]

@@ -29,7 +29,12 @@ def has_nnx():
         return False
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x)], ids=lambda page: page.stem)
+def examples_of(page):
+    """`test_recipes` runs each recipe by itself, so only the full run takes that page whole."""
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.full] * (page.stem == "recipes"))
+
+
+@pytest.mark.parametrize("page", [examples_of(x) for x in PAGES if blocks(x)])
 def test_the_examples_run(page, tmp_path, monkeypatch, lenient):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

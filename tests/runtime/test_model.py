@@ -131,8 +131,9 @@ def name(value):
 
 
 @pytest.mark.parametrize("view, sampler, storage, rows, streams, calls", COVERING, ids=name)
-def test_every_call(view, sampler, storage, rows, streams, calls, tmp_path, quick_compiles):
-    hold_to_model(tmp_path, view, sampler, storage, rows, streams, calls, EVERYTHING, runs=8)
+def test_every_call(view, sampler, storage, rows, streams, calls, effort, tmp_path, quick_compiles):
+    runs = effort(quick=5, full=8)
+    hold_to_model(tmp_path, view, sampler, storage, rows, streams, calls, EVERYTHING, runs)
 
 
 def full(*values):
@@ -143,7 +144,7 @@ def full(*values):
     "view, rows, sampler",
     [
         ("one_step", 2, "prioritized"),
-        ("slices", 3, "online_by_episode"),
+        full("slices", 3, "online_by_episode"),
         full("steps", 1, "epochs"),
         full("steps_stacked", 4, "prioritized"),
         full("slices_of_one", 2, "by_episode"),

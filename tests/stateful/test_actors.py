@@ -66,7 +66,7 @@ def forever(call):
     [pytest.param(jaxbuf.Device(), marks=pytest.mark.full), jaxbuf.Disk(WORK, device_steps=24)],
     ids=["device", "disk"],
 )
-def test_calls_for_one_stream_equal_masked_calls(storage):
+def test_calls_for_one_stream_equal_masked_calls(storage, effort):
     buffer = jaxbuf.Buffer(
         90,
         streams=3,
@@ -75,9 +75,11 @@ def test_calls_for_one_stream_equal_masked_calls(storage):
         storage=storage,
     )
     rng, taken = np.random.default_rng(0), 0
+    # Each count is a few programs to compile. 0 is `add`, and 40 is more than a stream holds.
+    counts = effort(quick=[0, 0, 0, 0, 3, 3, 3, 40], full=[0, 0, 0, 0, 1, 3, 7, 40])
     with jaxbuf.ReplayBuffer(buffer) as ours, jaxbuf.ReplayBuffer(buffer) as masked:
         for call in range(250):
-            stream, count = int(rng.integers(3)), rng.choice([0, 0, 0, 0, 1, 3, 7, 40])
+            stream, count = int(rng.integers(3)), rng.choice(counts)
             shape = (count,) if count else ()
             number = (taken + np.arange(count or 1, dtype=np.int32)).reshape(shape)
             taken += number.size

@@ -85,9 +85,16 @@ def numbers_in(buffer, state):
 
 
 @pytest.mark.parametrize(
-    "storage", [jaxbuf.Device(), jaxbuf.Disk(WORK, device_steps=16)], ids=lambda x: type(x).__name__
+    ("storage", "path"),
+    [
+        pytest.param(jaxbuf.Device(), "native", id="device-native"),
+        pytest.param(jaxbuf.Device(), "portable", id="device-portable", marks=pytest.mark.full),
+        pytest.param(jaxbuf.Disk(WORK, device_steps=16), "native", id="disk-native"),
+        pytest.param(jaxbuf.Disk(WORK, device_steps=16), "portable", id="disk-portable"),
+    ],
+    indirect=["path"],
 )
-def test_a_replay_buffer_holds_each_step_once(storage, path, interrupt):
+def test_a_replay_buffer_holds_each_step_once(storage, path, interrupt, effort):
     buffer = jaxbuf.Buffer(64, sampler=jaxbuf.Online(jaxbuf.Prioritized()), storage=storage)
     replay = jaxbuf.ReplayBuffer(buffer, np.int32(0), batch_size=4, prefetch=True)
     progress = types.SimpleNamespace(done=0, trying=0)
@@ -119,13 +126,13 @@ def test_a_replay_buffer_holds_each_step_once(storage, path, interrupt):
         turn()
     check()
     seconds = 2 * duration(turn)
-    for _ in range(150 if path == "native" else 40):
+    for _ in range(effort(quick=60, full=150) if path == "native" else 40):
         interrupt(turn, seconds)
         check()
     replay.close()
 
 
-def test_saves_and_restores(interrupt, tmp_path):
+def test_saves_and_restores(interrupt, effort, tmp_path):
     storage = jaxbuf.Disk(tmp_path / "work", device_steps=16)
     buffer = jaxbuf.Buffer(64, sampler=jaxbuf.Online(None), storage=storage)
     replay, names = jaxbuf.ReplayBuffer(buffer, np.int32(0)), itertools.count()
@@ -137,7 +144,7 @@ def test_saves_and_restores(interrupt, tmp_path):
         replay.set_state(replay.get_state())
 
     seconds = duration(turn)
-    for _ in range(60):
+    for _ in range(effort(quick=20, full=60)):
         interrupt(turn, seconds)
         assert numbers_in(buffer, replay.state) == list(range(36, 100))
         store = store_of(replay.state)

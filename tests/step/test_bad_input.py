@@ -200,7 +200,9 @@ MAPPINGS = [
 ]
 
 
-@pytest.mark.parametrize("first", MAPPINGS[:3])
+@pytest.mark.parametrize(
+    "first", [dict, collections.UserDict, pytest.param(backwards, marks=pytest.mark.full)]
+)
 def test_mappings_match_by_key_whatever_their_class_and_order(first):
     def step(kind, n):
         n = np.asarray(n, np.int32)

@@ -12,7 +12,7 @@ from flax import struct
 import jaxbuf
 from tests.support.numbered import key
 
-pytestmark = pytest.mark.optimized
+pytestmark = pytest.mark.optimized(quick=False)
 
 CAPACITY, WRITTEN = 24, 30
 NAMES = """bool int2 int4 int8 int16 int32 uint2 uint4 uint8 uint16 uint32 float4_e2m1fn float8_e3m4
@@ -57,6 +57,7 @@ def assert_round_trip(steps, storage, folder):
 on_each_storage = pytest.mark.parametrize("storage", ["device", "disk"])
 
 
+@pytest.mark.optimized
 @on_each_storage
 def test_every_dtype(storage, tmp_path):
     steps = {name: noise(name, 3) for name in NAMES}

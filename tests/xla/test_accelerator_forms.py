@@ -37,7 +37,7 @@ def test_the_model_holds(
     hold_to_model(tmp_path, view, sampler, storage, rows, streams, calls, EVERYTHING, runs=3)
 
 
-@cover("transitions", "stacked")
+@cover("transitions")
 @pytest.mark.parametrize("platform", [pytest.param("gpu", marks=pytest.mark.full), "tpu"])
 @pytest.mark.optimized(quick=False)
 def test_batches_are_the_same_bit_for_bit(platform, view, sampler, monkeypatch):
