@@ -46,8 +46,10 @@ test-gpu-compiler:
 	$(IN_GPU_VENV) $@
 endif
 
-SANITIZED = $(RUN) -m pytest -q -s tests/chunks/test_native.py tests/storage/test_offload.py \
-	-k "(race or any_numbers or warm or group or wrap or dropped or background) and not portable"
+SANITIZED = $(RUN) -m pytest -q -s --full tests/offload/test_native.py tests/offload/test_offload.py \
+	tests/offload/test_random_operations.py tests/offload/test_moved_directory.py \
+	-k "(race or any_numbers or warm or group or wrap or dropped or background or moved or 0-80) \
+	and not portable"
 sanitize: $(call needs,test)
 	JAXBUF_NATIVE=1 CC="gcc -g -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" $(SANITIZED)
@@ -61,6 +63,7 @@ lint: $(call needs,lint)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(RUN) -c "from importlinter.cli import lint_imports_command as lint; lint()" --no-cache
 
 # Where the GPU compiler cannot be installed, the launch counts are skipped.
 COUNTS = $(and $(GPU_VENV),$(filter gpu-compiler,$(PEERS)))

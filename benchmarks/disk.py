@@ -18,8 +18,8 @@ import jaxbuf
 from benchmarks import loops
 from benchmarks.harness import Row, Runner, case, race, repeated
 from benchmarks.workloads import ATARI, Workload
-from jaxbuf import _chunks
-from jaxbuf._chunks import mapping
+from jaxbuf._files import mapping
+from jaxbuf._offload.host import registry
 
 STREAMS, BATCH, PIECE = 16, 256, 4000
 
@@ -32,7 +32,7 @@ def disk_buffer(load: Workload, directory, share: int) -> jaxbuf.Buffer:
 
 def filled(buffer: jaxbuf.Buffer, load: Workload):
     state = jax.block_until_ready(loops.fill(buffer, load))
-    _chunks.drain()
+    registry.drain()
     return state
 
 
@@ -87,7 +87,7 @@ def fill_rate() -> list[Row]:
             for _ in range(ATARI.capacity // PIECE):
                 state = buffer.extend(state, steps)
             states.append(jax.block_until_ready(state))
-            _chunks.drain()
+            registry.drain()
             os.sync()
 
         def plain() -> None:

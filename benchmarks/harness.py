@@ -11,7 +11,7 @@ import jax
 from jax import lax
 
 from benchmarks import operations
-from jaxbuf import _chunks
+from jaxbuf._offload.host import registry
 
 Runner = Callable[[], float]
 """Does some work, waits for it, and returns the seconds that one unit of it took."""
@@ -96,7 +96,7 @@ def scanned(body: Callable, carry, count: int, wrap: Callable | None = None, lan
         keys = jax.block_until_ready(jax.random.split(jax.random.key(runs), (*lanes, count)))
         begin = time.perf_counter()
         carry = jax.block_until_ready(compiled(carry, keys))
-        _chunks.drain()
+        registry.drain()
         return (time.perf_counter() - begin) / count
 
     return run

@@ -18,7 +18,7 @@ import numpy as np
 import jaxbuf
 from benchmarks import packed, recording
 from benchmarks.disk import anonymous_megabytes
-from jaxbuf import _chunks
+from jaxbuf._offload.host import registry
 
 STREAMS, FRAME, BATCHES = 16, (84, 84), 200
 
@@ -55,7 +55,7 @@ def raw(rows: int) -> int:
             state
         )
         jax.block_until_ready(state)
-        _chunks.drain()
+        registry.drain()
         sizes = [x.stat().st_size for x in pathlib.Path(directory).rglob("*.npy")]
         seconds = time.perf_counter() - begin
         print(f"{sum(sizes) / 1e9:.1f} GB in {len(sizes)} files, in {seconds:.0f} s")
@@ -89,7 +89,7 @@ def recorded(count: int) -> int:
             number = np.arange(i * each, (i + 1) * each, dtype=np.int32).reshape(ends.shape)
             state = buffer.extend(state, steps | {"number": number}, terminated=ends)
         jax.block_until_ready(state)
-        _chunks.drain()
+        registry.drain()
         os.sync()
         seconds, stats = time.perf_counter() - begin, buffer.stats(state)
         sizes = [x.stat().st_size for x in pathlib.Path(directory).rglob("*.npy")]

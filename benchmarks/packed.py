@@ -16,7 +16,7 @@ from benchmarks.disk import BATCH, after, sampling
 from benchmarks.harness import Row, Runner, best, case, race, repeated, scanned
 from benchmarks.recording import FRAMES, GAMES, GAMMA, STREAMS, N, Recording, record
 from benchmarks.workloads import ATARI, Workload
-from jaxbuf import _chunks
+from jaxbuf._offload.host import registry
 
 PIECE = 250
 """The rows of each stream in one `extend`."""
@@ -50,7 +50,7 @@ def _written(buffer: jaxbuf.Buffer, some: list[Recording], count: int):
     for steps, ends in itertools.islice(itertools.cycle(some), count):
         state = buffer.extend(state, steps, terminated=ends)
     jax.block_until_ready(state)
-    _chunks.drain()
+    registry.drain()
     return state
 
 

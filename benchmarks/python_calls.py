@@ -11,7 +11,7 @@ import jaxbuf
 from benchmarks import compiled, loops, workloads
 from benchmarks.harness import Row, best, case, race, repeated
 from benchmarks.workloads import EPISODE, VECTOR
-from jaxbuf import _chunks
+from jaxbuf._offload.host import registry
 
 # The workload of TorchRL's own replay benchmark.
 SIZE, LIST_SIZE, BATCH, TRAJECTORY, POPULATE, ROW_BYTES = 10_000, 4000, 256, 123, 400, 3092
@@ -93,7 +93,7 @@ def torchrl(sampler: str) -> list[Row]:
                     work = lambda extend=extend, replay=replay: (extend(), _wait(replay))  # noqa: E731
                 else:
                     work = _draw(replay, action == "iterate", lambda x: x.mask.block_until_ready())
-                runners[name] = repeated(work, 50, _chunks.drain)
+                runners[name] = repeated(work, 50, registry.drain)
             for name in peers:
                 peer, steps = _torchrl(sampler, name, count)
                 for _ in range(1 if name == "list" else SIZE // count):

@@ -1,5 +1,6 @@
 """A jitted replay buffer for JAX that outgrows the device."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from jaxbuf import _checkpoint, datasets
@@ -7,6 +8,7 @@ from jaxbuf._batch import Batch, Draw, Index, Memory, Transition
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint.opening import open
 from jaxbuf._mix import mix
+from jaxbuf._offload import Disk, Host
 from jaxbuf._samplers.online import Online
 from jaxbuf._samplers.prioritized import Prioritized
 from jaxbuf._samplers.uniform import Uniform
@@ -14,7 +16,6 @@ from jaxbuf._samplers.without_replacement import WithoutReplacement
 from jaxbuf._state import State
 from jaxbuf._stateful.replay_buffer import ReplayBuffer
 from jaxbuf._storage.device import Device
-from jaxbuf._storage.offload import Disk, Host
 from jaxbuf._views.episodes import Episodes
 from jaxbuf._views.slices import Slices
 from jaxbuf._views.stack import Stack
@@ -68,3 +69,5 @@ def __dir__() -> list[str]:
 
 
 _checkpoint.register_with_orbax()
+# Pickles from release 0.2.0 name `Host` and `Disk` by this module.
+sys.modules["jaxbuf._storage.offload"] = sys.modules[Disk.__module__]

@@ -6,9 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from jaxbuf import _chunks, _display
+from jaxbuf import _display, _offload
 from jaxbuf._checkpoint import finding, format
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint
@@ -46,7 +44,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
         nbytes = sum(file.entry["bytes"] for file in files)
         print(f"  size: {rows} rows, {show_bytes(nbytes)} in {len(files)} files")
         steps = (x for shard in range(checkpoint.shards) for x in checkpoint.steps(shard))
-        if packed := [file for file in steps if "bundle_rows" in file.entry]:
+        if packed := [file for file in steps if file.encoding.compresses]:
             raw = sum(file.entry["rows"] * checkpoint.width(file) for file in packed)
             stored = sum(file.entry["bytes"] for file in packed)
             print(f"  compressed: {show_bytes(raw)} to {show_bytes(stored)}, {raw / stored:.1f}x")
@@ -65,9 +63,7 @@ def _faults(folder: Directory) -> list[str]:
         return [str(error)]
     for file in _display.progress("Verifying", "files", files):
         try:
-            checkpoint.contents(file)
-            if "bundle_rows" in file.entry:  # The first row of each bundle decodes all of it.
-                checkpoint.rows(file, np.arange(0, file.entry["rows"], file.entry["bundle_rows"]))
+            checkpoint.verify(file)
         except (OSError, ValueError) as error:
             faults.append(str(error))
     for shard in range(checkpoint.shards):
@@ -93,10 +89,10 @@ def _clean(arguments: argparse.Namespace) -> int:
     folder = pathlib.Path(arguments.path)
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is no folder. Give the directory that Disk was given.")
-    found = _chunks.leftovers(folder)
+    found = _offload.leftovers(folder)
     dead = [run for run in found if run.certain or arguments.force]
     for run in _display.progress("Removing", "runs", dead):
-        _chunks.remove(run.path)
+        _offload.remove_run(run.path)
     nbytes = sum(run.nbytes for run in dead)
     print(f"Removed {show_bytes(nbytes)} that {len(dead)} dead run(s) left.")
     for run in found:

@@ -17,6 +17,7 @@ from jaxbuf._batch import Batch, Draw, Index, Memory
 from jaxbuf._runtime import whole
 from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._runtime.core import Core
+from jaxbuf._runtime.custody import Custody
 from jaxbuf._samplers.base import Sampler
 from jaxbuf._samplers.uniform import Uniform
 from jaxbuf._state import State
@@ -109,11 +110,16 @@ class Buffer:
             example: One step, without a stream axis: any pytree of arrays, Python scalars or
                 `ShapeDtypeStruct`s. It fixes the structure, shapes and dtypes.
         """
-        programs = Core.of(self).programs(Spec.of(example))
+        core = Core.of(self)
+        programs = core.programs(Spec.of(example))
         with _interrupts.Deferred():
             if not _xla.tracing():
-                Core.of(self).prepare()
-            return programs.state(programs.init())
+                core.prepare()
+            arrays = programs.init()
+            state = programs.state(arrays)
+            if not isinstance(arrays.ring.cursor, jax.core.Tracer):
+                core.remember_claim(state, core.claim(state, descendants=True))
+            return state
 
     def add(
         self,
@@ -143,6 +149,7 @@ class Buffer:
         programs, arrays = core.open(state)
         given = AddArguments(step, terminated, truncated, final, mask, priority)
         checked = core.check_steps(programs.spec, given, timed=False)
+        programs.check_room(arrays)
         return programs.state(programs.add(arrays, checked))
 
     def extend(
@@ -161,6 +168,7 @@ class Buffer:
         programs, arrays = core.open(state)
         given = AddArguments(steps, terminated, truncated, final, mask, priority)
         checked = core.check_steps(programs.spec, given, timed=True)
+        programs.check_room(arrays)
         return programs.state(programs.extend(arrays, checked))
 
     def sample(
@@ -341,6 +349,7 @@ class Buffer:
         mask = inputs.flag(mask, (rows, items), "mask", hint)
         if not leaves or not index._slot.size:
             return state
+        programs.check_room(arrays)
         return programs.state(programs.update(arrays, index, leaves, mask, view))
 
     def truncate(self, state: State, mask: ArrayLike | None = None) -> State:
@@ -434,26 +443,22 @@ class Buffer:
         """
         programs = Core.of(self).programs(Spec.of(example))
         state = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(programs.shard_shapes))
-        offload = programs.engine.storage.offload
-        host, disk = offload.plan.memory(offload.directory is not None) if offload else (0, 0)
+        host, disk = programs.offload.memory() if programs.offload else (0, 0)
         devices = 1 if self.sharding is None else self.sharding.mesh.size
         return Memory(state * devices, host * devices, disk * devices)
 
     def close(self, state: State) -> None:
         """Frees the state's chunks on the host or disk. Checkpoints are untouched.
 
+        It frees the state's own chunks, and never those of another state from the same `init`. The
+        exception is a state that no write has led to, such as the one that `init` returned: closing
+        that frees the chunks of all the states that stem from it, even after it was donated.
+
         It also takes a state with the leading axes of `vmap` or `pmap`, and frees every lane.
-        Inside jit it frees them after all the calls that led to this state, so pass the last one.
-        Outside, a state from before any step left the device also frees the chunks of every other
-        state that stems from the same `init`; for those under a `vmap`, it needs all the lanes.
+        Inside jit it frees only the state's own chunks, after all the calls that led to this state,
+        so pass the last one.
         """
-        programs, arrays = Core.of(self).open(state, mapped=True)
-        if isinstance(arrays.ring.cursor, jax.core.Tracer):
-            programs.close(arrays)
-            return
-        close = Core.of(self).closer(state)
-        jax.block_until_ready(state)
-        close()
+        Core.of(self).close(state)
 
     def _request(self, batch_size: Any, online: Any) -> tuple[tuple[int, ...], bool]:
         shape = checks.batch_shape("batch_size", batch_size)
@@ -498,29 +503,22 @@ def _relabel(
 
     def relabel_piece(state: State, begin: int) -> State:
         index = index_of_piece(state, begin)
-        state, batch = in_place.read(state, index, view=Steps())
-        fields = function(batch.data)
+        # A read that fails must raise before `update` consumes the state.
+        state, batch = jax.block_until_ready(in_place.read(state, index, view=Steps()))
+        fields = jax.block_until_ready(function(batch.data))
+        is_step = batch.mask & ~batch.final
         if begin == 0 and not buffer.donate:
             state = jax.tree.map(jnp.copy, state)  # One copy, instead of one for every piece.
-        is_step = batch.mask & ~batch.final
         state = in_place.update(state, index, fields, mask=is_step, view=Steps())
         return jax.block_until_ready(state)
 
-    given = state
-    # Even with `donate=False` the given state cannot keep old values that have left the device.
-    consumed = buffer.donate or programs.engine.storage.offload is not None
+    def salvage(state: State) -> tuple[State, str]:
+        return state, "The state that was passed in is usable, and partly relabelled."
+
     bar = _display.progress("Relabelling", "rows", total=shard_rows * shards, disable=not progress)
-    with _interrupts.Deferred(), bar:
-        try:
-            for begin in range(0, shard_rows, piece_rows):
-                _interrupts.check()
-                state = relabel_piece(state, begin)
-                bar.update(min(piece_rows, shard_rows - begin) * shards)
-        except BaseException as error:
-            if consumed and state is not given:
-                core.refill(given, state)
-                error.add_note("The state that was passed in is usable, and partly relabelled.")
-            raise
-        if consumed and state is not given and _interrupts.pending():
-            core.refill(given, state)  # The caller will not get the result.
-    return state
+    with bar, Custody(core, state, salvage) as custody:
+        for begin in range(0, shard_rows, piece_rows):
+            _interrupts.check()
+            custody.state = relabel_piece(custody.newest(), begin)
+            bar.update(min(piece_rows, shard_rows - begin) * shards)
+    return custody.newest()

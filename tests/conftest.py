@@ -12,9 +12,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxbuf
-from jaxbuf._chunks import handles, native
+from jaxbuf._offload.host import registry
+from jaxbuf._offload.native import library
+from jaxbuf._runtime import core
 from jaxbuf._stateful import drawing
 from tests.support import compiler
+from tests.support.leaks import nothing_is_left  # noqa: F401
 
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 2)
@@ -51,6 +54,10 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        marker = item.get_closest_marker("quick_cases")
+        if marker and item.callspec.id not in marker.args:
+            item.add_marker(pytest.mark.full)
     asked = {
         "full": config.getoption("--full"),
         "gpu_compiler": "gpu_compiler" in config.getoption("-m"),
@@ -92,9 +99,21 @@ def lenient():
         yield
 
 
+def _apart_if_offloaded(cached, configuration):
+    """A second cache for programs with host calls. Those of `Device` are the same on both paths."""
+    own = functools.cache(cached.__wrapped__)
+
+    def lookup(first, *others):
+        on_device = isinstance(configuration(first).storage, jaxbuf.Device)
+        return (cached if on_device else own)(first, *others)
+
+    lookup.__wrapped__ = cached.__wrapped__
+    return lookup
+
+
 _PORTABLE = {
-    (module, name): functools.cache(getattr(module, name).__wrapped__)
-    for module, name in ((jaxbuf._runtime.core, "_programs"), (drawing, "_shared"))
+    (core, "_programs"): _apart_if_offloaded(core._programs, lambda x: x.config),
+    (drawing, "_shared"): _apart_if_offloaded(drawing._shared, lambda x: x),
 }
 
 
@@ -102,8 +121,8 @@ _PORTABLE = {
 def path(request, monkeypatch):
     """Runs a test as the process would, and as if there were no native reader."""
     if request.param == "portable":
-        monkeypatch.setattr(native, "library", lambda: None)
-        monkeypatch.setattr(handles, "_blanks", {})
+        monkeypatch.setattr(library, "get", lambda: None)
+        monkeypatch.setattr(registry, "_blank_names", {})
         for (module, name), programs in _PORTABLE.items():
             monkeypatch.setattr(module, name, programs)
     return request.param

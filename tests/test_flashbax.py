@@ -105,6 +105,9 @@ def variants():
 
 
 @pytest.mark.parametrize(("case", "prioritised", "storage"), list(variants()))
+@pytest.mark.quick_cases(
+    "flat_batches-uniform-device", "item_both-uniform-device", "trajectory_period-uniform-disk"
+)
 def test_the_same_items_can_be_drawn_after_every_add(case, prioritised, storage, theirs):
     buffers = [build(ours, case, prioritised, storage=storage), build(theirs, case, prioritised)]
     buffers, compared = list(map(jitted, buffers)), 0
@@ -122,6 +125,7 @@ def test_the_same_items_can_be_drawn_after_every_add(case, prioritised, storage,
 
 
 @grid(QUICK)
+@pytest.mark.quick_cases("trajectory_period")
 def test_indices_and_probabilities_are_the_same(case, theirs):
     def history(buffer):
         state = buffer.init(EXAMPLE)
@@ -156,6 +160,7 @@ def test_the_factories_take_the_same_arguments(name, theirs):
 
 
 @pytest.mark.parametrize("exponent", [0.0, 0.6])
+@pytest.mark.quick_cases("0.6")
 def test_a_priority_of_zero_is_never_drawn(exponent):
     buffer = ours.make_prioritised_item_buffer(8, 1, 256, True, priority_exponent=exponent)
     state = buffer.add(buffer.init(0), jnp.arange(8))
@@ -164,6 +169,7 @@ def test_a_priority_of_zero_is_never_drawn(exponent):
 
 
 @pytest.mark.parametrize("period", [1, 3])
+@pytest.mark.quick_cases("3")
 def test_a_cleared_state_goes_on_as_a_new_one(period):
     buffer = ours.make_prioritised_trajectory_buffer(2, 256, 2, period, 6, None, 12, 1.0)
     buffer, names = (
@@ -203,6 +209,7 @@ def learn(buffer, state, key, first=0):
     return jax.lax.scan(iteration, state, first + jnp.arange(33))
 
 
+@pytest.mark.quick_cases("native")
 def test_seeds_on_disk_draw_what_they_would_on_the_device_across_a_checkpoint(path, tmp_path):
     def run(storage):
         buffer = build(ours, "flat_batches", True, storage=storage)

@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._xla.order import after_reads, ordered_read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class RowValues:
 
     def get(self, stream: Array, slot: Array) -> Array:
         """Returns the numbers of some rows."""
-        return _xla.read(lambda: _xla.take(self.values, slot * self.streams + stream))
+        return ordered_read(lambda: _xla.take(self.values, slot * self.streams + stream))
 
     def set(self, rows: Rows, values: Array) -> "RowValues":
         """Replaces the numbers of some distinct rows."""
@@ -85,7 +86,7 @@ def cleared(entries: Entries, geometry: Geometry, state: dict[str, Any]) -> dict
     """Returns the entries as they began. The large ones are zeroed in place."""
 
     def zeroed(array: Array) -> Array:
-        return jnp.where(_xla.after_reads(jnp.int32(0)) < 0, array, jnp.zeros_like(array))
+        return jnp.where(after_reads(jnp.int32(0)) < 0, array, jnp.zeros_like(array))
 
     return {
         name: jax.tree.map(zeroed, state[name]) if isinstance(x, PerRow) else x.empty(geometry)

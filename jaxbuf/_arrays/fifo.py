@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry
+from jaxbuf._xla.order import ordered_read
 
 
 @struct.dataclass
@@ -31,7 +32,7 @@ class Fifo:
     def at(self, stream: Array, rank: Array) -> Array:
         """Returns the entries at some ranks of some streams."""
         place = self._geometry.forward(_xla.take(self.head, stream), rank)
-        return _xla.read(lambda: _xla.take(self.entries, self._geometry.address(stream, place)))
+        return ordered_read(lambda: _xla.take(self.entries, self._geometry.address(stream, place)))
 
     def oldest(self, depth: int, wanted: Callable[[Array], Array]) -> tuple[Array, Array]:
         """Returns the `[depth, streams]` oldest entries, and which of them exist and are wanted."""
@@ -44,7 +45,7 @@ class Fifo:
             )
             return entries, (rank < self.count[None]) & wanted(entries)
 
-        return _xla.read(read)
+        return ordered_read(read)
 
     def advance(self, gone: Array, values: Array, mask: Array) -> "Fifo":
         """Drops each stream's `gone` oldest entries, and appends masked `[N, streams]` values."""

@@ -17,6 +17,7 @@ from jaxbuf import _xla
 from jaxbuf._arrays.entries import PerRow
 from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._xla import tiles
+from jaxbuf._xla.order import ordered_read, wait_for
 from jaxbuf._xla.seed import Seed
 
 FAN = 16
@@ -73,7 +74,7 @@ class SumTree:
         A row that is named twice gets the larger mass.
         """
         leaf, mask = rows.slot * self.streams + rows.stream, jnp.asarray(rows.mask)
-        held = _xla.read(lambda: (_xla.take(self.values, leaf) > 0) & mask)
+        held = ordered_read(lambda: (_xla.take(self.values, leaf) > 0) & mask)
         leaves = _xla.put(self.levels[0], leaf, jnp.zeros_like(mass), held, unique=False)
         leaves = _xla.put(leaves, leaf, mass, held, unique=False, scatter=lax.scatter_max)
         return self._refreshed(leaves, leaf), held
@@ -84,7 +85,7 @@ class SumTree:
         It returns the rows, their masses and the total. A mass is 0 only if the tree is empty.
         """
         parts = [x.reshape(-1).astype(np.float32) for x in (stratum, strata)]
-        leaf, mass, total = _xla.read(lambda: descend(self.levels, parts[0], parts[1], seed))
+        leaf, mass, total = ordered_read(lambda: descend(self.levels, parts[0], parts[1], seed))
         leaf, mass = leaf.reshape(stratum.shape), mass.reshape(stratum.shape)
         slot = _xla.quotient(leaf, self.streams)
         return Rows(leaf - slot * self.streams, slot), mass, total
@@ -96,7 +97,7 @@ class SumTree:
             node >>= 4
             sums = _sums(_children(fresh[-1], node))
             fresh.append(_xla.put(level, node, sums, unique=False))  # Repeats carry equal values.
-        _xla.wait_for(fresh[-1])  # Every read above feeds the last level.
+        wait_for(fresh[-1])  # Every read above feeds the last level.
         return SumTree(tuple(fresh), self.streams)
 
 

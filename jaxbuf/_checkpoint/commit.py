@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 
+import jax
 from etils import epath
 
 from jaxbuf import _interrupts
 from jaxbuf._checkpoint import finding, format, orbax_module
-from jaxbuf._checkpoint.folder import Directory
+from jaxbuf._checkpoint.folder import Directory, exists
 from jaxbuf._checkpoint.snapshot import Snapshot
 
 
@@ -20,35 +22,61 @@ def commit(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
             if error.errno is not None and error.filename is None:  # From one of Orbax's files.
                 error.filename = str(target.path)
             raise
-        with contextlib.suppress(PermissionError):
-            Directory(target.path.parent).sync("")  # The folder has got its name.
 
 
 def _commit_together(target: Directory, snapshot: Snapshot) -> None:
     path = target.path
-    exists = path.exists()
-    if exists and not finding.replaceable(target):
-        raise _exists(path)
-    orbax_module().write_through_orbax(path, snapshot, force=exists)
+    is_there = exists(path)
+    if is_there and not finding.replaceable(target):
+        raise _already_there(path)
+    # With several processes, another may still be writing to the draft when this one fails.
+    draft = path.parent / (path.name + finding.TEMPORARY) if jax.process_count() == 1 else None
+    with _undone_on_failure(draft, path):
+        orbax_module().write_through_orbax(path, snapshot, force=is_there)
+        _sync_name(path)
 
 
 def _commit_alone(target: Directory, snapshot: Snapshot) -> None:
     """Commits without Orbax, which would wait for the other processes and merge their saves."""
     own = target.path / snapshot.process
-    names = [x.name for x in target.path.iterdir()] if target.path.exists() else []
-    if any(not name.startswith("process-") for name in names) or (own / format.MANIFEST).exists():
-        raise _exists(target.path)
+    names = [x.name for x in target.path.iterdir()] if exists(target.path) else []
+    if any(not name.startswith("process-") for name in names) or exists(own / format.MANIFEST):
+        raise _already_there(target.path)
     # An object store cannot rename a folder. There the manifest, which comes last, commits it.
     draft = own if target.remote else target.path / (own.name + finding.TEMPORARY)
-    if draft.exists():
+    if exists(draft):
         draft.rmtree()
-    snapshot.write(Directory(draft))
-    if draft != own:
-        draft.rename(own)
-        target.sync("")
+    with _undone_on_failure(draft, own):
+        snapshot.write(Directory(draft))
+        if draft != own:
+            draft.rename(own)
+            target.sync("")
+        _sync_name(target.path)
 
 
-def _exists(path: epath.Path) -> FileExistsError:
+def _sync_name(path: epath.Path) -> None:
+    """Waits until a folder's name would survive a power cut, if its parent is ours to read."""
+    with contextlib.suppress(PermissionError):
+        Directory(path.parent).sync("")
+
+
+@contextlib.contextmanager
+def _undone_on_failure(draft: epath.Path | None, final: epath.Path) -> Iterator[None]:
+    """Removes a failed save's local draft. If the draft had become `final`, the error says so."""
+    try:
+        yield
+    except BaseException as error:
+        if draft is not None:
+            Directory(draft).discard("")
+        with contextlib.suppress(OSError):
+            if exists(final / format.MANIFEST) and not finding.uncommitted(final):
+                error.add_note(
+                    f"The checkpoint at {final} was written, but may not survive a power cut."
+                )
+        raise
+
+
+def _already_there(path: epath.Path) -> FileExistsError:
     return FileExistsError(
         f"{path} already exists, and save overwrites nothing. Choose a new path, or let an Orbax "
         "CheckpointManager with jaxbuf.SaveArgs keep the latest few."

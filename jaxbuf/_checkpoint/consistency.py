@@ -53,7 +53,7 @@ def check_flags(flags: np.ndarray, table: np.ndarray, core: Core) -> np.ndarray:
     size, open_rows = (table[name].astype(np.int64) for name in ("size", "open_rows"))
     shape = (len(size), size.max())
     need(flags.dtype == np.uint8 and flags.shape == shape, "it does not fit streams.npy")
-    view, item, starts = core.buffer.view, core.item, np.zeros(len(size), np.int64)
+    view, item, starts = core.config.view, core.item, np.zeros(len(size), np.int64)
     begun = np.full(len(size), -1)  # The latest row that begins an episode.
     ahead = 1 if isinstance(view, Episodes) or not item.episodes else item.span
     for streams, rows in tiles(*flags.shape):
@@ -107,7 +107,7 @@ def _starts(
     `begin` is the first row of each row's episode, or -1 if that is gone. `left` counts the
     episode's rows from each row on, at least up to the view's span.
     """
-    view, item, size = core.buffer.view, core.item, stream["size"].astype(np.int64)
+    view, item, size = core.config.view, core.item, stream["size"].astype(np.int64)
     stored = (row < size) & ((begin >= 0) | (row >= item.lookback))
     if not item.episodes:
         back = size - item.span - stream["since_start"] - row
@@ -128,7 +128,7 @@ def _starts(
 
 def check_sampler(table: np.ndarray, starts: np.ndarray, core: Core) -> None:
     """Checks the sampler's part of `streams.npy`, given how many `starts` each stream has."""
-    limits = core.buffer.sampler._saved_limits(table, starts, core.item.spacing)
+    limits = core.config.sampler._saved_limits(table, starts, core.item.spacing)
     for name, (low, high) in limits.items():
         _within(name, table[name], low, high)
 

@@ -8,7 +8,7 @@ import jax
 from etils import epath
 
 from jaxbuf._checkpoint import format
-from jaxbuf._checkpoint.folder import Directory
+from jaxbuf._checkpoint.folder import Directory, exists, is_folder
 
 TEMPORARY = ".orbax-checkpoint-tmp"
 _PROCESS = re.compile(r"process-\d{5,}")
@@ -24,7 +24,7 @@ def process_folder() -> str:
 def uncommitted(path: epath.Path) -> bool:
     """Returns whether Orbax began a save in this very folder, and has not finished it."""
     # On an object store it cannot rename a folder, so it writes in place and then leaves a mark.
-    if not (path / _BEGUN).exists() or (path / _COMMITTED).exists():
+    if not exists(path / _BEGUN) or exists(path / _COMMITTED):
         return False
     try:
         return not json.loads((path / _BEGUN).read_text()).get("commit_timestamp_nsecs")
@@ -34,30 +34,36 @@ def uncommitted(path: epath.Path) -> bool:
 
 def replaceable(folder: Directory) -> bool:
     """Returns whether an existing folder holds nothing but what a killed `save` left."""
-    names = [x.name for x in folder.path.iterdir()] if folder.path.is_dir() else ["a file"]
+    names = [x.name for x in folder.path.iterdir()] if is_folder(folder.path) else ["a file"]
     if not names:
         return folder.remote
     return all(map(_WRITTEN.fullmatch, names)) and uncommitted(folder.path)
 
 
+def _has_begun(path: epath.Path) -> bool:
+    with contextlib.suppress(PermissionError):  # A folder further up need not be ours to read.
+        return exists(path / _BEGUN)
+    return False
+
+
 def _unfinished(path: epath.Path) -> bool:
     """Returns whether the save of `path`, or of the manager's step around it, is unfinished."""
     above = path.parent.parent if _PROCESS.fullmatch(path.name) else path.parent
-    begun = (x for x in (path, path.parent, above) if (x / _BEGUN).exists())
+    begun = (x for x in (path, path.parent, above) if _has_begun(x))
     return any(map(uncommitted, [*begun][:1]))
 
 
 def locate(folder: Directory) -> Directory:
     """Returns the folder with this process's manifest. Raises if it is missing or unfinished."""
     path = folder.path
-    if not path.is_dir():
+    if not is_folder(path):
         raise FileNotFoundError(f"There is no checkpoint at {path}: no such folder.")
     if _unfinished(path):
         raise FileNotFoundError(
             f"The checkpoint at {path} is unfinished: its save was killed, or is still running. "
             "Restore an earlier checkpoint."
         )
-    if (path / format.MANIFEST).exists():
+    if exists(path / format.MANIFEST):
         return folder
     if names := sorted(x.name for x in path.iterdir() if _PROCESS.fullmatch(x.name)):
         if len(names) == jax.process_count() == 1:
@@ -84,10 +90,11 @@ def checkpoints_in(folder: Directory, depth: int = 2) -> list[Directory]:
     for path in sorted(folder.path.iterdir(), key=lambda x: (len(x.name), x.name)):
         if TEMPORARY in path.name or not (depth > 0 or _PROCESS.fullmatch(path.name)):
             continue
-        with contextlib.suppress(OSError):  # A file, or a folder that is not ours to read.
+        # It may be a file, not ours to read, or a step that its manager has just deleted.
+        with contextlib.suppress(NotADirectoryError, PermissionError, FileNotFoundError):
             if _unfinished(path):
                 continue
-            if any((path / name).exists() for name in (format.MANIFEST, format.shard_folder(0))):
+            if any(exists(path / name) for name in (format.MANIFEST, format.shard_folder(0))):
                 found.append(Directory(path))
             elif depth > 0:
                 found += checkpoints_in(Directory(path), depth - 1)

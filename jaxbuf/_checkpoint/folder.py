@@ -6,6 +6,7 @@ import errno
 import os
 import pathlib
 import shutil
+import stat
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,30 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from jaxbuf._files import mapping
+
 _COPY_BYTES = 1 << 22
+
+
+def exists(path: epath.Path) -> bool:
+    """Is `path.exists()`, but does not take a local disk's error for the file's absence."""
+    return path.exists() if _is_remote(path) else _mode(path) is not None
+
+
+def is_folder(path: epath.Path) -> bool:
+    """Is `path.is_dir()`, with the same care."""
+    return path.is_dir() if _is_remote(path) else stat.S_ISDIR(_mode(path) or 0)
+
+
+def _mode(path: epath.Path) -> int | None:
+    try:
+        return os.stat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _is_remote(path: str | os.PathLike[str]) -> bool:
+    return "://" in str(path)
 
 
 class Folder(abc.ABC):
@@ -53,7 +77,7 @@ class Directory(Folder):
     """A folder at any path that `etils.epath` supports, local or remote."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.remote = "://" in str(path)
+        self.remote = _is_remote(path)
         self.path = epath.Path(path if self.remote else os.path.abspath(os.path.expanduser(path)))
 
     @contextlib.contextmanager
@@ -93,9 +117,14 @@ class Directory(Folder):
 
     def read(self, name: str) -> np.ndarray:
         path = self.local(name)
-        if path is None or not path.stat().st_size:
+        size = 0 if path is None else path.stat().st_size
+        if path is None or not size:
             return np.frombuffer((self.path / name).read_bytes(), np.uint8)
-        return np.asarray(np.memmap(path, np.uint8, "r"))
+        if os.name != "posix":
+            return np.asarray(np.memmap(path, np.uint8, "r"))
+        # A `memmap` holds a descriptor, and the traceback of a failed restore would keep it open.
+        with path.open("rb", buffering=0) as file:
+            return mapping.map_file(file.fileno(), size, scattered=False)
 
     def describe(self, name: str) -> str:
         return str(self.path / name)
@@ -143,7 +172,7 @@ class Spooled(Folder):
         return path
 
 
-class InMemory(Folder):
+class DictFolder(Folder):
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._files import npy, npy_header
-from jaxbuf._files.bundles import DamagedBundle
+from jaxbuf._files import exchange, npy, npy_header
+from jaxbuf._files.encodings import UndecodableRows
 
 VERSION = 2
 MANIFEST = "jaxbuf.json"
-SEGMENT = np.dtype([("file", "<i4"), *npy.SEGMENT.descr])
+SEGMENT = np.dtype([("file", "<i4"), *exchange.SEGMENT.descr])
 START = 16
 """The bit of `flags.npy` that marks a start. It lies above the four flags of a row's mark."""
 _TILE_ROWS = 1 << 18
@@ -154,7 +154,7 @@ def blaming(folder: Folder, name: str) -> Iterator[None]:
         yield
     except Nonsense as error:
         raise damaged(folder, name, str(error)) from None
-    except DamagedBundle as error:
+    except UndecodableRows as error:
         raise damaged(folder, name, error.cause) from None
     except Exception as error:
         error.add_note(f"This happened while {folder.describe(name)} was being checked.")

@@ -17,6 +17,7 @@ from jaxbuf._checkpoint.bookkeeping import Bookkeeping
 from jaxbuf._checkpoint.folder import Directory, Folder, Spooled
 from jaxbuf._checkpoint.reading import Checkpoint, ShardSteps
 from jaxbuf._runtime.core import Core
+from jaxbuf._runtime.custody import Custody
 from jaxbuf._runtime.engine import Engine
 from jaxbuf._state import State, StateArrays, differences
 from jaxbuf._step.spec import Spec, show, x64
@@ -29,8 +30,12 @@ def opened(folder: Folder, buffer: Buffer) -> Iterator[Checkpoint]:
         raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(buffer).__name__}.")
     with _interrupts.Deferred(), contextlib.ExitStack() as stack:
         if isinstance(folder, Directory) and (folder := finding.locate(folder)).remote:
-            (core := Core.of(buffer)).prepare()
-            spool = tempfile.TemporaryDirectory(".restoring", dir=core.directory)
+            core = Core.of(buffer)
+            core.prepare()
+            # An error in the clean-up would keep a state that was loaded from its owner.
+            spool = tempfile.TemporaryDirectory(
+                ".restoring", dir=core.directory, ignore_cleanup_errors=True
+            )
             folder = Spooled(folder, stack.enter_context(spool))
         yield Checkpoint(folder)
 
@@ -51,27 +56,27 @@ def load(
     spec = Spec.of(_example(checkpoint, known_nesting) if example is None else example)
     where = "this process" if example is None else "the example"
     saved_as = _match(checkpoint, None if same_buffer else buffer, spec, where)
-    programs = Core.of(buffer).programs(spec)
-    engine, lanes = programs.engine, math.prod(checkpoint.lanes)
+    core = Core.of(buffer)
+    programs = core.programs(spec)
+    engine = programs.engine
+    lanes = math.prod(checkpoint.lanes)
 
     def load_lane(index: int, lane: int) -> StateArrays:
         first = (lane * engine.shards.count + index) * engine.geometry.streams
         streams = range(first, first + engine.geometry.streams)
         arrays = bookkeeping.load(engine, _gather(checkpoint, engine, streams, index, lane))
         source = ShardSteps(checkpoint, streams, saved_as)
-        storage = steps.load(engine.storage, source, arrays.ring, lanes, undo)
+        storage = steps.load(engine.storage, source, arrays.ring, lanes, claim)
         return arrays._replace(storage=storage, shard=programs.mesh.number(index))
 
     def load_shard(index: int) -> StateArrays:
         return _stacked(checkpoint.lanes, functools.partial(load_lane, index))
 
-    with contextlib.ExitStack() as undo:
-        checkpoint.index(checkpoint.shards - 1)  # Before memory is taken for so many.
-        spread = checkpoint.manifest.get("lane_devices", 1)
-        state = programs.state(programs.mesh.assemble(load_shard, spread))
-        _interrupts.check()
-        undo.pop_all()
-    return state
+    checkpoint.index(checkpoint.shards - 1)  # Before memory is taken for so many.
+    spread = checkpoint.manifest.get("lane_devices", 1)
+    with Custody(core) as custody:
+        claim = custody.new_claim(spec)
+        return programs.state(programs.mesh.assemble(load_shard, spread))
 
 
 def _stacked(lanes: tuple[int, ...], load_lane: Callable[[int], StateArrays]) -> StateArrays:

@@ -10,11 +10,11 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import finding, format, load, nesting, structure
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint
+from jaxbuf._offload import Host, InPlace
 from jaxbuf._state import State
 from jaxbuf._step.spec import Step
 from jaxbuf._storage.base import Storage
 from jaxbuf._storage.device import Device
-from jaxbuf._storage.offload import Host, InPlace
 
 
 def open(

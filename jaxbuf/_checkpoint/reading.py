@@ -11,9 +11,9 @@ import numpy as np
 from jaxbuf import _interrupts
 from jaxbuf._checkpoint import consistency, format, schema
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._files import npy
-from jaxbuf._files.bundles import Bundles
-from jaxbuf._files.npy import SealedFile
+from jaxbuf._files import encodings, npy
+from jaxbuf._files.encodings import Encoding
+from jaxbuf._files.exchange import SealedFile
 from jaxbuf._step.row_format import RowFormat
 from jaxbuf._step.spec import LeafPath
 
@@ -26,6 +26,14 @@ class SavedFile(NamedTuple):
     name: str
     entry: dict[str, Any]
 
+    @property
+    def holds_steps(self) -> bool:
+        return self.name.rpartition("/")[2].startswith("steps")
+
+    @property
+    def encoding(self) -> Encoding:
+        return encodings.described_by(self.entry)
+
 
 class Checkpoint:
     """Reads the manifest, and each shard's index and arrays on demand, checking each of them."""
@@ -34,7 +42,7 @@ class Checkpoint:
         self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
         with format.blaming(folder, format.MANIFEST):
             self._core = schema.check_manifest(self.manifest)
-        self.sampler = self._core.buffer.sampler
+        self.sampler = self._core.config.sampler
         """The sampler of the buffer that was saved."""
         self.paths: list[LeafPath] = [tuple(leaf["path"]) for leaf in self.manifest["leaves"]]
         self.lanes = tuple(self.manifest.get("lanes", ()))
@@ -111,12 +119,10 @@ class Checkpoint:
             _interrupts.check()
         version = None if file.name in self._verified else self.manifest["format"]
         head, body = format.read_npy(self.folder, *file, version)
-        if file.name not in self._verified and file.name.rpartition("/")[2].startswith("steps"):
+        if file.name not in self._verified and file.holds_steps:
             with format.blaming(self.folder, file.name):
                 records = format.as_array(head, body)
-                fits = (*records.shape, records.itemsize) == (file.entry["rows"], self.width(file))
-                if "bundle_rows" in file.entry:
-                    fits = head == npy.header(np.dtype(np.uint8), body.shape)
+                fits = file.encoding.fits_array(head, records, file.entry["rows"], self.width(file))
                 format.need(fits, "it does not have the rows that index.json gives it")
                 schema.check_fields(records.dtype, file.entry["leaves"], self.manifest["leaves"])
         self._verified.add(file.name)
@@ -128,12 +134,16 @@ class Checkpoint:
 
     def rows(self, file: SavedFile, places: np.ndarray) -> np.ndarray:
         """Returns the `[N, width]` bytes of some rows of a steps file, perhaps without a copy."""
-        (_, body), count = self.contents(file), file.entry["rows"]
-        if each := file.entry.get("bundle_rows"):
+        _, body = self.contents(file)
+        with format.blaming(self.folder, file.name):
+            return file.encoding.take(body, file.entry["rows"], self.width(file), places, file.name)
+
+    def verify(self, file: SavedFile) -> None:
+        """Checks a file as `contents` does, and also that all its rows can be decoded."""
+        _, body = self.contents(file)
+        if file.holds_steps:
             with format.blaming(self.folder, file.name):
-                return Bundles(body, count, self.width(file), each, file.name).take(places)
-        run = (np.diff(places) == 1).all()
-        return body.reshape(count, -1)[slice(places[0], places[-1] + 1) if run else places]
+                file.encoding.check_rows(body, file.entry["rows"], self.width(file), file.name)
 
 
 class ShardSteps:
@@ -178,9 +188,9 @@ class ShardSteps:
         return out
 
     def chunks(
-        self, record: RowFormat, block_rows: int, bundle_rows: int
+        self, record: RowFormat, block_rows: int, encoding: Encoding
     ) -> list[tuple[SealedFile, np.ndarray]]:
-        wanted, found = [self._saved_as[i] for i in record.leaves], []
+        wanted = [self._saved_as[i] for i in record.leaves]
         order = np.argsort(self._segments["file"], kind="stable")
         bounds = np.searchsorted(self._segments["file"][order], np.arange(len(self.files) + 1))
         own = {
@@ -188,12 +198,14 @@ class ShardSteps:
             for number, file in enumerate(self.files)
             if file.entry["block_rows"] and not set(wanted).isdisjoint(file.entry["leaves"])
         }
-        forms = ((x["block_rows"], x.get("bundle_rows", 0), x["leaves"]) for _, x in own.values())
-        if not self._whole_shards or any(x != (block_rows, bundle_rows, wanted) for x in forms):
+        forms = ((x.entry["block_rows"], x.encoding, x.entry["leaves"]) for x in own.values())
+        if not self._whole_shards or any(x != (block_rows, encoding, wanted) for x in forms):
             return []
+        found = []
         for number, (file, head, checksum) in zip(own, self._checked(own.values()), strict=True):
-            entry, path = file.entry, self._checkpoint.folder.local(file.name)
-            fits = bundle_rows or head == npy.header(record.dtype(), (entry["rows"],))
+            entry = file.entry
+            path = self._checkpoint.folder.local(file.name)
+            fits = head == encoding.header(record.dtype(), entry["rows"], entry["bytes"])
             if path is None or not fits:
                 return []
             segments = self._segments[order[bounds[number] : bounds[number + 1]]]

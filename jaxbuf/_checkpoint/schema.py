@@ -14,7 +14,7 @@ import numpy as np
 from jaxbuf._arrays.entries import PerRow, PerShard
 from jaxbuf._checkpoint import structure
 from jaxbuf._checkpoint.format import VERSION, field, need, refusing, whole
-from jaxbuf._files.bundles import MOST_BYTES
+from jaxbuf._files import encodings
 from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.engine import MISPLACED
 from jaxbuf._step.row_format import field_name
@@ -113,11 +113,7 @@ def _check_steps_file(entry: dict[str, Any], sizes: list[int]) -> None:
     need(len(set(leaves)) == len(leaves), f"{name} repeats a leaf")
     rows = whole(f"rows of {name}", field(entry, "rows"), 1, 2**31 - 1)
     whole(f"block_rows of {name}", field(entry, "block_rows"), 0, rows)
-    fits = width and 10 < entry["bytes"] - rows * width < 10 + 2**16
-    if "bundle_rows" in entry:  # These limits bound what decoding it can take.
-        most = max(2**20 // (width or 1), 1)
-        each = whole(f"bundle_rows of {name}", entry["bundle_rows"], 1, most)
-        fits = 0 < rows * width < MOST_BYTES and entry["bytes"] > 4 * (rows // each)
+    fits = encodings.described_by(entry).fits_size(rows, width, entry["bytes"])
     need(fits, f"{rows} rows of {width} bytes do not make {name}")
 
 

@@ -12,9 +12,8 @@ from jaxbuf import _interrupts
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import bookkeeping, finding, format, steps, structure
 from jaxbuf._checkpoint.folder import Folder
-from jaxbuf._files import bundles, npy
-from jaxbuf._files.bundles import Bundles
-from jaxbuf._files.npy import PendingFile, SealedFile
+from jaxbuf._files import exchange
+from jaxbuf._files.exchange import PendingFile, SealedFile
 from jaxbuf._runtime.core import Core
 from jaxbuf._state import State, StateArrays
 
@@ -53,9 +52,13 @@ class Snapshot:
             for number, lane in enumerate(np.ndindex(cursor.shape[:-1]))
             for i, arrays in local.items()
         }
-        with _interrupts.Deferred():
-            storage, shards = self._engine.storage, self._shards.items()
-            self._files = {i: steps.export(storage, x.storage, x.ring) for i, x in shards}
+        self._files: dict[int, list[PendingFile]] = {}
+        with _interrupts.Deferred(), contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for index, own in self._shards.items():
+                self._files[index] = steps.export(self._engine.storage, own.storage, own.ring)
+            _interrupts.check()
+            on_failure.pop_all()
 
     def write(self, folder: Folder) -> None:
         """Writes the shards, once. The process with shard 0 adds the documents and the manifest."""
@@ -76,7 +79,8 @@ class Snapshot:
         for files in self._files.values():
             for file in files:
                 file.release()
-        self._shards, self._files = {}, {}
+        self._shards = {}
+        self._files = {}
 
     def _write_shard(
         self, folder: Folder, index: int, shard: StateArrays, files: list[PendingFile]
@@ -116,26 +120,22 @@ def _describe_lanes(cursor: Any, sharded: bool) -> dict[str, Any]:
 
 
 def _write_file(folder: Folder, prefix: str, name: str, file: PendingFile) -> dict[str, Any]:
-    path, record, found = f"{prefix}/{name}", file.record, file.contents()
-    count = len(found) if isinstance(found, np.ndarray) else found.rows
+    """Writes or links one steps file, and returns its entry for the shard's index."""
+    path = f"{prefix}/{name}"
+    found = file.contents()
     if isinstance(found, SealedFile):
         folder.add(path, found.path)
-        entry = {"bytes": found.nbytes, "checksum": found.checksum}
-    elif isinstance(found, Bundles) or file.compressed:
-        body = found.data if isinstance(found, Bundles) else bundles.encode(found)
-        entry = format.write_array(folder, path, body.dtype, body.shape, body)
+        written = {"bytes": found.nbytes, "checksum": found.checksum}
     else:
-        entry = format.write_array(folder, path, record.dtype(), (count,), found)
-    if file.compressed:
-        entry["bundle_rows"] = bundles.bundle_rows(record.nbytes)
-    layout = {"leaves": list(record.leaves), "rows": count, "block_rows": file.block_rows}
-    return {"file": name, **layout, **entry}
+        written = format.write_array(folder, path, found.dtype, found.shape, found.body)
+    layout = {"leaves": list(file.record.leaves), "rows": found.rows, "block_rows": file.block_rows}
+    return {"file": name, **layout, **written, **file.encoding.describe()}
 
 
 def _segments(files: list[PendingFile]) -> np.ndarray:
     table = np.zeros(sum(len(file.segments) for file in files), format.SEGMENT)
     if files:
         table["file"] = np.repeat(np.arange(len(files)), [len(x.segments) for x in files])
-        for name in npy.SEGMENT.names or ():
+        for name in exchange.SEGMENT.names or ():
             table[name] = np.concatenate([file.segments[name] for file in files])
     return table

@@ -58,7 +58,8 @@ _decoded: weakref.WeakValueDictionary[bytes, Dictionary] = weakref.WeakValueDict
 
 def encode(rows: np.ndarray, dictionary: Dictionary | None = None) -> np.ndarray:
     """Returns the encoded form of `[N, bytes]` rows. It lets other threads run meanwhile."""
-    rows, each = np.ascontiguousarray(rows), bundle_rows(rows.shape[1])
+    rows = np.ascontiguousarray(rows)
+    each = bundle_rows(rows.shape[1])
     dictionary = dictionary or Dictionary.sampled_from(rows)
     settings = zstandard.ZstdCompressionParameters.from_level(
         1, source_size=each * rows.shape[1], write_checksum=True, write_content_size=False
@@ -77,7 +78,7 @@ def encode(rows: np.ndarray, dictionary: Dictionary | None = None) -> np.ndarray
     return np.frombuffer(b"".join([offsets.tobytes(), *frames]), np.uint8)
 
 
-class DamagedBundle(OSError):
+class UndecodableRows(OSError):
     """Encoded rows cannot be decoded."""
 
     def __init__(self, file: str, cause: str) -> None:
@@ -91,15 +92,15 @@ class DamagedBundle(OSError):
 class Bundles:
     """Decodes `rows` rows of `row_bytes` each from their encoded form. Any thread may use it."""
 
-    def __init__(self, data: np.ndarray, rows: int, row_bytes: int, each: int, name: str) -> None:
-        self.data, self.rows, self.row_bytes, self.each, self.name = (
-            data,
-            rows,
-            row_bytes,
-            each,
-            name,
-        )
-        table = 4 * (-(-rows // each) + 2)
+    def __init__(
+        self, data: np.ndarray, rows: int, row_bytes: int, bundle_rows: int, name: str
+    ) -> None:
+        self.data = data
+        self.rows = rows
+        self.row_bytes = row_bytes
+        self.bundle_rows = bundle_rows
+        self.name = name
+        table = 4 * (-(-rows // bundle_rows) + 2)
         if len(data) < table:
             raise self._damaged("it is too short for its offsets")
         self.offsets = data[:table].view("<u4")
@@ -114,20 +115,22 @@ class Bundles:
             raise self._damaged("its offsets are out of range")
         return self.data[begin:end].data
 
-    def _damaged(self, cause: object) -> DamagedBundle:
-        return DamagedBundle(self.name, str(cause))
+    def _damaged(self, cause: object) -> UndecodableRows:
+        return UndecodableRows(self.name, str(cause))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Returns the `[N, row_bytes]` bytes of some rows."""
-        out, bundle = np.empty((len(rows), self.row_bytes), np.uint8), rows // self.each
+        out = np.empty((len(rows), self.row_bytes), np.uint8)
+        bundle = rows // self.bundle_rows
         order = np.argsort(bundle, kind="stable")
         numbers, begins = np.unique(bundle[order], return_index=True)
-        places, step = np.split(order, begins[1:]), batch_size(self.each * self.row_bytes)
+        places = np.split(order, begins[1:])
+        step = batch_size(self.bundle_rows * self.row_bytes)
         for first in range(0, len(numbers), step):
             found = decode([(self, x) for x in numbers[first : first + step].tolist()])
             for content, place in zip(found, places[first : first + step], strict=True):
                 matrix = np.frombuffer(content, np.uint8).reshape(-1, self.row_bytes)
-                out[place] = matrix[rows[place] % self.each]
+                out[place] = matrix[rows[place] % self.bundle_rows]
         return out
 
 
@@ -137,9 +140,9 @@ def batch_size(bundle_bytes: int) -> int:
 
 
 def decode(wanted: Sequence[tuple[Bundles, int]]) -> list[memoryview]:
-    """Decodes bundles that share a dictionary. None can take more room than its rows do."""
+    """Decodes bundles that share a dictionary. None can take more memory than its rows do."""
     frames = [source._frame(i) for source, i in wanted]
-    sizes = [min(x.each, x.rows - i * x.each) * x.row_bytes for x, i in wanted]
+    sizes = [min(x.bundle_rows, x.rows - i * x.bundle_rows) * x.row_bytes for x, i in wanted]
     decompressor: Any = zstandard.ZstdDecompressor(**wanted[0][0].dictionary.options)
     try:
         found = decompressor.multi_decompress_to_buffer(

@@ -2,17 +2,13 @@
 
 import functools
 import json
-import pathlib
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from jaxbuf import _chunks
 from jaxbuf._arrays.entries import Entries
 from jaxbuf._arrays.geometry import Geometry
 from jaxbuf._arrays.sum_tree import Masses
@@ -24,8 +20,8 @@ from jaxbuf._samplers.base import Sampler
 from jaxbuf._state import State, StateArrays, StateLayout, Unrestored, differences
 from jaxbuf._step import inputs
 from jaxbuf._step.spec import Spec
-from jaxbuf._storage.base import HANDLE, Storage
-from jaxbuf._storage.offload import Disk
+from jaxbuf._storage.base import Storage
+from jaxbuf._storage.door import Claim, NoClaim
 from jaxbuf._views.base import View
 from jaxbuf._views.steps import Steps
 
@@ -55,8 +51,6 @@ class Core:
 
     def __init__(self, config: Configuration) -> None:
         self.config = config
-        self.buffer: Any = config
-        """The same object, for callers above `Buffer`. The runtime itself uses only `config`."""
         self.mesh = MeshLayout.of(config.sharding)
         self.streams = config.streams or 1
         self.stream_shape: tuple[int, ...] = () if config.streams is None else (config.streams,)
@@ -68,8 +62,7 @@ class Core:
         self.needs_flags = bool(self.item.episodes or config.view.stack or self.by_episode)
         self.takes_final = not isinstance(config.view, Steps)
         self.prioritized = any(isinstance(x, Masses) for x in self.entries(1).values())
-        storage = config.storage
-        self.directory = pathlib.Path(storage.directory) if isinstance(storage, Disk) else None
+        self.directory = config.storage._folder
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -94,8 +87,7 @@ class Core:
 
     def prepare(self) -> None:
         """Raises now what a `Disk` directory would otherwise raise from inside a program."""
-        if self.directory is not None:
-            _chunks.prepare(self.directory)
+        self.config.storage._prepare()
 
     def programs(self, spec: Spec) -> Programs:
         return _programs(self, spec)
@@ -105,6 +97,23 @@ class Core:
 
         With `mapped` it may have the extra leading axes of `vmap` or `pmap`.
         """
+        programs = self._programs_of(state)
+        arrays = state._contents
+        if arrays.ring.marks.ndim != 1 and not mapped:
+            raise ValueError(
+                "This state has extra leading axes, as one from vmap or pmap does. Call the method "
+                "under the same vmap or pmap, or take one state with jax.tree.map."
+            )
+        if self.was_donated(state):
+            raise RuntimeError(
+                "This state was donated to an earlier call, which deleted it. Always rebind the "
+                "state, as in `state = buffer.add(state, step)`, or use Buffer(..., donate=False)."
+            )
+        if not state._checked and not mapped and programs.check_present(arrays):
+            state._trusted()
+        return programs, arrays
+
+    def _programs_of(self, state: State) -> Programs:
         if not isinstance(state, State):
             fix = " sample returns (state, batch): unpack it." if isinstance(state, tuple) else ""
             came = repr(state) if isinstance(state, Unrestored) else type(state).__name__
@@ -113,22 +122,12 @@ class Core:
         if programs.layout.name != state._layout.name:
             found = differences(json.loads(state._layout.config), self.describe(), "the state")
             raise ValueError(f"This state belongs to another buffer: {'; '.join(found)}.")
-        arrays = state._contents
-        marks = arrays.ring.marks
-        if marks.ndim != 1 and not mapped:
-            raise ValueError(
-                "This state has extra leading axes, as one from vmap or pmap does. Call the method "
-                "under the same vmap or pmap, or take one state with jax.tree.map."
-            )
+        return programs
+
+    def was_donated(self, state: State) -> bool:
+        marks = state._contents.ring.marks
         concrete = isinstance(marks, Array) and not isinstance(marks, jax.core.Tracer)
-        if concrete and marks.is_deleted():
-            raise RuntimeError(
-                "This state was donated to an earlier call, which deleted it. Always rebind the "
-                "state, as in `state = buffer.add(state, step)`, or use Buffer(..., donate=False)."
-            )
-        if not state._checked and not mapped and _chunks_found(arrays.storage.get(HANDLE)):
-            state._trusted()
-        return programs, arrays
+        return concrete and marks.is_deleted()
 
     def open_whole(self, state: State) -> tuple[Programs, StateArrays]:
         """Opens a state that is to be saved, with any leading axes of `vmap` or `pmap`."""
@@ -148,7 +147,7 @@ class Core:
                 "This state's lanes lie in several processes. Have each save its own: take them "
                 "with jax.experimental.multihost_utils.global_array_to_host_local_array."
             )
-        _chunks_found(arrays.storage.get(HANDLE))
+        programs.check_present(arrays)
         return programs, arrays
 
     def unflatten(self, tree: Any, leaves: list[Array]) -> State:
@@ -162,13 +161,41 @@ class Core:
     def refilled(self, state: State) -> bool:
         return "_refilled" in vars(state)
 
-    def closer(self, state: State, families: bool = True) -> Callable[[], None]:
-        """Returns what frees the state's chunks, even after a call that failed has consumed it."""
-        if (handle := self.open(state, mapped=True)[1].storage.get(HANDLE)) is None:
-            return lambda: None
-        shards = jnp.asarray(handle).addressable_shards
-        handles = np.stack([np.asarray(x.data) for x in shards])
-        return functools.partial(_chunks.close, handles, families)
+    def claim(self, state: State, descendants: bool = False) -> Claim:
+        """Returns the claim on a state's chunks. `Offload.claim` says what `descendants` adds."""
+        programs, arrays = self.open(state, mapped=True)
+        if programs.offload is None:
+            return NoClaim()
+        return programs.offload.claim(arrays.storage, descendants)
+
+    def adopt(self, state: State) -> tuple[State, Claim]:
+        """Returns an equal state, and the claim on its own chunks and its descendants' alone."""
+        programs, arrays = self.open(state)
+        if programs.offload is None:
+            return state, NoClaim()
+        storage, claim = programs.offload.adopt(arrays.storage)
+        return programs.state(arrays._replace(storage=storage)), claim
+
+    def remember_claim(self, state: State, claim: Claim) -> None:
+        """Lets `close` take this very object even after its arrays were donated."""
+        vars(state)["_claim"] = claim
+
+    def close(self, state: State) -> None:
+        """Frees a state's chunks, as `Buffer.close` describes."""
+        programs = self._programs_of(state)
+        arrays = state._contents
+        if isinstance(arrays.ring.cursor, jax.core.Tracer):
+            programs.close(arrays)
+        elif not self.was_donated(state):
+            jax.block_until_ready(state)
+            self.claim(state, descendants=True).close()
+        elif "_claim" in vars(state):
+            vars(state)["_claim"].close()
+        else:
+            raise RuntimeError(
+                "This state was donated to an earlier call, which deleted it. Close the newest "
+                "state, or the one that init returned outside jit."
+            )
 
     def check_steps(
         self, spec: Spec, given: AddArguments, *, timed: bool, one_stream: bool = False
@@ -241,17 +268,3 @@ def _programs(core: Core, spec: Spec) -> Programs:
     engine = Engine(streams, core.rows, spec, config.view, config.sampler, config.storage, shards)
     layout = StateLayout.of(core.describe(), spec, engine.geometry)
     return Programs(engine, layout, core.mesh, config.streams is not None, config.donate)
-
-
-def _chunks_found(handle: Any) -> bool:
-    """Raises if the store that a handle names is absent. Returns False if that is not known yet."""
-    if isinstance(handle, np.ndarray):
-        _chunks.check(handle)
-    elif handle is None:
-        return True
-    elif isinstance(handle, jax.core.Tracer) or not handle.is_ready():
-        return False  # A program is making it, and waiting for that would stall the caller.
-    elif handle.is_fully_addressable or not handle.is_fully_replicated:
-        for shard in handle.addressable_shards:
-            _chunks.check(np.asarray(shard.data))
-    return True

@@ -36,6 +36,7 @@ from jaxbuf._views.base import MAX_LENGTH, ItemData, Overrides, View
 from jaxbuf._views.reader import ItemReader
 from jaxbuf._views.steps import Steps
 from jaxbuf._xla.collectives import Collectives
+from jaxbuf._xla.order import ordered_read, ordering, wait_for
 from jaxbuf._xla.seed import Seed
 
 MISPLACED = "misplaced_updates"
@@ -48,7 +49,7 @@ def _writes(method: Callable[..., StateArrays]) -> Callable[..., StateArrays]:
     def ordered(
         self: "Engine", arrays: StateArrays, *arguments: Any, **options: Any
     ) -> StateArrays:
-        with _xla.ordering(arrays.ring.cursor) as order:
+        with ordering(arrays.ring.cursor) as order:
             arrays = method(self, arrays, *arguments, **options)
         return arrays.changed(order.token, {})
 
@@ -60,7 +61,7 @@ def _reads(method: Callable[..., tuple[SamplerState, Any]]) -> Callable[..., Any
 
     @functools.wraps(method)
     def ordered(self: "Engine", arrays: StateArrays, *arguments: Any, **options: Any) -> Any:
-        with _xla.ordering(arrays.ring.cursor) as order:
+        with ordering(arrays.ring.cursor) as order:
             changed, result = method(self, arrays, *arguments, **options)
         return order.token, entries.stored(self.entries, changed), result
 
@@ -207,7 +208,7 @@ class Engine:
             probability = _xla.where_rows(picks.valid, picks.probability)
             return changed, picks._replace(probability=probability)
 
-        return _xla.read(pick)
+        return ordered_read(pick)
 
     @_reads
     def draw(
@@ -222,7 +223,7 @@ class Engine:
             return reader.rows(0, span, lookback)._replace(mask=jnp.hstack([earlier, covered]))
 
         if (zero := self.storage.prefetch(arrays.storage, arrays.ring, needed)) is not None:
-            _xla.wait_for(zero)  # The compiler keeps the call if the state or the items are kept.
+            wait_for(zero)  # The compiler keeps the call if the state or the items are kept.
             picks = picks._replace(slot=picks.slot + zero)
         drawn = Draw(self._index(arrays, picks), picks.probability, picks.epoch_end)
         return changed, jax.tree.map(lambda x: x.reshape(shape), drawn)
@@ -266,7 +267,7 @@ class Engine:
         self, arrays: StateArrays, key: Array, index: Index, *, gamma: Any
     ) -> tuple[SamplerState, Batch]:
         at, seed, lookback = self._rows_of(arrays, index), _seed(arrays, key), self.item.lookback
-        rows, probability = _xla.read(
+        rows, probability = ordered_read(
             lambda: future.draw(self.geometry, arrays.ring, at, seed, gamma, lookback)
         )
         reader = self._reader(arrays, rows)
@@ -368,8 +369,7 @@ class Engine:
         counts = {"size": size, "num_items": count, "device_rows": size}
         counts |= dict.fromkeys(("host_rows", "disk_rows"), jnp.zeros_like(size))
         if offload := self.storage.offload:
-            counts["device_rows"] = near = jnp.minimum(size, offload.plan.device_rows)
-            counts["disk_rows" if offload.directory else "host_rows"] = size - near
+            counts |= offload.counts(size)
         own = self.sampler._stats(self._context, self._shown(arrays), count)
         return counts | {name: x for name, x in own.items() if x.ndim}
 

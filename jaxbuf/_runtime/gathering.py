@@ -11,6 +11,7 @@ from jaxbuf._arrays.geometry import RowRequest, Rows
 from jaxbuf._step.spec import Leaves
 from jaxbuf._storage.base import ShardStorage, StorageState
 from jaxbuf._timeline.ring import Ring, read_marks
+from jaxbuf._xla.order import ordered_read
 
 _LONG_RUN = 16
 
@@ -47,7 +48,7 @@ class Gatherer:
                 found = gather(False)
             return found, marked and read_marks(self._geometry, self._ring, *marked[:2])
 
-        found, marks = _xla.read(read)
+        found, marks = ordered_read(read)
         pairs = zip(requests, found, strict=True)
         return [{i: self._late(x, i, early) for i, early in y.items()} for x, y in pairs], marks
 

@@ -18,9 +18,9 @@ from jaxbuf._runtime.engine import Engine
 from jaxbuf._runtime.mesh import MeshLayout
 from jaxbuf._state import State, StateArrays, StateLayout
 from jaxbuf._step.spec import Leaves
-from jaxbuf._storage.tiered import TieredStorage
 from jaxbuf._views.base import Overrides
 from jaxbuf._views.steps import Steps
+from jaxbuf._xla.order import ordering
 
 Argument = tuple[Any, P]
 """A value, and how it is split over the shards."""
@@ -41,7 +41,9 @@ class Programs:
         self.mesh = mesh
         self.spec = engine.spec
         self._stream_axis = stream_axis
-        writing: Callable[..., Any] = _donating if donate else jax.jit
+        self.offload = engine.storage.offload
+        self._donate = donate
+        writing = self._compile_write
         self.init = jax.jit(self._init)
         self.clear = writing(self._clear)
         self.add = writing(self._add)
@@ -58,6 +60,36 @@ class Programs:
         self.sample_future = jax.jit(self._sample_future)
         self.stats = jax.jit(self._stats)
         self.stat = jax.jit(self._stat, static_argnums=(1, 2))
+
+    def _compile_write(
+        self, write: Callable[..., StateArrays], **options: Any
+    ) -> Callable[..., Any]:
+        """Jits `write` once for the caller's transformations, and once for calls from Python.
+
+        Only the second donates, since an uncompiled `jax.grad` may hand back as a result an array
+        that it has also donated. And the disk never refuses the second: call `check_room` first.
+        """
+        transformed = jax.jit(write, **options)
+        if not self._donate and self.offload is None:
+            return transformed
+        if self.offload is not None:
+            write = self.offload.never_refused(write)
+        from_python = jax.jit(write, donate_argnums=(0,) if self._donate else (), **options)
+
+        def call(*arguments: Any) -> StateArrays:
+            traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
+            return (transformed if traced else from_python)(*arguments)
+
+        return call
+
+    def check_room(self, arrays: StateArrays) -> None:
+        """Raises an `OSError` if the disk will not take another write from Python."""
+        if self.offload is not None:
+            self.offload.check_room(arrays.storage)
+
+    def check_present(self, arrays: StateArrays) -> bool:
+        """Raises if the state's chunks are not in this process. Returns False if it cannot tell."""
+        return self.offload is None or self.offload.check_present(arrays.storage)
 
     def state(self, arrays: StateArrays) -> State:
         """Wraps arrays that one of these programs, or a restore, has made."""
@@ -88,7 +120,9 @@ class Programs:
 
     def _writing(self, operation: Any, arrays: StateArrays, *more: Argument) -> StateArrays:
         def write(arrays: StateArrays, *values: Any) -> StateArrays:
-            return _xla.vary(operation(arrays, *values), like=arrays)
+            after = operation(arrays, *values)
+            after = after._replace(storage=self.engine.storage.written(after.storage))
+            return _xla.vary(after, like=arrays)
 
         return self._run(write, arrays, *more, out=self.mesh.of_state(arrays))
 
@@ -186,12 +220,15 @@ class Programs:
     def close(self, arrays: StateArrays) -> None:
         """Frees the chunks from inside a program, after all earlier reads and writes."""
 
-        def close(arrays: StateArrays) -> None:
-            with _xla.ordering(arrays.ring.cursor):
-                TieredStorage.close(arrays.storage)
+        offload = self.offload
+        if offload is None:
+            return
 
-        if self.engine.storage.offload:
-            self._run(close, arrays, out=None)
+        def close(arrays: StateArrays) -> None:
+            with ordering(arrays.ring.cursor):
+                offload.close_in_program(arrays.storage)
+
+        self._run(close, arrays, out=None)
 
     def _stats(self, arrays: StateArrays) -> dict[str, Array]:
         return self._run(self.engine.stats, arrays, out=P())
@@ -204,17 +241,3 @@ class Programs:
             return self.mesh.shards.each(self.engine.counts(arrays)[name]).reshape(-1)
 
         return self._run(of_all_streams, arrays, out=P())
-
-
-def _donating(function: Callable[..., StateArrays], **options: Any) -> Callable[..., StateArrays]:
-    """Jits `function` so that it consumes its first argument, unless a transformation is at work.
-
-    An uncompiled `jax.grad` may hand back as a result an array that it has also donated.
-    """
-    keeps, consumes = jax.jit(function, **options), jax.jit(function, donate_argnums=0, **options)
-
-    def call(*arguments: Any) -> StateArrays:
-        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
-        return (keeps if traced else consumes)(*arguments)
-
-    return call

@@ -18,6 +18,7 @@ from jaxbuf._stateful.drawing import ReadPrograms, ReadResult, Transform
 from jaxbuf._stateful.staging import StepStage
 from jaxbuf._step import inputs
 from jaxbuf._step.spec import as_dicts
+from jaxbuf._storage.door import Claim
 
 _EXACT_LENGTHS = 2
 """How many lengths of `extend` are compiled as they come. Others are padded to a power of two."""
@@ -31,15 +32,16 @@ class LiveState:
         self._core = Core.of(buffer)
         programs, _ = self._core.open(state)
         self.spec = programs.spec
-        self._reads_can_fail = programs.engine.storage.offload is not None
+        self._offload = programs.offload
+        self._reads_can_fail = self._offload is not None and not self._offload.rows_are_in_memory
         """Whether a program that reads can fail while it runs, as on a damaged chunk."""
         self.drains = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
         """Whether a draw leaves fewer items to draw."""
         self._tree: Any = jax.tree.structure(state)
         self._leaves: list[Array] = []
         self._lent: State | None = None
-        self._keep(state)
-        self._close = self._core.closer(state)
+        self._claim = self._adopt(state)
+        """It frees the chunks if the state is lost, as when the user's own loop has donated it."""
         self.stage = StepStage(self.spec, self._core.stream_shape)
         self.programs = ReadPrograms.of(buffer, self._tree, transform)
         """The programs that `run` takes."""
@@ -77,17 +79,28 @@ class LiveState:
 
     def replace(self, state: State) -> None:
         """Switches to another state with the same step structure, and drops the staged steps."""
-        self._keep(state)
-        self._close = self._core.closer(state)
+        self._claim = self._adopt(state)
         self.stage.clear()
         self._forget_count()
 
-    def closer(self) -> Callable[[], None]:
-        """Returns a function that frees the state's chunks, even if a failed call consumed it."""
+    def go_on_with(self, state: State) -> None:
+        """Keeps a state that a method of the buffer has made from this one."""
+        self._keep(state)
+        self._forget_count()
+
+    def _adopt(self, state: State) -> Claim:
+        self._refuse_tracer(jax.tree.leaves(state))
+        adopted, claim = self._core.adopt(state)
+        self._keep(adopted)
+        return claim
+
+    def claim(self) -> Claim:
+        """Returns the claim on the state's chunks, even if the state was consumed."""
+        self.take_back()
         with contextlib.suppress(RuntimeError, ValueError):
             jax.block_until_ready(self._leaves)
-            return self._core.closer(self.written, families=False)
-        return self._close
+            return self._core.claim(self.written)
+        return self._claim
 
     def add(self, given: AddArguments, stream: int | None) -> None:
         """Adds one step, or several, to all streams or to one."""
@@ -102,12 +115,14 @@ class LiveState:
         if all(np.ndim(x) == axes + len(leaf.shape) for x, leaf in pairs):
             self.extend(given, stream)
         else:
+            self._check_room()
             self._write(given, stream, 1, timed=False)
             self.stage.learn(given, stream)
 
     def extend(self, given: AddArguments, stream: int | None) -> None:
         """Adds steps that have a time axis, to all streams or to one."""
         self._flush()
+        self._check_room()
         length = inputs.length(self.spec, inputs.flatten(self.spec, given.steps, "steps"))
         if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
             self._write(given, stream, length, timed=True)
@@ -157,25 +172,26 @@ class LiveState:
             staged, timed = self.stage.waiting()
             self._write(staged, None, count, timed)
             self.stage.clear()
+            try:
+                self._check_room()
+            except OSError:  # The steps that were accepted are safe. The next add is to raise.
+                self.stage.forget_calls()
+
+    def _check_room(self) -> None:
+        if self._offload is not None and self._offload.may_lack_room:
+            programs, arrays = self._core.open(self.written)
+            programs.check_room(arrays)
 
     def _write(self, given: AddArguments, stream: int | None, length: int, timed: bool) -> None:
         """Writes at most `length` steps to each stream, or to one."""
-        if stream is None:
-            method = self.buffer.extend if timed else self.buffer.add
-            state = method(
-                self.written,
-                given.steps,
-                terminated=given.terminated,
-                truncated=given.truncated,
-                final=given.final,
-                mask=given.mask,
-                priority=given.priority,
-            )
+        programs, arrays = self._core.open(self.written)
+        one_stream = stream is not None
+        checked = self._core.check_steps(self.spec, given, timed=timed, one_stream=one_stream)
+        if stream is not None:
+            arrays = programs.write_stream(arrays, checked, np.int32(stream), timed)
         else:
-            programs, arrays = self._core.open(self.written)
-            checked = self._core.check_steps(self.spec, given, timed=timed, one_stream=True)
-            state = programs.state(programs.write_stream(arrays, checked, np.int32(stream), timed))
-        self._keep(state)
+            arrays = (programs.extend if timed else programs.add)(arrays, checked)
+        self._keep(programs.state(arrays))
         # A row that is overwritten ends its own item, and those that stack its frame.
         rows = length * self._core.streams * (1 if given.final is None else 2)
         self._lower_count(rows * (1 + self._core.item.lookback))

@@ -19,7 +19,7 @@ from jaxbuf._batch import Batch, Draw, Index, Memory
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import format
 from jaxbuf._checkpoint.commit import commit
-from jaxbuf._checkpoint.folder import Directory, Folder, InMemory
+from jaxbuf._checkpoint.folder import DictFolder, Directory, Folder
 from jaxbuf._checkpoint.snapshot import Snapshot
 from jaxbuf._interrupts import Deferred
 from jaxbuf._runtime import whole
@@ -33,6 +33,7 @@ from jaxbuf._stateful.live import LiveState
 from jaxbuf._stateful.pacing import Pace
 from jaxbuf._step import checks, inputs
 from jaxbuf._step.spec import Spec, Step, show
+from jaxbuf._storage.door import NoClaim
 from jaxbuf._views.base import View
 from jaxbuf._views.transitions import check_overrides
 
@@ -257,7 +258,7 @@ class ReplayBuffer:
         with self._lock, Deferred():
             if self._spec is not None:
                 live = self._open()
-                live.replace(self._buffer.relabel(live.lend(), function, progress=progress))
+                live.go_on_with(self._buffer.relabel(live.lend(), function, progress=progress))
 
     def sample_future(self, index: Index, *, gamma: chex.Numeric | None = None) -> Batch:
         """For each item, one later row of its episode. The `transform` is not applied."""
@@ -343,7 +344,7 @@ class ReplayBuffer:
         with self._lock, Deferred():
             if self._spec is not None:
                 live = self._open()
-                live.replace(self._buffer.truncate(live.state(), mask))
+                live.go_on_with(self._buffer.truncate(live.state(), mask))
 
     def clear(self) -> None:
         """Empties the buffer. The structure stays, and earlier indices go stale."""
@@ -393,7 +394,7 @@ class ReplayBuffer:
                 self._pace.close()
             live, self._live = self._live, None
             if live is not None:
-                live.closer()()
+                live.claim().close()
 
     def get_state(self) -> dict[str, Any]:
         """A picklable snapshot of all steps and the key, in memory whatever the storage."""
@@ -402,7 +403,7 @@ class ReplayBuffer:
                 key = np.asarray(self._key).tolist()
                 return {"format": format.VERSION, "files": {}, "key": key}
             snapshot, nesting = self._take(), self._spec.positions()
-        snapshot.write(folder := InMemory({}))
+        snapshot.write(folder := DictFolder({}))
         return {"format": format.VERSION, "files": folder.files, "structure": nesting}
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -419,7 +420,7 @@ class ReplayBuffer:
                 empty = None if self._spec is None else self._buffer.init(self._spec.example())
                 self._replace(empty, np.array(state["key"], np.uint32))
             else:
-                self._load(InMemory(state["files"]), state["structure"])
+                self._load(DictFolder(state["files"]), state["structure"])
 
     def get_host(self) -> str:
         """The computer's network name, as in RLlib."""
@@ -537,7 +538,7 @@ class ReplayBuffer:
         try:
             (live.extend if timed else live.add)(given, stream)
         except BaseException:
-            live.closer()()
+            live.claim().close()
             raise
         self._live = live
         self._spec = live.spec
@@ -553,15 +554,14 @@ class ReplayBuffer:
     def _replace(
         self, state: State | None, key: np.ndarray | None, ahead: Draw | None = None
     ) -> None:
-        close_old = None if self._live is None else self._live.closer()
+        old = NoClaim() if self._live is None else self._live.claim()
         self._key = self._key if key is None else key
         if state is not None:
             self.state = state
             self._ahead = ahead
         elif self._pace:
             self._pace.restart()
-        if close_old is not None:
-            close_old()
+        old.close()
 
 
 def _example(steps: Any, buffer: Buffer, timed: bool, one_stream: bool) -> Any:

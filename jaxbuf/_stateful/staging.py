@@ -105,6 +105,11 @@ class StepStage:
         self.count = 0
         self._counts = {}
 
+    def forget_calls(self) -> None:
+        """Collects no more calls, until `learn` has seen them again."""
+        self._forms.clear()
+        self._last_form = None
+
     def learn(self, given: AddArguments, stream: int | None) -> None:
         """Collects calls like this one from now on. `Buffer.add` must have accepted it."""
         leaves, tree = tree_flatten(given)

@@ -1,4 +1,4 @@
-"""Storages: writing and gathering rows inside a program. `base.Storage` is the protocol.
+"""The protocol of a storage, and the storage that keeps its rows on the device.
 
-The rows that have left the device are in `jaxbuf._chunks`.
+`Host` and `Disk` are in `jaxbuf._offload`. The rest of the package reaches them through `door.py`.
 """

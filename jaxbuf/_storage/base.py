@@ -3,18 +3,17 @@
 import abc
 import pathlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._arrays.table import Table, arrange
-from jaxbuf._chunks import ChunkPlan
 from jaxbuf._step.spec import Leaves, Spec
+from jaxbuf._storage.door import Offload, StorageState
 from jaxbuf._timeline.ring import Ring
 
-StorageState = dict[str, Any]
 HANDLE = "handle"
 """The entry of a `StorageState` that names its chunk store. Even replicas each have their own."""
 
@@ -34,18 +33,18 @@ class Storage(abc.ABC):
     def _compresses(self) -> bool:
         return False
 
+    @property
+    def _folder(self) -> pathlib.Path | None:
+        """The folder that the user has given it for files, if any."""
+        return None
+
+    def _prepare(self) -> None:
+        """Raises now what that folder would otherwise raise from inside a program."""
+        return
+
     @abc.abstractmethod
     def _describe(self) -> dict[str, Any]:
         """Returns the type, and the arguments that decide the state's layout, as JSON values."""
-
-
-class Offload(NamedTuple):
-    """Declares the leaves that leave the device, from which saving and restoring them follow."""
-
-    recent: Table
-    """The short ring that holds their newest rows on the device."""
-    plan: ChunkPlan
-    directory: pathlib.Path | None
 
 
 class ShardStorage:
@@ -55,15 +54,21 @@ class ShardStorage:
     """
 
     offload: Offload | None = None
+    """The door to the other leaves, if there are any."""
 
     def __init__(self, geometry: Geometry, spec: Spec, resident: Iterable[int]) -> None:
-        self.geometry, self.spec = geometry, spec
+        self.geometry = geometry
+        self.spec = spec
         self.resident = Table(geometry, spec, arrange(spec, resident, widen=True))
         self.max_rows = geometry.rows
         """The most rows per stream that one `write` may take."""
 
     def empty(self) -> StorageState:
         return {"columns": self.resident.empty()}
+
+    def written(self, state: StorageState) -> StorageState:
+        """Notes that a write of any kind has led to this state, even one that changed nothing."""
+        return state
 
     def write(
         self, state: StorageState, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._xla.order import move_cursors, ordered_read
 
 # A row's mark is a uint16: four flags, and above them its episode's number modulo 4096.
 TERMINATED, TRUNCATED, FIRST, LAST = 1, 2, 4, 8
@@ -146,7 +147,7 @@ def append(
     counters, slot, new_marks, begin = _xla.together(
         (counters, slot, new_marks, begin), ring.cursor
     )
-    _xla.move_cursors(counters["cursor"])
+    move_cursors(counters["cursor"])
     placement = Placement(
         offset, rows, begin, ended, terminated, flags.closes, count, size,
         limit=shape[0] * (1 + flags.closes),
@@ -185,7 +186,7 @@ def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placeme
 
 def read_marks(geometry: Geometry, ring: Ring, stream: Array, slot: Array) -> Array:
     """Returns the marks of some rows."""
-    return _xla.read(lambda: _xla.take(ring.marks, geometry.address(stream, slot)))
+    return ordered_read(lambda: _xla.take(ring.marks, geometry.address(stream, slot)))
 
 
 def has_frames(geometry: Geometry, ring: Ring, stream: Array, slot: Array, lookback: int) -> Array:
@@ -206,4 +207,4 @@ def lacking_frames(geometry: Geometry, ring: Ring, lookback: int) -> Array:
         marks = read_marks(geometry, ring, _xla.iota(geometry.streams)[None], slot)
         return jnp.min(jnp.where(has(marks, FIRST), position, lookback), axis=0)
 
-    return _xla.read(lacking) if lookback else jnp.int32(0)
+    return ordered_read(lacking) if lookback else jnp.int32(0)

@@ -10,7 +10,6 @@ from jaxbuf._xla.arithmetic import (
     total,
     where_rows,
 )
-from jaxbuf._xla.order import after_reads, move_cursors, ordering, read, wait_for
 from jaxbuf._xla.platforms import choose, scan, tiled, together
 from jaxbuf._xla.rows import prefetch, put, take, take_runs, take_transposed
 from jaxbuf._xla.transforms import everywhere, manual_axes, switch, tracing, vary

@@ -47,7 +47,7 @@ def ordering(cursor: Array) -> contextlib.AbstractContextManager[Order]:
     return _using(Order(cursor))
 
 
-def read(compute: Callable[[], T]) -> T:
+def ordered_read(compute: Callable[[], T]) -> T:
     """Returns `compute()`, which runs before every later write, and is not fused into its users.
 
     All that `compute` reads counts as one read, which is cheaper than several.

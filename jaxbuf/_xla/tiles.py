@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxbuf._xla.arithmetic import iota, where_rows
-from jaxbuf._xla.order import after_reads, read
+from jaxbuf._xla.order import after_reads, ordered_read
 from jaxbuf._xla.rows import take
 
 LINE = 128
@@ -41,7 +41,7 @@ def put_rows(
     """
     count = values.shape[1]
     touched, offset = _place(index.reshape(-1), width, column, count)
-    old = read(lambda: take(lines, touched)).reshape(len(offset), touched.shape[1] * LINE)
+    old = ordered_read(lambda: take(lines, touched)).reshape(len(offset), touched.shape[1] * LINE)
     change = values - _shifted(old, offset, -1)[:, :count]
     change = change if mask is None else where_rows(mask.reshape(-1), change)
     change = _shifted(jnp.pad(change, ((0, 0), (0, old.shape[1] - count))), offset, 1)

@@ -76,7 +76,7 @@ def load_checkpoint(
             for stream, runs in enumerate(step_runs(loader, saved, placing.runs, read)):
                 packer.add(stream, runs)
             if packer.has_steps():
-                prepare = functools.partial(_prepared, loader.core, placing, saved.max_priority)
+                prepare = functools.partial(_prepared, buffer, placing, saved.max_priority)
                 advance(loader.put(packer.pack(), prepare))
             while packer.has_steps():
                 advance(loader.put(packer.pack()))
@@ -124,14 +124,15 @@ def _placing(loader: Loader, saved: SavedRows, overwrite: bool) -> Placing:
     return placing
 
 
-def _prepared(core: Core, placing: Placing, max_priority: float | None, state: State) -> State:
+def _prepared(buffer: Buffer, placing: Placing, max_priority: float | None, state: State) -> State:
     """Returns the state with what `extend` cannot give it: lost beginnings, and a past maximum."""
-    programs, arrays = core.open(core.buffer.clear(state) if placing.clears else state)
+    core = Core.of(buffer)
+    programs, arrays = core.open(buffer.clear(state) if placing.clears else state)
     # An empty stream whose episode has begun is what a ring is once that beginning is overwritten.
     begun = (placing.headless() * core.item.stride).astype(np.int32)
     ring = arrays.ring.replace(open_rows=arrays.ring.open_rows + begun)
     entries = dict(arrays.entries)
-    prioritized = core.buffer.sampler._prioritized()
+    prioritized = buffer.sampler._prioritized()
     if prioritized is not None and max_priority is not None:
         entries |= prioritized._raise_maximum(entries, max_priority)
     return programs.state(arrays._replace(ring=ring, entries=entries))

@@ -13,6 +13,7 @@ import numpy as np
 from jaxbuf import _display, _interrupts
 from jaxbuf._buffer import Buffer
 from jaxbuf._runtime.core import Core
+from jaxbuf._runtime.custody import AS_IT_WAS, Custody
 from jaxbuf._state import State
 from jaxbuf._step import inputs
 from jaxbuf._step.spec import is_key
@@ -48,16 +49,19 @@ class Loader:
             raise TypeError(f"`transform` must be a function of steps; got {transform!r:.80}.")
         self.core = Core.of(buffer)
         self.streams = self.core.streams
-        self._buffer, self._given, self._state = buffer, state, state
+        self._buffer = buffer
+        self._given = state
+        self._custody = Custody(self.core, state, self._salvage)
         self._transform = transform or (lambda rows: rows)
         self._overwrite = overwrite
         self._progress = progress
         self._warned = False
-        self.sizes, self._uses_up_given = [0] * self.streams, False
+        self.sizes = [0] * self.streams
+        self._uses_up_given = False
         if state is not None:
             programs, arrays = self.core.open(state)
             self.sizes = np.asarray(arrays.ring.size).tolist()
-            self._uses_up_given = buffer.donate or programs.engine.storage.offload is not None
+            self._uses_up_given = buffer.donate or programs.offload is not None
 
     def load_timelines(self, timelines: Sequence[EpisodeRun]) -> State:
         """Loads one timeline per stream if their numbers agree, and else episode by episode."""
@@ -101,27 +105,29 @@ class Loader:
         return self.run(lambda advance: self._load(groups, advance), steps)
 
     def run(self, write: Callable[[Callable[[int], object]], None], steps: int | None) -> State:
-        """Calls `write`, which uses `begin` and `put`, and returns the state or cleans up.
+        """Calls `write`, which uses `begin` and `put`, and returns the state.
 
         `write` gets a function that moves the progress bar by some steps.
         """
-        with _interrupts.Deferred():
-            try:
-                hidden = not self._progress
-                with _display.progress("Loading", "steps", total=steps, disable=hidden) as progress:
-                    write(progress.update)
-                self._truncate_given()  # Even if no step was written.
-            except BaseException as error:
-                self._abandon(error)
-                raise
-            if self._state is None:
-                raise ValueError(
-                    "The dataset has no steps, so there is nothing to make a state from."
-                )
-            # Ctrl-C can keep the result from the caller, who then has only the given state.
-            if self._buffer.donate or (_interrupts.pending() and self._uses_up_given):
-                self._revive_given(self._state)
-            return self._state
+        bar = _display.progress("Loading", "steps", total=steps, disable=not self._progress)
+        with _interrupts.Deferred(), bar:
+            with self._custody:
+                write(bar.update)
+                state = self._finish()
+            if self._given is not None and self._buffer.donate:
+                # Ctrl-C can keep the result from the caller, who then has only the given state.
+                self.core.refill(self._given, state)
+        return state
+
+    def _finish(self) -> State:
+        self._truncate_given()  # Even if no step was written.
+        if self._custody.state is None:
+            raise ValueError("The dataset has no steps, so there is nothing to make a state from.")
+        state: State = jax.block_until_ready(self._custody.state)
+        if self._given is None:  # A new state is of no use if the disk refuses its next write.
+            programs, arrays = self.core.open(state)
+            programs.check_room(arrays)
+        return state
 
     def _load(self, groups: Iterable[EpisodeRun], advance: Callable[[int], object]) -> None:
         heap = self._heap()
@@ -158,7 +164,7 @@ class Loader:
 
     def _stop_if_asked(self) -> None:
         """Lets a waiting Ctrl-C stop the load, unless that would lose the given state's steps."""
-        if not (self._uses_up_given and any(self.sizes) and self._state is not self._given):
+        if not (self._uses_up_given and any(self.sizes) and self._custody.has_written):
             _interrupts.check()
         elif _interrupts.pending() and not self._warned:
             self._warned = True
@@ -167,23 +173,16 @@ class Loader:
             )
 
     def _truncate_given(self) -> None:
-        if self._given is not None and self._state is self._given and any(self.sizes):
-            self._state = self._buffer.truncate(self._given)
+        custody = self._custody
+        if any(self.sizes) and not custody.has_written:
+            custody.state = self._buffer.truncate(custody.newest())
 
-    def _abandon(self, error: BaseException) -> None:
-        if self._state is None or self._state is self._given:
-            return
-        if self._given is None:
-            self._buffer.close(self._state)
-        elif self._uses_up_given and not any(self.sizes) and not isinstance(error, Exception):
-            self._revive_given(self._buffer.clear(self._state))
-        elif self._buffer.donate:
-            error.add_note("Loading had begun, so the state that was passed in is consumed.")
-
-    def _revive_given(self, state: State) -> None:
-        """Puts new arrays into the given state, whose own have been used up."""
-        if self._given is not None:
-            self.core.refill(self._given, state)
+    def _salvage(self, state: State) -> tuple[State, str]:
+        """Returns what the given state is to hold after a failure, and a note that says so."""
+        if not any(self.sizes):
+            return self._buffer.clear(state), AS_IT_WAS
+        note = "The state that was passed in is usable, and has gained the steps loaded so far."
+        return self._buffer.truncate(state), note
 
     def _heap(self) -> list[tuple[int, int]]:
         return sorted((size, stream) for stream, size in enumerate(self.sizes))
@@ -209,9 +208,10 @@ class Loader:
 
         It sets `piece`, the length of a piece. `closes` means what it does for `Packer`.
         """
-        if self._state is None:
-            self._state = self._buffer.init(jax.tree.map(_one_row, self._transform(read_row())))
-        self.spec = self.core.open(self._state)[0].spec
+        if self._custody.state is None:
+            example = jax.tree.map(_one_row, self._transform(read_row()))
+            self._custody.take(self._buffer.init(example))
+        self.spec = self.core.open(self._custody.newest())[0].spec
         self.leaves(read_row(), 1)
         step_bytes = self.streams * sum(leaf.nbytes for leaf in self.spec.leaves)
         self.piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
@@ -236,10 +236,11 @@ class Loader:
             arguments = jax.tree.map(lambda x: x[:, 0], arguments)
         self._truncate_given()
         # Waiting for the piece before keeps pieces from piling up in the device's queue.
-        state: State = jax.block_until_ready(self._state)
+        custody = self._custody
+        jax.block_until_ready(custody.newest())
         if prepare is not None:
-            self._state = state = prepare(state)
-        self._state = buffer.extend(state, **arguments)
+            custody.state = prepare(custody.newest())
+        custody.state = buffer.extend(custody.newest(), **arguments)
         return int(arguments["mask"].sum())
 
 

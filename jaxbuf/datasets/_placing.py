@@ -39,7 +39,7 @@ class Placing:
 
     def __init__(self, saved: SavedRows, core: Core, sizes: Sequence[int], overwrite: bool) -> None:
         self._saved, self._core, self._overwrite = saved, core, overwrite
-        self._whole_episodes = isinstance(core.buffer.view, Episodes)
+        self._whole_episodes = isinstance(core.config.view, Episodes)
         self._needs_heads = self._whole_episodes or core.item.lookback > 0
         capacity = core.rows * core.streams
         timelines = [self._newest(RowRun(i, 0, n), n) for i, n in enumerate(saved.sizes)]

@@ -5,7 +5,6 @@ import copy
 import errno
 import io
 import json
-import mmap
 import shutil
 
 import numpy as np
@@ -15,7 +14,7 @@ import jaxbuf
 from jaxbuf._checkpoint import consistency, format, opening, schema, structure
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint
-from jaxbuf._files import npy, npy_header
+from jaxbuf._files import mapping, npy, npy_header
 from tests.checkpoint.test_sense import edit, places, put
 
 EXAMPLE = {"obs": np.zeros(2, np.int16), "reward": np.float32(0), "more": (np.int32(0),)}
@@ -71,7 +70,7 @@ def test_a_check_that_fails_by_itself_blames_no_file(
 
 @pytest.mark.parametrize("code", [errno.EMFILE, errno.EIO])
 def test_a_file_that_cannot_be_read_is_named(saved, monkeypatch, code):
-    monkeypatch.setattr(mmap, "mmap", raising(OSError(code, "failed")))
+    monkeypatch.setattr(mapping, "map_file", raising(OSError(code, "failed")))
     with pytest.raises(OSError, match=r"jaxbuf\.json") as raised:
         jaxbuf.restore(saved, BUFFER)
     assert raised.value.errno == code

@@ -15,8 +15,8 @@ import pytest
 import jaxbuf
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.snapshot import Snapshot
-from jaxbuf._chunks.raw import RawPart
 from jaxbuf._files import npy
+from jaxbuf._offload.host.raw import RawGroup
 from tests.support.disk_rig import (
     CAPACITY,
     DEVICE,
@@ -40,6 +40,7 @@ UNEVEN = [3 * ROWS + 5, ROWS, 50, 3]
 
 
 @every_storage
+@pytest.mark.quick_cases("disk")
 def test_the_run_continues_bit_for_bit_after_the_ring_has_lapped(buffer, tmp_path):
     run = Run(buffer).advance(UNEVEN)
     saved = run.save(tmp_path / "saved")
@@ -90,6 +91,7 @@ ELSEWHERE = BUFFERS | {
         for x in ELSEWHERE
     ],
 )
+@pytest.mark.quick_cases("less", "host", "device")
 def test_restoring_elsewhere_and_back(name, tmp_path):
     run = Run().advance(UNEVEN)
     there = run.save(tmp_path / "out").restore(ELSEWHERE[name]).check()
@@ -167,10 +169,10 @@ def test_an_asynchronous_save_holds_the_moment_of_its_call(buffer, tmp_path, mon
 
 
 def test_a_save_does_not_wait_for_chunks_that_came_after_it(tmp_path, monkeypatch):
-    run, gate, write = Run().advance(ROWS), threading.Event(), RawPart.write
+    run, gate, write = Run().advance(ROWS), threading.Event(), RawGroup.seal
     run.chunks()
     moment, snapshot = run.copy(), Snapshot(DISK, run.state)
-    monkeypatch.setattr(RawPart, "write", lambda *x: gate.wait(300) and write(*x))
+    monkeypatch.setattr(RawGroup, "seal", lambda *x: gate.wait(300) and write(*x))
     saving = threading.Thread(target=snapshot.write, args=[Directory(tmp_path)])
     try:
         run.advance(8)

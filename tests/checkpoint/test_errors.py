@@ -103,6 +103,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.quick_cases("middle_byte", "missing", "cut")
 def test_damage_to_any_file_is_named(path, damage, capsys):
     runs = set(os.listdir(WORK))
     files = [x for x in files_in(path) if x.suffix in (".npy", ".json")]

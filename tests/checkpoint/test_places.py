@@ -229,6 +229,7 @@ def test_one_buffer_per_device_is_refused_with_a_way_that_works(tmp_path):
 
 @pytest.mark.parametrize("streams", [pytest.param(1, marks=pytest.mark.full), 128])
 @pytest.mark.optimized  # Without optimizations, the extend takes longer than they do.
+@pytest.mark.full
 def test_a_restore_of_tiny_rows_takes_one_extra_copy(streams, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxbuf._files.npy.FILE_BYTES", 1 << 20)  # In proportion to 1e8 rows.
     monkeypatch.setattr("jaxbuf._checkpoint.format._TILE_ROWS", 1 << 14)

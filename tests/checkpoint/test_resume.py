@@ -61,11 +61,14 @@ def resumes(pair, storages, folder):
         buffer.close(state)
         buffer = dataclasses.replace(first, storage=STORAGES[storages[stretch % len(storages)]])
         state = jaxbuf.restore(folder / str(stretch), buffer, EXAMPLE)
+    first.close(unbroken)
+    buffer.close(state)
 
 
 @pytest.mark.parametrize(
     "pair", ["epoch", "queue", pytest.param("by_episode", marks=pytest.mark.full)]
 )
+@pytest.mark.quick_cases("queue")
 def test_on_the_same_storage(pair, tmp_path):
     resumes(pair, ["disk"], tmp_path)
 

@@ -176,6 +176,7 @@ def assert_consistent(buffer, state, consecutive):
 
 @pytest.mark.parametrize("edits", [60, pytest.param(1000, marks=pytest.mark.full)])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.quick_cases("transitions-60")
 def test_any_edit_is_refused_or_leaves_a_consistent_state(kind, edits, originals, tmp_path):
     rng, buffer, refused = np.random.default_rng(edits), buffer_of(kind), 0
     path = shutil.copytree(originals / kind, tmp_path / "saved")

@@ -260,6 +260,7 @@ def test_a_transform_does_not_change_the_arrays():
 
 
 @pytest.mark.parametrize("lengths", [[1000] * 2, [10] * 200], ids=["long", "short"])
+@pytest.mark.quick_cases("long")
 def test_memory_holds_a_small_part_of_a_compressed_file(lengths, tmp_path, monkeypatch):
     rows.shrink(monkeypatch, 1 << 17)
     monkeypatch.setattr(_loader, "_PIECE_STEPS", 16)

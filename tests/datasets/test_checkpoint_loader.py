@@ -231,6 +231,7 @@ TARGETS = {
 @pytest.mark.parametrize(
     ("name", "seeds"), [*((x, 8) for x in list(TARGETS)[:3]), *(full(x, 48) for x in TARGETS)]
 )
+@pytest.mark.quick_cases("episodes-8", "stacked-8")
 def test_random_checkpoints_give_true_items(name, seeds, histories, caplog, tmp_path):
     buffer = TARGETS[name]
     for seed in range(seeds):

@@ -134,9 +134,11 @@ def test_a_dataset_that_does_not_fit():
     with pytest.raises(ValueError, match="does not fit: 31 rows must go to one stream"):
         load_minari(TWO, [episode(0, 30)])
     state = load_minari(ONE, episodes())
+    before = int(ONE.size(state))
     with pytest.raises(ValueError, match="does not fit") as raised:
         load_minari(ONE, [episode(0, 9)] * 4, state)
-    assert "consumed" in raised.value.__notes__[0]
+    assert "is usable, and has gained" in raised.value.__notes__[0]
+    assert before < ONE.size(state) <= 60
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The package keeps to what docs/architecture.md says of it."""
+"""The package's names, requirements and version. `make lint` checks its layers."""
 
 import ast
 import collections
@@ -11,7 +11,6 @@ import jaxbuf
 from tests.support import ROOT
 
 PACKAGE = ROOT / "jaxbuf"
-PARTS = ("_views", "_samplers", "_storage")
 
 
 def nodes(*folders):
@@ -27,25 +26,6 @@ def imports(*folders):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             found.update(prefix + x.name for x in node.names)
     return found
-
-
-def test_parts_know_neither_each_other_nor_how_they_are_ordered():
-    for part in PARTS:
-        others = tuple(f"jaxbuf.{x}" for x in (*PARTS, "_runtime", "_checkpoint") if x != part)
-        assert not [x for x in imports(part) if x.startswith(others)]
-        text = "".join(path.read_text() for path in (PACKAGE / part).glob("*.py"))
-        assert not re.findall(r"\b(?:fence|done|vary|ordering|after_reads|wait_for)\b", text)
-
-
-def test_the_outer_packages_use_one_door():
-    reached = [
-        f"{path.name}: {ast.unparse(node)}"
-        for path, node in nodes("_checkpoint", "_stateful", "datasets")
-        if isinstance(node, ast.Attribute)
-        and re.fullmatch(r"_[a-z]\w*", node.attr)
-        and re.search(r"(buffer|state|given|view|sampler|storage)$", ast.unparse(node.value))
-    ]
-    assert reached == []
 
 
 def test_no_two_classes_share_a_name():

@@ -31,7 +31,9 @@ def test_a_queue_fed_and_drained_under_cond_in_a_while_loop(storage, tmp_path):
     @jax.jit
     def run():
         start = jnp.int32(0), buffer.init(0), jnp.zeros(200, np.int32), jnp.int32(0)
-        return lax.while_loop(lambda carry: carry[3] < 200, step, start)[2]
+        _, state, seen, _ = lax.while_loop(lambda carry: carry[3] < 200, step, start)
+        buffer.close(state)
+        return seen
 
     assert run().tolist() == [t for t in range(300) if t % 3]
 

@@ -47,6 +47,7 @@ def test_a_read_sees_updates_and_masks_what_was_overwritten():
 
 
 @pytest.mark.parametrize("part", [0, slice(0, 0), slice(1, 3)])
+@pytest.mark.quick_cases("part1")
 def test_a_part_of_a_draw_can_be_read(part):
     storage, view = jaxbuf.Host(device_steps=8), jaxbuf.Transitions(gamma=1, stack={"number": 2})
     buffer = jaxbuf.Buffer(32, view=view, storage=storage)
@@ -68,6 +69,7 @@ def test_each_shard_reads_its_own_part(tmp_path):
 
 
 @pytest.mark.parametrize(("n", "frames"), [(1, 5), (3, 7), (4, 8), (6, 8)])
+@pytest.mark.quick_cases("6-8", "3-7")
 def test_a_stacked_transition_reads_each_frame_once(n, frames, monkeypatch):
     asked, gather = [], ShardStorage.gather
 

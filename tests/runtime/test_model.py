@@ -131,6 +131,14 @@ def name(value):
 
 
 @pytest.mark.parametrize("view, sampler, storage, rows, streams, calls", COVERING, ids=name)
+@pytest.mark.quick_cases(
+    "steps-prioritized-disk-24-3-",
+    "discounted-uniform-packed_disk-24-3-",
+    "slices_padded-online_prioritized-host-25-3-",
+    "slices-by_episode-device-13-2-",
+    "episodes-fifo-device-11-4-",
+    "three_steps-epochs-host-24-2-",
+)
 def test_every_call(view, sampler, storage, rows, streams, calls, effort, tmp_path, quick_compiles):
     runs = effort(quick=5, full=8)
     hold_to_model(tmp_path, view, sampler, storage, rows, streams, calls, EVERYTHING, runs)
@@ -243,6 +251,7 @@ def hold_positions(folder, view, sampler, storage, others, rows=24, streams=2, a
         ("crossing_one", "online_prioritized", "device", ("episodes", "two_steps")),
     ],
 )
+@pytest.mark.quick_cases("three_steps-prioritized-packed_host-others0")
 def test_positions_other_views_and_the_whole_buffer(
     view, sampler, storage, others, tmp_path, quick_compiles
 ):

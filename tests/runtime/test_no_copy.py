@@ -13,7 +13,7 @@ import pytest
 
 import jaxbuf
 from jaxbuf import Prioritized, Transitions
-from jaxbuf._chunks import native
+from jaxbuf._offload.native import library
 from tests.support import compiler
 from tests.support.large import (
     ADD_FIRST,
@@ -53,6 +53,7 @@ def temporary_bytes(buffer, *order, copied=None):
 
 
 @pytest.mark.parametrize(("view", "sampler"), GRID)
+@pytest.mark.quick_cases("steps-prioritized", "crossing-epochs")
 def test_a_training_loop_copies_nothing(view, sampler):
     buffer, order = make(view, sampler), ("sample", "add", "prioritize", "update", "add")
     assert temporary_bytes(buffer, *order) < smallest_copy(buffer)
@@ -119,7 +120,7 @@ def test_the_measure_sees_a_copy():
 
 
 def offloading(view, sampler, storage, directory):
-    if not native.library():
+    if not library.get():
         pytest.skip("on the CPU, the portable callback copies its operands again")
     return make(view, sampler, storage=offloaded(storage, directory))
 
@@ -157,6 +158,10 @@ OFFLOADING += [
     ("view", "sampler", "storage", "order"),
     QUICK_OFFLOADING
     + [pytest.param(*x, marks=pytest.mark.full) for x in OFFLOADING if x not in QUICK_OFFLOADING],
+)
+@pytest.mark.quick_cases(
+    "transitions-online-disk-sample prioritize update add",
+    "steps-uniform-packed disk-ahead update? add",
 )
 def test_offloading_copies_nothing(view, sampler, storage, order, tmp_path):
     buffer = offloading(view, sampler, storage, tmp_path)

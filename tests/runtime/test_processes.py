@@ -16,6 +16,7 @@ def test_two_processes_feed_offload_and_save_their_own_streams(tmp_path):
     buffer = make("steps", "prioritized", HOST)
     state = mesh_worker.fill(buffer, buffer.init(EXAMPLE), range(STEPS))
     jaxbuf.save(tmp_path / "from-one", buffer, state)
+    buffer.close(state)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     commands = [("one_of_two_processes", tmp_path, port, rank) for rank in range(2)]
@@ -26,6 +27,7 @@ def test_two_processes_feed_offload_and_save_their_own_streams(tmp_path):
         mesh_worker.check_holds(buffer, state, STEPS)
         odd = mesh_worker.draw(buffer, state)["id"] % 2
         assert abs(odd.mean() - 2 / 3) < 0.03  # The processes gave odd steps twice the priority.
+        buffer.close(state)
 
     own = jaxbuf.Buffer(32)
     with pytest.raises(ValueError, match=r"process 0 of 1.*one-path/process-00000"):

@@ -62,6 +62,7 @@ MORE = list(
 @pytest.mark.parametrize(
     ("view", "sampler"), COVER + [pytest.param(*pair, marks=pytest.mark.full) for pair in MORE]
 )
+@pytest.mark.quick_cases("transitions-prioritized", "stacked-epochs", "episodes-queue")
 def test_each_shard_draws_all_its_own_items_and_no_others(view, sampler):
     buffer = sharded(view, sampler)
     for lengths in FULL, UNEQUAL, ONE_EMPTY:
@@ -320,7 +321,9 @@ def test_checkpoints_move_between_one_device_and_two(on_disk, tmp_path):
         (make("transitions", "prioritized", storage), "first", "from one"),
         (sharded("transitions", "prioritized", storage, AxisType.Explicit), "from one", "from two"),
     ]:
-        jaxbuf.save(tmp_path / target, buffer, jaxbuf.restore(tmp_path / source, buffer, EXAMPLE))
+        restored = jaxbuf.restore(tmp_path / source, buffer, EXAMPLE)
+        jaxbuf.save(tmp_path / target, buffer, restored)
+        buffer.close(restored)
 
     back = jaxbuf.restore(tmp_path / "from two", two, EXAMPLE)
     assert all(is_split(x, mesh_of()) for x in jax.tree.leaves(back))

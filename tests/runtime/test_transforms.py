@@ -56,6 +56,7 @@ def test_each_device_equals_a_run_of_its_own(name):
 
 
 @pytest.mark.parametrize(("view", "sampler"), COVER)
+@pytest.mark.quick_cases("slices-online", "stacked-epochs")
 def test_every_method_keeps_the_carry_type_under_shard_map(view, sampler):
     buffer = make(view, sampler, HOST if view in ("steps", "transitions") else None)
     mapped = shard_mapped(lambda key: devices.use_every_method(buffer, buffer.init(EXAMPLE), key))

@@ -78,6 +78,7 @@ def test_priorities_hold_across_a_deep_tree():
 
 
 @pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.quick_cases("3")
 def test_every_order_of_an_epoch_is_equally_likely(count):
     buffer = jaxbuf.Buffer(4, streams=2, sampler=WithoutReplacement())
     numbers = np.arange(1, 5).reshape(2, 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxbuf
-from jaxbuf import _chunks
+from jaxbuf._offload.host import registry
 from tests.support.devices import assert_same
 
 SAMPLERS = [jaxbuf.Uniform(), jaxbuf.WithoutReplacement(), jaxbuf.Online(None)]
@@ -68,6 +68,9 @@ def assert_goes_on_like(replay, twin):
 
 @pytest.mark.parametrize("sampler", SAMPLERS, ids=repr)
 @pytest.mark.parametrize(("when", "before"), [("traced", 0), ("run", 0), ("run", 2)])
+@pytest.mark.quick_cases(
+    "run-0-Online(fallback=None)", "run-2-Online(fallback=None)", "traced-0-WithoutReplacement()"
+)
 def test_a_loop_whose_transform_raises_loses_no_batch(when, before, sampler, filled):
     transform = Flaky(when)
     replay = filled(sampler, STORAGES[when], transform=transform, prefetch=True)
@@ -151,11 +154,14 @@ def work(tmp_path_factory):
 
 @pytest.mark.parametrize("damage", ["missing", "cut short"])
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.quick_cases(
+    "native-sample-missing", "native-read-missing", "native-sample_future-missing"
+)
 def test_a_damaged_chunk_fails_only_the_call_that_needs_it(call, damage, path, work, filled):
     replay = filled(jaxbuf.Online(None), jaxbuf.Disk(work, device_steps=8), prefetch=True)
     twin = filled(jaxbuf.Online(None), prefetch=True)
     jax.block_until_ready(replay.state)
-    _chunks.drain()  # Until a chunk has been written, it is read from memory.
+    registry.drain()  # Until a chunk has been written, it is read from memory.
     with chunks_damaged(work, damage), pytest.raises(Exception, match=f"chunk.*{damage}"):
         CALLS[call](replay)
     assert_same(CALLS[call](replay), CALLS[call](twin))
@@ -174,7 +180,7 @@ def test_an_error_that_comes_after_the_program_has_started_is_raised_by_the_call
     replay = filled(jaxbuf.Online(None), jaxbuf.Disk(work, device_steps=8))
     index = oldest(replay)
     jax.block_until_ready(slowly(index))
-    _chunks.drain()
+    registry.drain()
     with chunks_damaged(work, "missing"):
         for _ in range(2):  # The first read is slow to start, since it has to be compiled.
             with pytest.raises(Exception, match=r"chunk.*missing"):

@@ -16,7 +16,7 @@ import pytest
 
 import jaxbuf
 from jaxbuf import _interrupts
-from jaxbuf._chunks import handles
+from jaxbuf._offload.host import registry
 from jaxbuf.datasets import _loader, load_minari
 from tests.support.disk_rig import DISK, EXAMPLE, WORK, steps_named, store_of
 
@@ -94,6 +94,7 @@ def numbers_in(buffer, state):
     ],
     indirect=["path"],
 )
+@pytest.mark.quick_cases("disk-native")
 def test_a_replay_buffer_holds_each_step_once(storage, path, interrupt, effort):
     buffer = jaxbuf.Buffer(64, sampler=jaxbuf.Online(jaxbuf.Prioritized()), storage=storage)
     replay = jaxbuf.ReplayBuffer(buffer, np.int32(0), batch_size=4, prefetch=True)
@@ -148,7 +149,7 @@ def test_saves_and_restores(interrupt, effort, tmp_path):
         interrupt(turn, seconds)
         assert numbers_in(buffer, replay.state) == list(range(36, 100))
         store = store_of(replay.state)
-        store.unpin_released()
+        store.settle_dropped_pins()
         assert is_free(store.lock) and not any(x.pins for x in store.chunks.values())
         for path in (tmp_path / "saved").iterdir():
             if path.name.isdigit():
@@ -171,6 +172,7 @@ def episodes():
 @pytest.mark.parametrize(
     "storage", [jaxbuf.Device(), jaxbuf.Host(device_steps=8)], ids=lambda x: type(x).__name__
 )
+@pytest.mark.quick_cases("Host-3", "Device-0")
 def test_a_loader_leaves_the_given_state_as_it_was_or_full(storage, held, interrupt, monkeypatch):
     monkeypatch.setattr(_loader, "_PIECE_STEPS", 4)
     buffer = jaxbuf.Buffer(64, sampler=jaxbuf.Online(None), storage=storage)
@@ -206,11 +208,12 @@ def test_a_loader_leaves_the_given_state_as_it_was_or_full(storage, held, interr
 def test_a_loader_without_a_state_frees_what_it_made(interrupt):
     buffer = jaxbuf.Buffer(64, storage=jaxbuf.Host(device_steps=8))
     buffer.close(load_minari(buffer, episodes()))
-    stores, many = handles.names(), (x for _ in range(10_000) for x in episodes())
+    stores, many = registry.names(), (x for _ in range(10_000) for x in episodes())
     interrupt(lambda: load_minari(buffer, many, overwrite=True), 0.2)
-    assert handles.names() == stores
+    assert registry.names() == stores
 
 
+@pytest.mark.quick_cases("portable")
 def test_a_compiled_disk_loop_ends_in_keyboard_interrupt(path, interrupt):
     steps = steps_named(np.arange(16, dtype=np.int32).reshape(4, 4))
 

@@ -18,6 +18,7 @@ import pytest
 import jaxbuf
 from jaxbuf import Buffer, ReplayBuffer
 from jaxbuf.__main__ import main
+from jaxbuf._runtime.core import Core
 
 EXAMPLE = {"obs": np.zeros(2, np.float32), "n": np.int32(0)}
 PLAIN = Buffer(1000)
@@ -169,9 +170,10 @@ def test_an_integer_array_that_does_not_fit_is_refused():
 
 def test_small_steps_are_written_together(monkeypatch):
     replay, calls = filled(PLAIN, 1), []
+    programs = Core.of(PLAIN).open(replay.state)[0]
     for name in ("add", "extend"):
-        method = getattr(Buffer, name)
-        monkeypatch.setattr(Buffer, name, lambda *a, f=method, **k: calls.append(f) or f(*a, **k))
+        program = getattr(programs, name)
+        monkeypatch.setattr(programs, name, lambda *a, f=program: calls.append(f) or f(*a))
     for n in range(900):
         replay.add(step(n))
     assert len(replay) == 901

@@ -52,6 +52,7 @@ def assert_round_trip(steps, storage, folder):
         for (path, got), added in pairs:
             assert (got.dtype, got.shape) == (added.dtype, (CAPACITY, *added.shape[1:])), path
             assert bits(got) == bits(added), path
+        buffer.close(source)
 
 
 on_each_storage = pytest.mark.parametrize("storage", ["device", "disk"])
@@ -59,6 +60,7 @@ on_each_storage = pytest.mark.parametrize("storage", ["device", "disk"])
 
 @pytest.mark.optimized
 @on_each_storage
+@pytest.mark.quick_cases("disk")
 def test_every_dtype(storage, tmp_path):
     steps = {name: noise(name, 3) for name in NAMES}
     steps["odd_floats"] = np.tile(np.float32([np.nan, -0.0, np.inf, 1e-45]), (WRITTEN, 1))
@@ -111,6 +113,7 @@ TREES = {
 
 @on_each_storage
 @pytest.mark.parametrize("tree", TREES)
+@pytest.mark.quick_cases("nested-disk", "bare-device", "no_bytes-disk")
 def test_odd_pytrees(tree, storage, tmp_path):
     assert_round_trip(TREES[tree], storage, tmp_path)
 

@@ -1,6 +1,7 @@
 """Steps that hold their own number, and a run that knows which of them its buffer must hold."""
 
 import atexit
+import contextlib
 import copy
 import os
 import pathlib
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbuf
-from jaxbuf._chunks import handles
+from jaxbuf._offload.host import registry
 from tests.support import ROOT
 
 STREAMS, ROWS, STRIDE = 4, 128, 4
@@ -55,17 +56,31 @@ def assert_same(ours, theirs):
     jax.tree.map(same, ours, theirs)
 
 
+_RUNS = []
+
+
+def close_runs():
+    """Closes the runs of the test that has just ended, as far as their states can be read."""
+    while _RUNS:
+        run = _RUNS.pop()
+        for state in (run.state, run.first_state):
+            with contextlib.suppress(RuntimeError, ValueError, TypeError):
+                run.buffer.close(state)
+
+
 class Run:
     """A state, and how many steps each stream has taken. Runs with other `tag`s share no step."""
 
     def __init__(self, buffer=DISK, tag=0):
         self.buffer, self.tag, self.state = buffer, tag, buffer.init(EXAMPLE)
         self.taken = np.zeros(buffer.streams, np.int32)
+        self.first_state = self.state
+        _RUNS.append(self)
 
     def with_store(self):
         """Makes its store now, and not when the first block leaves the device."""
         storage = self.state._contents.storage
-        storage["handle"] = jnp.asarray(handles.branch(np.asarray(storage["handle"]), lanes=1))
+        storage["handle"] = jnp.asarray(registry.branch(np.asarray(storage["handle"]), lanes=1))
         return self
 
     def names(self, stream, number):
@@ -106,7 +121,8 @@ class Run:
 
     def copy(self, **changes):
         other = copy.copy(self)
-        vars(other).update(changes)
+        vars(other).update(changes, first_state=None)
+        _RUNS.append(other)
         return other
 
     def save(self, path):
@@ -136,7 +152,7 @@ class Run:
 
 
 def store_of(state):
-    return handles.find(np.asarray(state._contents.storage["handle"])).store
+    return registry.find(np.asarray(state._contents.storage["handle"])).store
 
 
 def files_in(folder):

@@ -5,9 +5,10 @@ import functools
 import jax
 
 from jaxbuf import _xla
-from jaxbuf._chunks import handles, native
+from jaxbuf._offload.host import registry
+from jaxbuf._offload.native import library
+from jaxbuf._offload.program import transfer
 from jaxbuf._runtime import core
-from jaxbuf._storage import transfer
 from tests.support import devices
 
 
@@ -17,7 +18,7 @@ def pretend(platform, monkeypatch):
     monkeypatch.setattr(core, "_programs", functools.cache(core._programs.__wrapped__))
     if platform != "cpu":
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *, cpu, default: default())
-        monkeypatch.setattr(native, "library", lambda: None)
-        monkeypatch.setattr(handles, "_blanks", {})
+        monkeypatch.setattr(library, "get", lambda: None)
+        monkeypatch.setattr(registry, "_blank_names", {})
         monkeypatch.setattr(_xla, "tiled", lambda: platform == "tpu")
         monkeypatch.setattr(transfer, "SMALL_BYTES", 0)

@@ -52,6 +52,7 @@ def test_size_is_right_at_every_chunk_edge(tmp_path):
         assert buffer.size(state) == min(count, 32)
         assert held(buffer, state) == list(range(1, count + 1))[-32:]
     assert buffer.stats(state)["disk_rows"] > 0
+    buffer.close(state)
 
 
 def test_extend_wraps_round_the_end():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxbuf
-from jaxbuf import _chunks
+from jaxbuf._offload.host import calls
 from jaxbuf._samplers.round_robin import round_robin
 from jaxbuf._xla import tiles
 from tests.runtime.test_model import COVERING, EVERYTHING, hold_to_model, name
@@ -47,6 +47,7 @@ def test_batches_are_the_same_bit_for_bit(platform, view, sampler, monkeypatch):
 
 
 @pytest.mark.parametrize(("streams", "size"), [(2, 7), (128, 50), (300, 700)])
+@pytest.mark.quick_cases("128-50")
 def test_the_queue_is_served_in_the_same_order(streams, size, monkeypatch):
     rng, cases = np.random.default_rng(0), 60
     most = rng.choice([1, 2, 5, 2 * size], (cases, 1))
@@ -81,15 +82,16 @@ def test_goals_are_the_same_in_episodes_of_any_length(monkeypatch):
 @pytest.mark.parametrize(
     ("far", "crossing"), [(0, []), (1, [16]), (16, [16]), (17, [32]), (64, [64])]
 )
+@pytest.mark.quick_cases("0-crossing0", "17-crossing3")
 def test_only_the_far_rows_cross_in_one_transfer(far, crossing, monkeypatch):
     pretend("gpu", monkeypatch)
-    seen, gather = [], _chunks.gather_packed
+    seen, gather = [], calls.gather_packed
 
     def counted(reads, operands, results):
         seen.extend(x.nbytes // 12 for x in results)
         gather(reads, operands, results)
 
-    monkeypatch.setattr(_chunks, "gather_packed", counted)
+    monkeypatch.setattr(calls, "gather_packed", counted)
     buffer = jaxbuf.Buffer(128, sampler=jaxbuf.Online(None), storage=jaxbuf.Host(device_steps=64))
     numbers = np.arange(64 + far, dtype=np.int32)
     steps = {"a": numbers, "b": np.uint8(numbers[:, None] + np.arange(8))}
@@ -112,6 +114,7 @@ def test_init_says_what_to_set_without_a_cpu_backend(monkeypatch):
 
 
 @pytest.mark.parametrize("width", [1, 6, 16, 25, 127, 128, 129, 300])
+@pytest.mark.quick_cases("25", "129", "1")
 def test_lines_hold_rows_of_any_width(width):
     rng, rows = np.random.default_rng(width), 300
     matrix = rng.integers(0, 256, (rows, width), np.uint8)
@@ -137,6 +140,7 @@ def padding_on_a_tpu(shape):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "gpu"])
+@pytest.mark.quick_cases("tpu")
 def test_no_large_array_of_a_tpu_program_is_padded(platform, monkeypatch):
     pretend(platform, monkeypatch)
     storage = jaxbuf.Host(device_steps=2**20, resident=["reward"])
@@ -152,6 +156,7 @@ def test_no_large_array_of_a_tpu_program_is_padded(platform, monkeypatch):
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize("platform", ["gpu", pytest.param("tpu", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_they_work_under_the_users_own_shard_map(platform, monkeypatch):
     def run(buffer, key):
         state, results = devices.use_every_method(buffer, buffer.init(EXAMPLE), key[0])

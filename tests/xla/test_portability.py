@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxbuf
-from jaxbuf._xla import callback
+from jaxbuf._offload.program import callback
 from tests.support import devices
 from tests.support.devices import (
     COVER,
@@ -72,6 +72,7 @@ def test_the_search_for_faults_finds_them():
 @pytest.mark.parametrize(
     ("view", "sampler"), COVER + [pytest.param(*x, marks=pytest.mark.full) for x in OTHER_KIND]
 )
+@pytest.mark.quick_cases("transitions-prioritized", "stacked-epochs", "episodes-queue")
 def test_every_method_lowers_for_tpu_and_cuda(view, sampler):
     assert not faults_on_accelerators(make(view, sampler))
 

@@ -1,0 +1,141 @@
+"""The background threads, which all the stores of a process share."""
+
+import concurrent.futures
+import contextlib
+import heapq
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+Future = concurrent.futures.Future
+
+
+class _Job(NamedTuple):
+    due: float
+    order: int
+    future: Future[Any]
+    work: Callable[[], Any]
+
+
+class Pool:
+    """Runs jobs on at most `size` threads, which start when they are needed.
+
+    Unlike a `ThreadPoolExecutor` it can delay a job, and it still works in an exit handler, where a
+    user may go on with a buffer.
+    """
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name = name
+        self._size = size
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all threads and jobs. A forked child has none of its parent's."""
+        self._changed = threading.Condition()
+        self._jobs: list[_Job] = []
+        self._order = itertools.count()
+        self._threads: set[threading.Thread] = set()
+        self._idle = 0
+
+    def submit(self, work: Callable[[], T], delay: float = 0.0) -> Future[T]:
+        job = _Job(time.monotonic() + delay, next(self._order), Future(), work)
+        with self._changed:
+            if len(self._jobs) >= self._idle and len(self._threads) < self._size:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._threads.add(thread)
+            heapq.heappush(self._jobs, job)
+            self._changed.notify()
+        return job.future
+
+    def dismiss(self) -> None:
+        """Ends the threads and waits for them, unless a job is still to run."""
+        with self._changed:
+            if not all(job.future.cancelled() for job in self._jobs):
+                return
+            dismissed = self._threads
+            self._threads = set()
+            self._jobs.clear()
+            self._idle = 0
+            self._changed.notify_all()
+        for thread in dismissed:
+            thread.join()
+
+    def _serve(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        """Waits for a job and runs it. Returns False if this thread was dismissed instead."""
+        job = self._next_job()
+        if job is not None and job.future.set_running_or_notify_cancel():
+            try:
+                job.future.set_result(job.work())
+            except BaseException as error:
+                job.future.set_exception(error)
+        return job is not None
+
+    def _next_job(self) -> _Job | None:
+        thread = threading.current_thread()
+        with self._changed:
+            while thread in self._threads:
+                remaining = self._jobs[0].due - time.monotonic() if self._jobs else None
+                if remaining is not None and remaining <= 0:
+                    job = heapq.heappop(self._jobs)
+                    if self._jobs:
+                        self._changed.notify()  # Another thread has to watch the rest.
+                    return job
+                self._idle += 1
+                self._changed.wait(remaining)
+                if thread in self._threads:
+                    self._idle -= 1
+        return None
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+_CPUS = min(_usable_cpus(), 8)
+COMPUTING = Pool("jaxbuf-worker", _CPUS)
+"""Decodes and copies for a call that is under way, or for one that is expected."""
+WRITING = Pool("jaxbuf-writer", max(_CPUS, 2))
+"""Seals full chunks, and deletes dead ones."""
+FETCHING = Pool("jaxbuf-prefetch", 4)
+"""Waits for the disk on behalf of `draw`."""
+POOLS = (COMPUTING, WRITING, FETCHING)
+
+
+class Task(Generic[T]):
+    """Work that begins in the background. Whoever needs it before it has begun does it."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
+        self._own_result: list[T] = []
+        try:
+            self._future = COMPUTING.submit(work)
+        except RuntimeError:  # Python is ending, and starts no more threads.
+            self._future = Future()
+            self._future.cancel()
+
+    def cancel(self) -> bool:
+        return self._future.cancel()
+
+    def wait(self) -> None:
+        """Waits until the threads have ended the work, unless it was cancelled."""
+        with contextlib.suppress(concurrent.futures.CancelledError):
+            if not self._future.cancelled():
+                self._future.exception()
+
+    def result(self) -> T:
+        if not self.cancel():
+            return self._future.result()
+        if not self._own_result:
+            self._own_result.append(self._work())
+        return self._own_result[0]

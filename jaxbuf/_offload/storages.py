@@ -1,0 +1,175 @@
+"""The storages that move older steps off the device, from inside the compiled program."""
+
+import dataclasses
+import os
+import pathlib
+from typing import Any
+
+from jaxbuf._arrays.geometry import Geometry
+from jaxbuf._arrays.table import Table, arrange
+from jaxbuf._offload.door import Door
+from jaxbuf._offload.host import run_folder
+from jaxbuf._offload.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
+from jaxbuf._offload.program.tiered import TieredStorage
+from jaxbuf._step import checks
+from jaxbuf._step.row_format import RowFormat
+from jaxbuf._step.spec import Spec, show
+from jaxbuf._storage.base import ShardStorage, Storage
+
+_OPTIONS = ("resident", "compress", "writable")
+
+
+class _Offloading(Storage):
+    device_steps: int
+    resident: Any
+    compress: Any
+    writable: Any
+
+    def __post_init__(self) -> None:
+        steps = checks.integer("device_steps", self.device_steps, maximum=2**63)
+        checks.settle(
+            self, device_steps=steps, **{x: _paths(x, getattr(self, x)) for x in _OPTIONS}
+        )
+
+    def _kinds(self, spec: Spec) -> dict[int, str]:
+        """Returns for each leaf the option that names it, or `RAW`."""
+        kinds: dict[int, str] = {}
+        for option in _OPTIONS:
+            for path in () if (paths := getattr(self, option)) is True else paths:
+                for i in spec.find(path, option):
+                    if kinds.setdefault(i, option) != option:
+                        raise ValueError(
+                            f"The leaf '{show(spec.leaves[i].path)}' is named by both {kinds[i]} "
+                            f"and {option}, but it can be stored in only one way. Drop one."
+                        )
+        rest = COMPRESSED if self.compress is True else RAW
+        return {i: kinds.get(i, rest) for i in range(len(spec.leaves))}
+
+    def _fixed(self, spec: Spec) -> frozenset[int]:
+        return frozenset(i for i, kind in self._kinds(spec).items() if kind in (RAW, COMPRESSED))
+
+    @property
+    def _compresses(self) -> bool:
+        return bool(self.compress)
+
+    def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> ShardStorage:
+        kinds = self._kinds(spec)
+        columns = []
+        groups: dict[RowFormat, str] = {}
+        for kind in (RAW, COMPRESSED, WRITABLE):
+            own = arrange(spec, [i for i in kinds if kinds[i] == kind])
+            columns += own
+            if kind == COMPRESSED:  # A group for each, so that reading a reward decodes no frame.
+                groups |= {RowFormat(spec, leaves): kind for leaves in own}
+            elif own:
+                groups[RowFormat(spec, sum(own, ()))] = kind
+        if groups:
+            share = -(-self.device_steps // (geometry.streams * shards))
+            plan = self._plan(geometry, share, groups)
+            if max(share, plan.device_rows) < geometry.rows:
+                short = Geometry(geometry.streams, plan.device_rows, time_major=False)
+                recent = Table(short, spec, columns, spare=1)
+                return TieredStorage(geometry, Door(plan, recent, self._folder))
+        return ShardStorage(geometry, spec, kinds)  # Nothing would ever move.
+
+    def _plan(self, geometry: Geometry, share: int, groups: dict[RowFormat, str]) -> ChunkPlan:
+        return ChunkPlan.of(geometry.streams, geometry.rows, share, groups)
+
+    def _describe(self) -> dict[str, Any]:
+        described = {"type": type(self).__name__, "device_steps": self.device_steps}
+        for option in _OPTIONS:
+            if (paths := getattr(self, option)) or option == "resident":
+                described[option] = paths is True or [show(path) for path in paths]
+        return described
+
+
+def _paths(option: str, names: Any) -> Any:
+    if option == "compress" and isinstance(names, bool):
+        return names or ()
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise TypeError(f"{option} lists leaves, such as ('state',); got {names!r}.")
+    return tuple(sorted({checks.leaf_path(option, name) for name in names}))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Host(_Offloading):
+    """The newest steps are on the device, and older ones in host memory.
+
+    Batches are the same as with `Device`. `Buffer.close` frees the memory.
+
+    Args:
+        device_steps: About how many steps, over all streams, stay on the device.
+        resident: Leaves that stay on the device for the full capacity, where reading and
+            `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in
+            `resident=[("agent", "h")]`.
+        compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
+            same way. True means all that are neither resident nor writable.
+        writable: Leaves that leave the device and can still be written by `Buffer.update`.
+    """
+
+    device_steps: int
+    resident: Any = ()
+    compress: Any = ()
+    writable: Any = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Disk(_Offloading):
+    """The newest steps are on the device, and older ones in `.npy` files.
+
+    Batches are the same as with `Device`. `Buffer.close` deletes the files; to keep the steps,
+    use `jaxbuf.save`.
+
+    Args:
+        directory: A local folder. Each run, and each of its lanes or shards, makes a subfolder.
+        device_steps: About how many steps, over all streams, stay on the device.
+        resident: Leaves that stay on the device for the full capacity, where reading and
+            `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in
+            `resident=[("agent", "h")]`.
+        compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
+            same way. True means all that are neither resident nor writable.
+        writable: Leaves that leave the device and can still be written by `Buffer.update`.
+    """
+
+    directory: str | os.PathLike[str]
+    _: dataclasses.KW_ONLY
+    device_steps: int
+    resident: Any = ()
+    compress: Any = ()
+    writable: Any = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.directory, str | os.PathLike):
+            raise TypeError(f"Disk's directory must be a path; got {self.directory!r}.")
+        path = os.fspath(self.directory)
+        if not path or "://" in path:
+            raise ValueError(
+                f"Disk's directory must be a folder on a local filesystem; got {path!r}. "
+                "Checkpoints can go elsewhere."
+            )
+        checks.settle(self, directory=os.path.abspath(os.path.expanduser(path)))
+
+    @property
+    def _folder(self) -> pathlib.Path:
+        return pathlib.Path(self.directory)
+
+    def _prepare(self) -> None:
+        run_folder.prepare(self._folder)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InPlace(Host):
+    """A `Host` that `jaxbuf.open` makes, to read a checkpoint's chunks where they are."""
+
+    block_rows: int
+    chunk_blocks: int
+
+    def _plan(self, geometry: Geometry, share: int, groups: dict[RowFormat, str]) -> ChunkPlan:
+        plan = ChunkPlan.of(geometry.streams, geometry.rows, share, groups, self.block_rows)
+        blocks = max(plan.chunk_blocks, self.chunk_blocks)
+        return dataclasses.replace(plan, chunk_blocks=blocks, in_place=True)
+
+    def _describe(self) -> dict[str, Any]:
+        return super()._describe() | {"type": "Host", "block_rows": self.block_rows}

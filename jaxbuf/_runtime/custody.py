@@ -1,0 +1,110 @@
+"""The owner of a state during a call that makes one, or that writes to one many times."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+import jax
+
+from jaxbuf import _interrupts
+from jaxbuf._runtime.core import Core
+from jaxbuf._state import State
+from jaxbuf._step.spec import Spec
+from jaxbuf._storage.door import Claim, NoClaim
+
+AS_IT_WAS = "The state that was passed in is usable, and as it was."
+_LOST = "The state that was passed in is lost, and its chunks were freed. Restore a checkpoint."
+
+Salvage = Callable[[State], tuple[State, str]]
+"""Turns a failed call's newest state into one for the caller, with a note on what that holds."""
+
+
+class Custody:
+    """Within `with Custody(...)`, a call keeps its newest state in `state`, and Ctrl-C waits.
+
+    If the call fails, the caller has only the state that it passed in. If that is untouched, all
+    chunks that the call made are freed. If it was used up, it gets the newest state's arrays.
+    Either way, a note on the error says what the caller has.
+    """
+
+    def __init__(
+        self, core: Core, given: State | None = None, salvage: Salvage | None = None
+    ) -> None:
+        self.state = given
+        self._core = core
+        self._given = given
+        self._salvage = salvage
+        self._first = given
+        self._claim: Claim = NoClaim()
+        self._deferred = _interrupts.Deferred()
+
+    @property
+    def has_written(self) -> bool:
+        return self.state is not self._first
+
+    def newest(self) -> State:
+        """Returns `state`, of which there must be one by now."""
+        assert self.state is not None
+        return self.state
+
+    def take(self, state: State) -> None:
+        """Begins with this state, so that every chunk that stems from it is this call's."""
+        self.state, self._claim = self._core.adopt(state)
+        self._first = self.state
+
+    def new_claim(self, spec: Spec) -> Claim:
+        """Returns the claim under which a restore is to make its chunks."""
+        offload = self._core.programs(spec).offload
+        self._claim = offload.new_claim() if offload else NoClaim()
+        return self._claim
+
+    def __enter__(self) -> Self:
+        if self._given is not None:
+            self.take(self._given)
+        self._deferred.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if error is None:
+                self._let_interrupt_through()
+            else:
+                self._settle(error)
+        finally:
+            self._deferred.__exit__()
+
+    def _let_interrupt_through(self) -> None:
+        """A Ctrl-C that has waited would keep the result from the caller, so it is a failure."""
+        try:
+            _interrupts.check()
+        except BaseException as error:
+            self._settle(error)
+            raise
+
+    def _settle(self, error: BaseException) -> None:
+        given = self._given
+        if given is None:
+            self._claim.close()
+            return
+        newest_is_usable = self._newest_is_usable()
+        if not self._core.was_donated(given) and self._claim.is_current():
+            self._claim.close_made()
+            if self.has_written:
+                error.add_note(AS_IT_WAS)
+        elif newest_is_usable:
+            assert self._salvage is not None
+            state, note = self._salvage(self.newest())
+            self._core.refill(given, state)
+            error.add_note(note)
+        elif self.has_written or self._core.was_donated(given):
+            self._claim.close()
+            self._core.remember_claim(given, NoClaim())
+            error.add_note(_LOST)
+
+    def _newest_is_usable(self) -> bool:
+        try:
+            return self._core.claim(jax.block_until_ready(self.newest())).is_current()
+        except (RuntimeError, ValueError):  # It was donated, or the program that makes it failed.
+            return False

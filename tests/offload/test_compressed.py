@@ -1,0 +1,384 @@
+"""`compress=` changes the room that steps take, and nothing else."""
+
+import json
+import os
+import re
+import threading
+import tracemalloc
+import zlib
+
+import jax
+import numpy as np
+import pytest
+import xxhash
+import zstandard
+from jax.sharding import Mesh, NamedSharding
+
+import jaxbuf
+from jaxbuf.__main__ import main
+from jaxbuf._files import bundles
+from jaxbuf._offload.host import calls, registry
+from jaxbuf._offload.host.compressed import CompressedGroup
+from jaxbuf._offload.plan import COMPRESSED, ChunkPlan
+from tests.support.disk_rig import (
+    CAPACITY,
+    DEVICE,
+    DISK,
+    EXAMPLE,
+    HOST,
+    ROW_BYTES,
+    ROWS,
+    SHARE,
+    WORK,
+    Run,
+    assert_same,
+    files_in,
+    flip,
+    make,
+    store_of,
+)
+
+PACKED_HOST = make(jaxbuf.Host(device_steps=SHARE, compress=True))
+PACKED_DISK = make(jaxbuf.Disk(WORK, device_steps=SHARE, compress="obs"))
+BUFFERS = {
+    "device": DEVICE,
+    "host": HOST,
+    "disk": DISK,
+    "packed_host": PACKED_HOST,
+    "packed_disk": PACKED_DISK,
+}
+both = pytest.mark.parametrize("buffer", [PACKED_HOST, PACKED_DISK], ids=["host", "disk"])
+KEY = jax.random.key(0)
+
+
+def noise(rows, width):
+    return np.random.default_rng(0).integers(0, 256, (rows, width), np.uint8)
+
+
+def opened(data, rows, width):
+    return bundles.Bundles(data, rows, width, bundles.bundle_rows(width), "the-file")
+
+
+def encoded(*frames):
+    offsets = np.cumsum([4 * (len(frames) + 1), *map(len, frames)], dtype="<u4")
+    return np.frombuffer(b"".join([offsets.tobytes(), *frames]), np.uint8)
+
+
+def rot(path, at):
+    """Changes one bit as a failing disk would: the file keeps its inode and its time."""
+    before, contents = path.stat(), bytearray(path.read_bytes())
+    contents[at] ^= 1
+    path.write_bytes(contents)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def packed_files(path):
+    index = json.loads((path / "shard-00000/index.json").read_text())
+    return [path / "shard-00000" / x["file"] for x in index["steps"] if "bundle_rows" in x]
+
+
+@both
+@pytest.mark.quick_cases("native-disk", "portable-host")
+def test_batches_equal_the_devices_at_every_chunk_edge(buffer, path):
+    ours, theirs = Run(buffer), Run(DEVICE)
+    for seed, count in enumerate([[1, 1, 1, 1]] * 50 + [[13, 5, 1, 0]] * 15):
+        assert_same(ours.advance(count).draw(seed), theirs.advance(count).draw(seed))
+    ours.close()
+
+
+@both
+def test_the_writers_thread_encodes_and_waiting_chunks_can_be_sampled(buffer, monkeypatch):
+    threads, go, encode = set(), threading.Event(), bundles.encode
+
+    def slowly(*arguments):
+        threads.add(threading.current_thread().name)
+        go.wait(60)
+        return encode(*arguments)
+
+    monkeypatch.setattr(bundles, "encode", slowly)
+    try:
+        run = Run(buffer).advance(44).check()
+        assert run.store.writer.waiting
+    finally:
+        go.set()
+    run.advance(ROWS).check().close()
+    assert threads == {"jaxbuf-writer"}
+
+
+@pytest.mark.parametrize("ahead", [False, True], ids=["sample", "draw"])
+def test_only_the_needed_bundles_are_decoded_and_each_once(ahead, path, monkeypatch):
+    # Four of these rows make a bundle, and a block has 16.
+    buffer = jaxbuf.Buffer(1024, storage=jaxbuf.Host(device_steps=128, compress="frame"))
+    name = np.arange(1024, dtype=np.int32)
+    steps = {"name": name, "frame": name[:, None] + np.zeros((1, 2048), np.int32)}
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+    store_of(state).drain()
+    decoded, decode = [], bundles.decode
+    monkeypatch.setattr(bundles, "decode", lambda x: decoded.extend(x) or decode(x))
+    if ahead:
+        state, drawn = jax.block_until_ready(buffer.draw(state, KEY, 64))
+        (started,) = registry.find(state._contents.storage["handle"]).reader._decoders[1]._draws
+        for task in started.values():
+            task.result()
+        before = len(decoded)
+        state, batch = jax.block_until_ready(buffer.read(state, drawn))
+        assert len(decoded) == before
+    else:
+        state, batch = buffer.sample(state, KEY, 64)
+    found = np.asarray(batch.data["name"])
+    np.testing.assert_array_equal(batch.data["frame"], steps["frame"][found])
+    assert len(decoded) == len(set(decoded)) == len(set(found[found < 1024 - 128] // 4)) > 32
+    buffer.close(state)
+
+
+def test_a_draw_of_stacked_transitions_decodes_all_that_its_read_needs(monkeypatch):
+    view = jaxbuf.Transitions(3, gamma=0.5, stack={"frame": 4})
+    time = np.arange(700, dtype=np.int32)
+    steps = {
+        "reward": time.astype(np.float32),
+        "frame": time[:, None] + np.zeros((1, 2048), np.int32),
+    }
+    decoded, decode, batches = [], bundles.decode, []
+    monkeypatch.setattr(bundles, "decode", lambda x: decoded.extend(x) or decode(x))
+    for storage in (jaxbuf.Device(), jaxbuf.Disk(WORK, device_steps=64, compress=True)):
+        buffer = jaxbuf.Buffer(512, view=view, storage=storage)
+        state = buffer.init(jax.tree.map(lambda x: x[0], steps))
+        state = jax.block_until_ready(buffer.extend(state, steps, terminated=time % 23 == 0))
+        registry.drain()
+        state, batch = buffer.read(*buffer.draw(state, KEY, 32))
+        batches.append(jax.device_get(batch.data))
+        buffer.close(state)
+    assert_same(*batches)
+    assert len(decoded) == len(set(decoded)) > 32
+
+
+@pytest.mark.parametrize("width", [1, 4, 31, 33, 300, 7056, 40_000, 300_000])
+@pytest.mark.parametrize("nbytes", [2**16, 2**22])
+def test_noise_comes_back_and_takes_at_most_two_percent_more(width, nbytes):
+    rows = noise(-(-nbytes // width), width)
+    # A chunk's dictionary is mostly an earlier chunk's, and so of no use.
+    data = bundles.encode(rows, bundles.Dictionary.sampled_from(~rows))
+    assert len(data) + 128 <= 1.02 * rows.nbytes
+    some = np.random.default_rng(1).integers(0, len(rows), 50)
+    np.testing.assert_array_equal(opened(data, *rows.shape).take(some), rows[some])
+
+
+def test_rows_that_look_like_a_trained_dictionary_come_back():
+    rows = np.tile(np.frombuffer(b"\x37\xa4\x30\xec" * 4, np.uint8), (1000, 1))
+    found = opened(bundles.encode(rows), *rows.shape).take(np.arange(1000))
+    np.testing.assert_array_equal(found, rows)
+
+
+def test_no_flipped_bit_and_no_cut_gives_wrong_rows():
+    rows = np.repeat(noise(150, 4), 10, axis=1)
+    data = bundles.encode(rows)
+    changed = [data ^ (np.arange(len(data)) == i) * np.uint8(1 << i % 8) for i in range(len(data))]
+    refused = 0
+    for damaged in changed + [data[:end] for end in range(0, len(data), 7)]:
+        try:
+            found = opened(damaged, *rows.shape).take(np.arange(150))
+        except bundles.UndecodableRows as error:
+            refused += "the-file" in str(error)
+        else:
+            np.testing.assert_array_equal(found, rows)
+    assert refused > len(data)
+
+
+@pytest.mark.parametrize("stated", [True, False])
+@pytest.mark.parametrize(
+    ("dictionary", "bundle"), [(2**26, 4096), (0, 2**26), (0, 4097), (0, 4095)]
+)
+def test_nothing_decodes_to_another_size_than_its_own(dictionary, bundle, stated):
+    compress = zstandard.ZstdCompressor(write_content_size=stated).compress
+    first = compress(bytes(dictionary)) if dictionary else zstandard.compress(b"")
+    data = encoded(first, compress(bytes(bundle)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(bundles.UndecodableRows, match="the-file"):
+            opened(data, 64, 64).take(np.arange(64))
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("at", [-9, 129, 150], ids=["bundle", "offsets", "dictionary"])
+def test_a_damaged_chunk_is_named_by_sample_restore_and_verify(at, path, tmp_path, capsys):
+    run = Run(PACKED_DISK).advance(ROWS)
+    rot(chunk := [x for x in run.chunks() if x.stem.endswith("-1")][3], at)
+    saved = run.save(tmp_path / "saved") if at == -9 else None
+    with pytest.raises(Exception, match=f"{re.escape(str(chunk))}: it is damaged"):
+        run.copy(state=jax.tree.map(lambda x: x.copy(), run.state)).draw()
+    if saved is None:
+        with pytest.raises(OSError, match=re.escape(str(chunk))):
+            run.save(tmp_path / "saved")
+    else:
+        (link,) = (x for x in files_in(saved.path) if x.samefile(chunk))
+        for buffer in (PACKED_DISK, PACKED_HOST, DEVICE):
+            with pytest.raises(ValueError, match=f"{link} is damaged"):
+                saved.restore(buffer)
+        assert main(["verify", str(saved.path)]) == 1
+        assert str(link) in capsys.readouterr().err
+    run.close()
+
+
+def test_a_bad_bundle_under_a_right_checksum_is_found(tmp_path, capsys):
+    run = Run(PACKED_DISK).advance(ROWS)
+    saved, name = run.save(tmp_path / "saved"), tmp_path / "saved/shard-00000/index.json"
+    run.close()
+    flip(file := packed_files(saved.path)[2], -9)
+    index = json.loads(name.read_text())
+    (entry,) = (x for x in index["steps"] if x["file"] == file.name)
+    entry["checksum"] = xxhash.xxh3_64_intdigest(file.read_bytes())
+    del index["checksum"]
+    checksum = zlib.crc32(json.dumps(index, sort_keys=True).encode())
+    name.write_text(json.dumps(index | {"checksum": checksum}))
+
+    assert main(["verify", str(saved.path)]) == 1
+    assert str(file) in capsys.readouterr().err
+    with pytest.raises(ValueError, match=f"{file} is damaged"):
+        saved.restore(DEVICE)
+    linked = saved.restore()
+    with pytest.raises(Exception, match=r"chunk-\d+-1\.npy: it is damaged"):
+        linked.copy(state=jax.tree.map(lambda x: x.copy(), linked.state)).draw()
+    linked.close()
+
+
+@pytest.mark.filterwarnings("ignore:Cannot write the chunk")
+def test_chunks_wait_out_a_full_disk(monkeypatch, tmp_path):
+    run = Run(PACKED_DISK).advance(ROWS)
+    run.chunks()
+    with monkeypatch.context() as patch:
+        patch.setattr(CompressedGroup, "seal", lambda *_: open(WORK / "no/room", "wb"))  # noqa: SIM115
+        run.advance(32).check().save(tmp_path / "saved").restore(DEVICE).check()
+    run.advance(ROWS).check().close()
+
+
+def test_checkpoints_link_the_chunks_and_inspect_shows_the_ratio(tmp_path, capsys):
+    run = Run(PACKED_DISK).advance(ROWS)
+    chunks = {x.stat().st_ino for x in run.chunks()}
+    first = run.save(tmp_path / "first")
+    run.close()
+    second = first.restore()
+    second.save(tmp_path / "second")
+    second.close()
+    for path in (first.path, tmp_path / "second"):
+        assert chunks <= {x.stat().st_ino for x in files_in(path)}
+    assert main(["inspect", str(first.path)]) == 0
+    output = capsys.readouterr().out
+    stored = sum(x.stat().st_size for x in packed_files(first.path))
+    ratio = float(re.search(r"compressed: .* to .*, ([\d.]+)x", output)[1])
+    assert ratio == pytest.approx(CAPACITY * 300 / stored, abs=0.06) and ratio > 2
+    assert "compress=['obs']" in output
+
+
+@pytest.mark.parametrize("source", BUFFERS)
+def test_every_storage_restores_into_every_other(source, tmp_path):
+    run, reference = (Run(x).advance([ROWS + 43, ROWS, 50, 0]) for x in (BUFFERS[source], DEVICE))
+    saved = run.save(tmp_path / "saved")
+    run.close()
+    assert main(["verify", str(saved.path)]) == 0
+    expected = reference.draw(), reference.advance(70).draw()
+    for name, buffer in BUFFERS.items():
+        if "packed" in source + name:
+            restored = saved.restore(buffer)
+            assert_same((restored.draw(), restored.advance(70).draw()), expected)
+            restored.close()
+
+
+@both
+def test_stored_bytes_are_what_the_chunks_take(buffer, path):
+    run = Run(buffer)
+    assert buffer.stats(run.state)["stored_bytes"] == 0
+    run.advance(2 * ROWS).store.drain()
+    stored = buffer.stats(run.state)["stored_bytes"]
+    assert stored.dtype == np.float32 and 0 < stored < CAPACITY * ROW_BYTES / 2
+    if buffer is PACKED_DISK:
+        assert stored == sum(x.stat().st_size for x in run.chunks())
+    assert "stored_bytes" not in DEVICE.stats(DEVICE.init(EXAMPLE))
+    run.close()
+
+
+def test_stored_bytes_can_be_a_closing_programs_last_metric():
+    @jax.jit
+    def last_metric(state):
+        stored = PACKED_HOST.stats(state)["stored_bytes"]
+        PACKED_HOST.close(state)
+        return stored
+
+    run = Run(PACKED_HOST).advance(ROWS)
+    run.store.drain()
+    handle, expected = np.asarray(run.state._contents.storage["handle"]), run.store.stored_bytes()
+    assert last_metric(run.state) == expected
+    jax.effects_barrier()
+    late = np.zeros((), np.float32)
+    calls.stored_bytes([handle], [late])  # XLA may choose this order.
+    assert late == expected
+
+
+def test_a_buffer_that_fits_on_the_device_stores_nothing():
+    buffer = jaxbuf.Buffer(16, storage=jaxbuf.Host(device_steps=16, compress=True))
+    assert buffer.stats(buffer.add(buffer.init(0), 1))["stored_bytes"] == 0
+
+
+@both
+@pytest.mark.parametrize("rates", [[32, 1, 1, 2], [32, 32, 1, 0]], ids=["lagging", "stopped"])
+@pytest.mark.quick_cases("lagging-disk")
+def test_lagging_streams_are_compacted(buffer, rates, monkeypatch):
+    moved, blocks = [], CompressedGroup.copy_blocks
+    monkeypatch.setattr(CompressedGroup, "copy_blocks", lambda *x: moved.append(1) or blocks(*x))
+    run = Run(buffer).advance(ROWS)
+    for seed in range(30):
+        run.advance(rates).draw(seed)
+        assert len(run.store.chunks) * run.store.plan.chunk_bytes <= 1.5 * CAPACITY * ROW_BYTES
+    assert moved
+    run.check().close()
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_sharded_buffer(tmp_path):
+    sharding = NamedSharding(Mesh(jax.devices()[:2], "x"), jax.P("x"))
+    run = Run(make(PACKED_DISK.storage, sharding=sharding)).advance(ROWS + 40).check()
+    registry.drain()
+    named = np.asarray(run.state._contents.storage["handle"]).reshape(2, 1, 3)
+    stored = sum(registry.find(x).store.stored_bytes() for x in named)
+    assert run.buffer.stats(run.state)["stored_bytes"] == stored
+    saved = run.save(tmp_path / "saved")
+    run.close()
+    for buffer in (run.buffer, PACKED_HOST):
+        saved.restore(buffer).check().close()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"compress": "obs", "resident": "obs"}, ValueError, "'obs'.*resident and compress"),
+        ({"compress": "obs", "writable": ["obs"]}, ValueError, "'obs'.*compress and writable"),
+        ({"writable": "obs", "resident": "obs"}, ValueError, "'obs'.*resident and writable"),
+        ({"compress": "absent"}, ValueError, "compress.*absent"),
+        ({"writable": "absent"}, ValueError, "writable.*absent"),
+        ({"compress": 3}, TypeError, "compress lists leaves"),
+        ({"compress": None}, TypeError, "compress lists leaves"),
+        ({"compress": [1.5]}, TypeError, "compress"),
+        ({"writable": True}, TypeError, "writable lists leaves"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        make(jaxbuf.Host(device_steps=SHARE, **options)).init(EXAMPLE)
+
+
+def test_false_is_the_default():
+    assert jaxbuf.Host(device_steps=8, compress=False) == jaxbuf.Host(device_steps=8)
+
+
+def test_chunks_too_large_for_a_checkpoint_are_refused():
+    frame = jax.ShapeDtypeStruct((2**20,), np.uint8)
+    storage = jaxbuf.Host(device_steps=1, compress=True)
+    with pytest.raises(ValueError, match="2 GiB"):
+        jaxbuf.Buffer(2**20, streams=1024, storage=storage).memory(frame)
+    # Chunks also grow when the stores of many devices share a process.
+    run = Run(PACKED_HOST)
+    widest = max(run.store.plan.records, key=lambda x: x.nbytes)
+    run.close()
+    with pytest.raises(ValueError, match="2 GiB"):
+        ChunkPlan.of(1, 2**30, 1024, {widest: COMPRESSED}).among(256)

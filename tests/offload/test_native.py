@@ -1,0 +1,271 @@
+"""The native reader is used where it can be, is safe, and changes nothing but the speed."""
+
+import os
+import shutil
+import subprocess
+import threading
+import zlib
+
+import jax
+import numpy as np
+import pytest
+
+from jaxbuf._offload import handles
+from jaxbuf._offload.host import calls, reading, registry
+from jaxbuf._offload.native import build, library
+from jaxbuf._offload.plan import RAW, ChunkPlan
+from jaxbuf._offload.program import callback
+from jaxbuf._offload.requests import LeafRead
+from jaxbuf._step.row_format import RowFormat
+from jaxbuf._step.spec import Spec
+from tests.support.disk_rig import DEVICE, DISK, EXAMPLE, HOST, ROWS, WORK, Run, start
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("JAXBUF_NATIVE") == "0"
+    or ("JAXBUF_NATIVE" not in os.environ and not shutil.which("cc")),
+    reason="the native reader is turned off, or there is no compiler",
+)
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU reads natively")
+both = pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
+
+
+def lowered(platform, **shardings):
+    def program(state, key):
+        state = DISK.extend(
+            state, jax.tree.map(lambda x: np.tile(x, (9, 4) + (1,) * x.ndim), EXAMPLE)
+        )
+        state, drawn = DISK.draw(state, key, 4)
+        return DISK.read(DISK.clear(state), drawn)
+
+    traced = jax.jit(program, **shardings).trace(
+        jax.eval_shape(DISK.init, EXAMPLE), jax.random.key(0)
+    )
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_a_program_for_the_cpu_has_no_callback_whatever_the_default_backend(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    text = lowered("cpu")
+    assert text.count(callback.TARGET) == 4 and "callback" not in text
+
+
+def test_a_program_for_a_gpu_takes_the_portable_callback(monkeypatch):
+    def stand_in(function, shapes, *operands):  # A real one cannot be lowered without a card.
+        return jax.ffi.ffi_call("a_callback", shapes)(*operands)
+
+    monkeypatch.setattr(jax, "pure_callback", stand_in)
+    text = lowered("cuda")
+    assert text.count("a_callback") == 4 and callback.TARGET not in text
+
+
+@on_cpu
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_program_that_xla_partitions_calls_the_host_once_and_gathers_natively(monkeypatch):
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P())
+    assert callback.TARGET not in lowered("cpu", in_shardings=everywhere)
+    monkeypatch.delattr(reading.StoreReader, "_copy")
+    run = Run()
+    run.state = jax.device_put(run.state, everywhere)
+    run.advance(ROWS + 9).check().close()
+
+
+@on_cpu
+@both
+def test_a_warm_sample_runs_no_python(buffer, monkeypatch):
+    run = Run(buffer).advance(ROWS)
+    run.store.drain()
+    run.draw()
+    run.advance(ROWS).store.drain()  # Later files are mapped when they are written.
+    monkeypatch.setattr(library, "_exposed", {})
+    run.check()
+    with pytest.raises(Exception, match="KeyError"):  # A hand-over does need Python.
+        run.copy(state=jax.tree.map(lambda x: x.copy(), run.state)).advance(8)
+    run.close()
+
+
+def two_groups(directory):
+    """A store whose 2 streams have each handed over rows 0 to 39, and have 8 more on the device."""
+    spec = Spec.of({"a": np.int32(0), "b": np.zeros(3, np.uint8)})
+    plan = ChunkPlan.of(2, 64, 8, {RowFormat(spec, (i,)): RAW for i in (0, 1)})
+    handle = registry.blank(registry.Recipe(plan, directory, 1), registry.new_family())
+    a = np.arange(2 * 40, dtype=np.uint32)[:, None]
+    counts = np.array([[20, 20], [99, 99], [0, 0]], np.int32)
+    calls.receive(True, [handle, counts, a, np.tile(a + 100, 3).astype(np.uint8)], [handle])
+    return handle
+
+
+def gather(handle, stream, age, head=0, fresh=8, handed=20):
+    counters = (np.full(2, x, np.int32) for x in (head, fresh, handed))
+    outs = [np.empty((len(age), 1), np.uint32), np.empty((len(age), 3), np.uint8)]
+    reads = [LeafRead(0, 0, len(age), 0, 4), LeafRead(1, 0, len(age), 0, 3)]
+    calls.gather(reads, [handle, np.array([stream, age], np.int32), *counters], outs)
+    return outs[0][:, 0].tolist(), outs[1][:, 2].tolist()
+
+
+def test_each_group_of_leaves_has_files_of_its_own(path, tmp_path):
+    handle = two_groups(tmp_path)
+    registry.drain()
+    assert {np.load(x).dtype.names for x in tmp_path.rglob("*.npy")} == {("a",), ("b",)}
+    assert gather(handle, [0, 1, 1, -1], [48, 9, 8, 9]) == ([0, 79, 0, 0], [100, 179, 0, 0])
+    registry.close([handles.name(handle)])
+    assert not list(tmp_path.iterdir())
+
+
+def test_any_numbers_give_the_right_row_or_an_error(path, tmp_path):
+    handle, rng, outcomes = two_groups(tmp_path), np.random.default_rng(0), set()
+    wild = [-(2**31), -70, -1, 0, 1, 2, 8, 9, 20, 30, 48, 49, 84, 2**31 - 1]
+    for _ in range(3000):
+        stream, age, head, fresh, handed = (int(x) for x in rng.choice(wild, 5))
+        try:
+            (found,), _ = gather(handle, [stream], [age], head, fresh, handed)
+        except RuntimeError as error:
+            assert "superseded" in str(error)
+            outcomes.add("error")
+        else:
+            if not (stream in (0, 1) and age > 8):
+                assert found == 0
+            elif max(abs(x) for x in (age, fresh, handed)) < 100:
+                assert found == 40 * stream + 2 * handed + fresh - age
+                outcomes.add("row")
+    assert outcomes == {"error", "row"}
+    registry.close([handles.name(handle)])
+
+
+@pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
+@pytest.mark.quick_cases("disk")
+def test_readers_of_old_states_race_the_writer_compaction_and_close(buffer):
+    run, failures, outcomes = Run(buffer).advance(ROWS), [], set()
+
+    def snapshot():
+        return run.copy(state=jax.block_until_ready(jax.tree.map(lambda x: x.copy(), run.state)))
+
+    def read():
+        for seed in range(100_000):
+            try:
+                old = latest.copy()
+                old.state, _ = buffer.draw(old.state, np.array([0, seed], np.uint32), 2048)
+                old.draw(seed)
+                outcomes.add("rows")
+            except (RuntimeError, ValueError) as error:
+                if "it was closed" in str(error):
+                    return outcomes.add("closed")
+                if "superseded" not in str(error):
+                    return failures.append(error)
+            except BaseException as error:
+                return failures.append(error)
+
+    latest = snapshot()
+    latest.draw()
+    threads = [threading.Thread(target=read) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    try:
+        for _ in range(60):
+            run.advance([32, 1, 8, 2])
+            latest = snapshot()
+        while not failures and "rows" not in outcomes:
+            threads[0].join(0.01)
+    finally:
+        run.close()
+        for thread in threads:
+            thread.join()
+    assert not failures and outcomes == {"rows", "closed"}
+
+
+PROGRAM = """
+import logging, sys, zlib
+sys.modules["jax.experimental.buffer_callback"] = None
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+from tests.support.disk_rig import ROWS, Run
+from jaxbuf._offload.native import library
+print(zlib.crc32(Run().advance(ROWS + 9).draw()["obs"].tobytes()), bool(library.get()))
+"""
+
+
+def launch(monkeypatch, **environment):
+    monkeypatch.delenv("JAXBUF_NATIVE", raising=False)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, str(value))
+    return start("-c", PROGRAM, stderr=subprocess.PIPE)
+
+
+def expected_checksum():
+    return zlib.crc32(Run(DEVICE).advance(ROWS + 9).draw()["obs"].tobytes())
+
+
+@pytest.mark.full
+def test_two_processes_build_at_once(monkeypatch, tmp_path):
+    processes = [launch(monkeypatch, XDG_CACHE_HOME=tmp_path) for _ in range(2)]
+    assert [x.communicate()[0] for x in processes] == [f"{expected_checksum()} True\n"] * 2
+    assert [x.suffix for x in (tmp_path / "jaxbuf").iterdir()] == [".so"]
+
+
+def test_without_a_compiler_the_bits_are_the_same_and_one_line_says_why(monkeypatch, tmp_path):
+    output, _ = launch(monkeypatch, XDG_CACHE_HOME=tmp_path, CC="no-such-cc").communicate()
+    line, result = output.splitlines()
+    assert "slower" in line and "'no-such-cc' did not run" in line
+    assert result == f"{expected_checksum()} False"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("XDG_CACHE_HOME", __file__, "cannot be written.*XDG_CACHE_HOME"),
+        ("CC", "cc -Dstatic=broken", "failed to build it: .*error"),
+        ("CC", "true", "No such file"),
+        ("CC", "'cc", "CC"),
+    ],
+)
+def test_a_failed_build_is_logged_or_if_required_raised(name, value, cause, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(WORK / "cache"))
+    monkeypatch.setenv(name, value)
+    monkeypatch.setenv("JAXBUF_NATIVE", "1")
+    with pytest.raises(OSError, match=f"requires the native reader.*{cause}"):
+        library._load.__wrapped__()
+    monkeypatch.delenv("JAXBUF_NATIVE")
+    assert library._load.__wrapped__() is None
+    assert [x.count("\n") for x in caplog.messages] == [0]
+
+
+def test_a_damaged_library_in_the_cache_is_built_again(monkeypatch, tmp_path):
+    (tmp_path / "jaxbuf").mkdir()
+    (tmp_path / "jaxbuf" / os.path.basename(library.get()._name)).write_text("no library")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert build.load().jaxbuf_handler
+
+
+@pytest.mark.full
+def test_python_can_end_while_a_program_runs():
+    program = """
+import jax, numpy as np
+from tests.support.disk_rig import *
+run = Run(HOST).advance(ROWS)
+step = steps_named(np.arange(4, dtype=np.int32))
+body = lambda i, x: HOST.sample(HOST.add(x[0], step), jax.random.key(i), 8)
+big = np.ones((300, 300), np.float32)
+first = HOST.sample(run.state, jax.random.key(0), 8)
+jax.jit(lambda x, y: (jax.lax.fori_loop(0, 20_000, body, x), y @ y))(first, big)
+"""
+    with start("-c", program, stderr=subprocess.STDOUT) as process:
+        output, _ = process.communicate(timeout=300)
+    assert process.returncode == 0, output
+
+
+@pytest.mark.full
+def test_a_forked_child_gets_an_error_and_an_exit_handler_its_rows():
+    program = """
+import atexit, os
+atexit.register(lambda: print(run.advance(ROWS).check() and "handled"))
+import jax, numpy as np
+from tests.support.disk_rig import *
+from jaxbuf._offload.requests import LeafRead, WantedRows
+run = Run(HOST).advance(ROWS)
+parts, out = jax.device_get(run.state._contents.storage), np.empty((1, 1), np.uint8)
+wanted = WantedRows(np.array([[0], [ROWS]]), parts["head"], parts["fresh"], parts["handed"])
+(table,) = run.store.index.tables
+if not (child := os.fork()):
+    os._exit(table.gather([LeafRead(0, 0, 1, 0, 1)], wanted, (), [out]))
+print(os.waitpid(child, 0)[1], table.gather([LeafRead(0, 0, 1, 0, 1)], wanted, (), [out]))
+"""
+    with start("-c", program) as process:
+        assert process.communicate(timeout=300)[0].split() == ["0", "True", "handled"]
