@@ -92,7 +92,9 @@ class Directory(Folder):
     @contextlib.contextmanager
     def _new(self, name: str) -> Iterator[epath.Path]:
         with self._saving(name) as target:
-            target.parent.mkdir(parents=True, exist_ok=True)
+            # `mkdir` says that the folder exists if it fails to look. The write gives the cause.
+            with contextlib.suppress(FileExistsError):
+                target.parent.mkdir(parents=True, exist_ok=True)
             if not self.remote:  # Writing into a link would change the chunk behind it.
                 target.unlink(missing_ok=True)
             yield target
