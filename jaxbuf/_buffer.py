@@ -118,7 +118,7 @@ class Buffer:
             arrays = programs.init()
             state = programs.state(arrays)
             if not isinstance(arrays.ring.cursor, jax.core.Tracer):
-                core.remember_claim(state, core.claim(state, descendants=True))
+                core.remember_init(state)
             return state
 
     def add(
@@ -452,7 +452,8 @@ class Buffer:
 
         It frees the state's own chunks, and never those of another state from the same `init`. The
         exception is a state that no write has led to, such as the one that `init` returned: closing
-        that frees the chunks of all the states that stem from it, even after it was donated.
+        that frees the chunks of all the states that stem from it. Closing the result of `init`,
+        `restore` or a loader after it was donated does the same.
 
         It also takes a state with the leading axes of `vmap` or `pmap`, and frees every lane.
         Inside jit it frees only the state's own chunks, after all the calls that led to this state,

@@ -76,7 +76,7 @@ def load(
     spread = checkpoint.manifest.get("lane_devices", 1)
     with Custody(core) as custody:
         claim = custody.new_claim(spec)
-        return programs.state(programs.mesh.assemble(load_shard, spread))
+        return custody.hand_out(programs.state(programs.mesh.assemble(load_shard, spread)))
 
 
 def _stacked(lanes: tuple[int, ...], load_lane: Callable[[int], StateArrays]) -> StateArrays:

@@ -1,5 +1,6 @@
 """The one object through which the rest of the package reaches offloading."""
 
+import dataclasses
 import pathlib
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -124,9 +125,14 @@ class Door:
 
     def claim(self, state: StorageState, descendants: bool) -> StoreClaim:
         own = _local_handles(state)
-        if descendants and (_local_values(state["head"]) == self.unwritten_head).all():
-            return StoreClaim.of(own, _families(own))
-        return StoreClaim.of(own)
+        if not descendants or (_local_values(state["head"]) != self.unwritten_head).any():
+            return StoreClaim.of(own)
+        # One unwritten lane of a `vmap` looks like the state that all the lanes began from.
+        return dataclasses.replace(self.claim_of_init(state), most_lanes=len(own))
+
+    def claim_of_init(self, state: StorageState) -> StoreClaim:
+        own = _local_handles(state)
+        return StoreClaim.of(own, _families(own))
 
     def adopt(self, state: StorageState) -> tuple[StorageState, StoreClaim]:
         own = _local_handles(state)
@@ -167,8 +173,9 @@ def _local_handles(state: StorageState) -> np.ndarray:
 
 
 def _families(own: np.ndarray) -> frozenset[int]:
-    """Returns the families of those handles that are blank."""
-    return frozenset(handles.number(handle) for handle in own if handles.is_blank(handle))
+    """Returns the families of the blank handles. Those of another process mean nothing here."""
+    blank = (handle for handle in own if handles.is_blank(handle) and registry.lookup(handle))
+    return frozenset(map(handles.number, blank))
 
 
 @jax.jit

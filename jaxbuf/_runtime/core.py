@@ -156,7 +156,7 @@ class Core:
 
     def refill(self, used_up: State, state: State) -> None:
         """Puts the arrays of `state` into an earlier state, whose own were consumed."""
-        vars(used_up).update(_arrays=state._arrays, _refilled=True)
+        vars(used_up).update(_arrays=state._arrays, _refilled=True, _is_from_init=False)
 
     def refilled(self, state: State) -> bool:
         return "_refilled" in vars(state)
@@ -180,13 +180,19 @@ class Core:
         """Lets `close` take this very object even after its arrays were donated."""
         vars(state)["_claim"] = claim
 
+    def remember_init(self, state: State) -> None:
+        """Lets `close` free all that stems from this very object, which `init` is to return."""
+        offload = self._programs_of(state).offload
+        claim = offload.claim_of_init(state._contents.storage) if offload else NoClaim()
+        vars(state).update(_claim=claim, _is_from_init=True)
+
     def close(self, state: State) -> None:
         """Frees a state's chunks, as `Buffer.close` describes."""
         programs = self._programs_of(state)
         arrays = state._contents
         if isinstance(arrays.ring.cursor, jax.core.Tracer):
             programs.close(arrays)
-        elif not self.was_donated(state):
+        elif not self.was_donated(state) and not vars(state).get("_is_from_init"):
             jax.block_until_ready(state)
             self.claim(state, descendants=True).close()
         elif "_claim" in vars(state):
@@ -194,7 +200,7 @@ class Core:
         else:
             raise RuntimeError(
                 "This state was donated to an earlier call, which deleted it. Close the newest "
-                "state, or the one that init returned outside jit."
+                "state, or the one that init, restore or a loader returned outside jit."
             )
 
     def check_steps(

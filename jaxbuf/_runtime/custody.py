@@ -13,6 +13,7 @@ from jaxbuf._step.spec import Spec
 from jaxbuf._storage.door import Claim, NoClaim
 
 AS_IT_WAS = "The state that was passed in is usable, and as it was."
+_DONATED = "The state that was passed in was out of date, and has been donated."
 _LOST = "The state that was passed in is lost, and its chunks were freed. Restore a checkpoint."
 
 Salvage = Callable[[State], tuple[State, str]]
@@ -36,6 +37,8 @@ class Custody:
         self._salvage = salvage
         self._first = given
         self._claim: Claim = NoClaim()
+        self._given_was_current = True
+        """False if a later state had superseded it already. Its chunks are then that state's."""
         self._deferred = _interrupts.Deferred()
 
     @property
@@ -58,9 +61,23 @@ class Custody:
         self._claim = offload.new_claim() if offload else NoClaim()
         return self._claim
 
+    def hand_out(self, state: State) -> State:
+        """Returns a state that this call has made, and lets it be closed after a donation."""
+        self._core.remember_claim(state, self._claim)
+        return state
+
+    def given_is_untouched(self) -> bool:
+        """Returns whether the state that was passed in could still be handed back as it was."""
+        if self._given is None:
+            return True
+        self._newest_is_usable()  # It waits for the writes that are under way.
+        superseded_here = self._given_was_current and not self._claim.is_current()
+        return not self._core.was_donated(self._given) and not superseded_here
+
     def __enter__(self) -> Self:
         if self._given is not None:
             self.take(self._given)
+            self._given_was_current = self._claim.is_current()
         self._deferred.__enter__()
         return self
 
@@ -88,17 +105,19 @@ class Custody:
         if given is None:
             self._claim.close()
             return
-        newest_is_usable = self._newest_is_usable()
-        if not self._core.was_donated(given) and self._claim.is_current():
+        if self.given_is_untouched():
             self._claim.close_made()
             if self.has_written:
                 error.add_note(AS_IT_WAS)
-        elif newest_is_usable:
+        elif not self._given_was_current:
+            self._claim.close_made()
+            error.add_note(_DONATED)
+        elif self._newest_is_usable():
             assert self._salvage is not None
             state, note = self._salvage(self.newest())
             self._core.refill(given, state)
             error.add_note(note)
-        elif self.has_written or self._core.was_donated(given):
+        else:
             self._claim.close()
             self._core.remember_claim(given, NoClaim())
             error.add_note(_LOST)

@@ -84,7 +84,11 @@ class Offload(Protocol):
         """Returns the claim on a state's own chunks.
 
         With `descendants`, and if no write has led to the state, it covers all that stem from it.
+        For those that a `vmap` made, it needs as many lanes, since it could be one of them.
         """
+
+    def claim_of_init(self, state: StorageState) -> Claim:
+        """Returns the claim on all that will stem from a state that `init` has just made."""
 
     def adopt(self, state: StorageState) -> tuple[StorageState, Claim]:
         """Returns an equal state, and the claim on its own chunks and its descendants' alone."""

@@ -57,11 +57,9 @@ class Loader:
         self._progress = progress
         self._warned = False
         self.sizes = [0] * self.streams
-        self._uses_up_given = False
         if state is not None:
-            programs, arrays = self.core.open(state)
+            _, arrays = self.core.open(state)
             self.sizes = np.asarray(arrays.ring.size).tolist()
-            self._uses_up_given = buffer.donate or programs.offload is not None
 
     def load_timelines(self, timelines: Sequence[EpisodeRun]) -> State:
         """Loads one timeline per stream if their numbers agree, and else episode by episode."""
@@ -127,6 +125,7 @@ class Loader:
         if self._given is None:  # A new state is of no use if the disk refuses its next write.
             programs, arrays = self.core.open(state)
             programs.check_room(arrays)
+            self._custody.hand_out(state)
         return state
 
     def _load(self, groups: Iterable[EpisodeRun], advance: Callable[[int], object]) -> None:
@@ -164,9 +163,11 @@ class Loader:
 
     def _stop_if_asked(self) -> None:
         """Lets a waiting Ctrl-C stop the load, unless that would lose the given state's steps."""
-        if not (self._uses_up_given and any(self.sizes) and self._custody.has_written):
+        if not _interrupts.pending():
+            return
+        if not any(self.sizes) or self._custody.given_is_untouched():
             _interrupts.check()
-        elif _interrupts.pending() and not self._warned:
+        elif not self._warned:
             self._warned = True
             logging.getLogger("jaxbuf").warning(
                 "Finishing the load, since the state that was passed in cannot be put back."

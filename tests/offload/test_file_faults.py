@@ -72,10 +72,10 @@ def said(error):
     return "\n".join([str(error), *getattr(error, "__notes__", [])])
 
 
-def failed(outcome):
+def failed(outcome, causes=CAUSES):
     """Whether the call raised. Its error must name the cause, and must not blame a file for it."""
     if isinstance(outcome, Exception):
-        assert re.search(CAUSES, said(outcome)), said(outcome)
+        assert re.search(causes, said(outcome)), said(outcome)
         assert not re.search("damaged|are lost|is lost, and", said(outcome)), said(outcome)
     return isinstance(outcome, Exception)
 
@@ -132,7 +132,8 @@ def relabel():
 def save():
     state = filled(ROWS + PIECE)
     outcome = yield lambda: jaxbuf.save(SAVED, BUFFER, state)
-    if failed(outcome):
+    # Where Orbax fails to look at one of its folders, it takes that to be absent, and names it.
+    if failed(outcome, f"{CAUSES}|{SAVED}"):
         written = "was written" in said(outcome)
         assert list(ROOT.glob("saved*")) == [SAVED] * written
         if not written:

@@ -16,7 +16,7 @@ from jaxbuf import datasets
 from jaxbuf._offload.host import registry, run_folder
 from jaxbuf._runtime import whole
 from jaxbuf.datasets import _loader
-from tests.support.devices import broadcast, lane
+from tests.support.devices import broadcast, lane, mesh_of
 from tests.support.disk_rig import WORK, flip, start
 from tests.support.leaks import Resources
 
@@ -117,6 +117,8 @@ def test_closing_an_unwritten_state_frees_all_that_stems_from_it_and_nothing_els
     replay.extend(steps(range(200)))
     assert len(replay) == 200 and len(registry.names() - before) == 5
     KEEPING.close(KEEPING.sample(jax.tree.map(np.array, empty), jax.random.key(0), 1)[0])
+    assert len(registry.names() - before) == 2  # This copy could be one lane of the `vmap`.
+    KEEPING.close(empty)
     assert registry.names() == before
     assert held(KEEPING, other) == list(range(200))
     KEEPING.close(other)
@@ -144,10 +146,82 @@ def test_closing_any_other_donated_state_says_which_one_to_close():
     empty = DONATING.init(EXAMPLE)
     state = extended(DONATING, empty, 200)
     later = extended(DONATING, state, 300, begin=200)
-    with pytest.raises(RuntimeError, match=r"donated.*newest state, or the one that init returned"):
+    with pytest.raises(RuntimeError, match=r"donated.*newest state, or the one that init"):
         DONATING.close(state)
     assert held(DONATING, later) == list(range(300))
     DONATING.close(empty)
+
+
+def test_closing_an_unwritten_lane_of_a_vmap_spares_the_others():
+    empty = jax.vmap(lambda _: KEEPING.init(EXAMPLE))(np.arange(2))
+    state = jax.vmap(lambda x: KEEPING.extend(x, steps(range(200))))(empty)
+    KEEPING.close(lane(empty, 0))
+    assert held(KEEPING, lane(state, 1)) == list(range(200))
+    KEEPING.close(empty)
+
+
+def test_closing_an_unwritten_state_of_another_process_frees_nothing():
+    empty = KEEPING.init(EXAMPLE)
+    state = extended(KEEPING, empty, 200)
+    foreign = jax.tree.map(np.array, empty)
+    foreign._contents.storage["handle"][0, 1] += 1
+    KEEPING.close(foreign)
+    assert held(KEEPING, state) == list(range(200))
+    KEEPING.close(state)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_the_state_from_init_can_be_closed_under_a_mesh_or_a_vmap():
+    empty = KEEPING.init(EXAMPLE)
+    extended(KEEPING, empty, 200)
+    with jax.set_mesh(mesh_of()):
+        KEEPING.close(empty)
+    assert not registry.names()
+    extended(KEEPING, empty, 200)
+    jax.vmap(lambda _: KEEPING.close(empty))(np.arange(2))
+    assert not registry.names()
+
+
+@pytest.mark.parametrize("rows", [20, 200])
+def test_a_restored_or_loaded_state_can_be_closed_after_it_was_donated(rows, tmp_path):
+    loaded = datasets.load_arrays(DONATING, dataset(0, rows))
+    jaxbuf.save(tmp_path / "saved", DONATING, loaded)
+    for first in (loaded, jaxbuf.restore(tmp_path / "saved", DONATING)):
+        extended(DONATING, first, 200)
+        DONATING.close(first)
+    assert not registry.names()
+
+
+@both
+def test_a_load_into_a_superseded_state_spares_the_later_one(buffer):
+    state = extended(buffer, buffer.init(EXAMPLE), 200)
+    old = jax.tree.map(jax.numpy.copy, state)
+    state = extended(buffer, state, 400, begin=200)
+    with pytest.raises(Exception, match="superseded"):
+        datasets.load_arrays(buffer, dataset(0, 200), old)
+    assert held(buffer, state) == list(range(400))
+    buffer.close(state)
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_process_that_can_start_no_more_threads_loses_nothing(allowed, monkeypatch):
+    start_thread = threading.Thread.start
+    left = iter(range(allowed))
+
+    def start_if_allowed(thread):
+        if thread.name == "jaxbuf-writer" and next(left, None) is None:
+            raise RuntimeError("can't start new thread")
+        start_thread(thread)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_if_allowed)
+        state = extended(KEEPING, KEEPING.init(EXAMPLE), 600)
+        if not allowed:
+            with pytest.raises(OSError, match=r"Cannot start a thread.*no step is lost"):
+                extended(KEEPING, state, 700, begin=600)
+    state = extended(KEEPING, state, 1000, begin=600)
+    assert held(KEEPING, state) == list(range(1000))
+    KEEPING.close(state)
 
 
 def test_a_full_disk_at_the_first_block_loses_nothing():
@@ -185,7 +259,7 @@ def test_a_compiled_loop_that_fills_the_backlog_says_how_to_free_its_chunks():
     empty = DONATING.init(EXAMPLE)
     loop = jax.jit(lambda x: jax.lax.fori_loop(0, 2000, add, x), donate_argnums=0).lower(empty)
     loop = loop.compile()
-    with full_disk(), pytest.raises(Exception, match=r"backlog.*Closing the state that init"):
+    with full_disk(), pytest.raises(Exception, match=r"backlog.*close the state that init"):
         jax.block_until_ready(loop(empty))
     DONATING.close(empty)
 

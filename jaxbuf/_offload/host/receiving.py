@@ -13,8 +13,8 @@ from jaxbuf._offload.native import library
 
 _LOST = (
     "The compiled program has stopped half way, so the state that it was given may be used up. "
-    "Free disk space or restore access, then go on from a checkpoint. Closing the state that init "
-    "returned frees the chunks."
+    "Free disk space or restore access, then go on from a checkpoint. To free the chunks, close "
+    "the state that init or restore returned."
 )
 _MOST_OVERHEAD = 1.25
 """How many times the capacity the chunks may take before they are compacted."""

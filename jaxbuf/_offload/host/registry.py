@@ -9,6 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import pathlib
 from collections.abc import Collection
@@ -41,6 +42,8 @@ class Registered(NamedTuple):
     recipe: Recipe
     families: frozenset[int]
     """The store's family and that family's ancestors. The store of blank handles has none."""
+    lanes: int
+    """Among how many lanes of a `vmap` it was made."""
 
 
 _registered: dict[int, Registered] = {}
@@ -87,7 +90,8 @@ def branch(handle: np.ndarray, lanes: int) -> np.ndarray:
     name = handles.new_name(blank=False)
     folder = None if recipe.directory is None else RunFolder(recipe.directory, name)
     store = ChunkStore(name, recipe.plan.among(recipe.devices * lanes), folder)
-    _register(name, store, recipe, source.families or _with_ancestors(handles.number(handle)))
+    families = source.families or _with_ancestors(handles.number(handle))
+    _register(name, store, recipe, families, lanes)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(close, {name})
         if folder is not None:
@@ -99,9 +103,11 @@ def branch(handle: np.ndarray, lanes: int) -> np.ndarray:
     return handles.make(name, 0)
 
 
-def _register(name: int, store: ChunkStore, recipe: Recipe, families: frozenset[int]) -> None:
+def _register(
+    name: int, store: ChunkStore, recipe: Recipe, families: frozenset[int], lanes: int = 1
+) -> None:
     ending.at_the_very_end(_close_at_exit)
-    _registered[name] = Registered(store, StoreReader(store), recipe, families)
+    _registered[name] = Registered(store, StoreReader(store), recipe, families, lanes)
 
 
 def lookup(handle: np.ndarray) -> Registered | None:
@@ -133,12 +139,14 @@ def stored_bytes(handle: np.ndarray) -> int:
     return size
 
 
-def names(families: Collection[int] | None = None) -> set[int]:
+def names(families: Collection[int] | None = None, most_lanes: float = math.inf) -> set[int]:
     """Returns the names of the stores that are still to be closed: all, or some families'."""
-    stores = {name: x.families for name, x in _registered.copy().items() if x.families}
-    if families is None:
-        return set(stores)
-    return {name for name, own in stores.items() if not own.isdisjoint(families)}
+    return {
+        name
+        for name, found in _registered.copy().items()
+        if found.families and found.lanes <= most_lanes
+        if families is None or not found.families.isdisjoint(families)
+    }
 
 
 def close(closing: Collection[int]) -> None:

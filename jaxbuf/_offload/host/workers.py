@@ -24,8 +24,9 @@ class _Job(NamedTuple):
 class Pool:
     """Runs jobs on at most `size` threads, which start when they are needed.
 
-    Unlike a `ThreadPoolExecutor` it can delay a job, and it still works in an exit handler, where a
-    user may go on with a buffer.
+    Unlike a `ThreadPoolExecutor` it can delay a job, and its threads go on working during exit
+    handlers, in which a user may still use a buffer. `submit` raises a `RuntimeError` only if the
+    pool has no thread and cannot start one.
     """
 
     def __init__(self, name: str, size: int) -> None:
@@ -45,12 +46,20 @@ class Pool:
         job = _Job(time.monotonic() + delay, next(self._order), Future(), work)
         with self._changed:
             if len(self._jobs) >= self._idle and len(self._threads) < self._size:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                thread.start()
-                self._threads.add(thread)
+                self._add_thread()
             heapq.heappush(self._jobs, job)
             self._changed.notify()
         return job.future
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # Python is ending, or the system allows no more threads.
+            if not self._threads:
+                raise
+        else:
+            self._threads.add(thread)
 
     def dismiss(self) -> None:
         """Ends the threads and waits for them, unless a job is still to run."""

@@ -102,8 +102,7 @@ class ChunkWriter:
                     f"{self._failure}, and the backlog of {plan.BACKLOG} chunks in memory is full. "
                     f"{consequence}"
                 )
-            self._schedule()
-            self._lock.wait()
+            self._wait_for_turn()
 
     def wait_for(self, chunk: Chunk) -> None:
         """Waits until one chunk is sealed, or the disk fails. `drain` may never end in training."""
@@ -112,8 +111,7 @@ class ChunkWriter:
     def drain(self) -> None:
         """Waits until all work is done, or the disk fails."""
         while not self._failure and (self._in_turn or self.waiting or any(self._dead.values())):
-            self._schedule()
-            self._lock.wait()
+            self._wait_for_turn()
 
     def stop(self) -> None:
         """Waits for the turn that is under way, and takes no more."""
@@ -136,8 +134,17 @@ class ChunkWriter:
         if planned is not None and (self._next_turn_due <= due or not planned.cancel()):
             return
         self._next_turn = None
-        self._next_turn = workers.WRITING.submit(self._turn, delay)
         self._next_turn_due = due
+        try:
+            self._next_turn = workers.WRITING.submit(self._turn, delay)
+        except RuntimeError as error:
+            self._failures += 1
+            self._set_failure(f"Cannot start a thread to write chunks: {error}")
+
+    def _wait_for_turn(self) -> None:
+        self._schedule()
+        if self._in_turn or self._next_turn is not None:
+            self._lock.wait()
 
     def _turn(self) -> None:
         with self._lock:
