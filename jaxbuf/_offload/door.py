@@ -17,6 +17,7 @@ from jaxbuf._files.exchange import PendingFile, SavedSteps
 from jaxbuf._offload import handles
 from jaxbuf._offload.claims import StoreClaim
 from jaxbuf._offload.host import registry, restoring, run_folder, saving, writer
+from jaxbuf._offload.host.store import not_fully_mapped
 from jaxbuf._offload.native import library
 from jaxbuf._offload.plan import COMPRESSED, ChunkPlan
 from jaxbuf._offload.program import callback, refusal
@@ -48,7 +49,17 @@ class Door:
         equals 0, and no write gives it, so the mark takes no array of its own."""
 
     @property
+    def reads_can_fail(self) -> bool:
+        if COMPRESSED in self.plan.kinds:
+            return True
+        if self._directory is None:
+            return False
+        folders = (store.folder for store in not_fully_mapped.copy())
+        return any(folder and folder.directory == self._directory for folder in folders)
+
+    @property
     def rows_are_in_memory(self) -> bool:
+        """Whether rows need neither a file nor decoding, so that fetching ahead gains nothing."""
         return not (self._directory or self.plan.in_place or COMPRESSED in self.plan.kinds)
 
     @property

@@ -33,8 +33,6 @@ class LiveState:
         programs, _ = self._core.open(state)
         self.spec = programs.spec
         self._offload = programs.offload
-        self._reads_can_fail = self._offload is not None and not self._offload.rows_are_in_memory
-        """Whether a program that reads can fail while it runs, as on a damaged chunk."""
         self.drains = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
         """Whether a draw leaves fewer items to draw."""
         self._tree: Any = jax.tree.structure(state)
@@ -235,7 +233,7 @@ class LiveState:
         self._flush()
         changed, next_key, result = program(self._leaves, key, *arguments)
         self._refuse_tracer([next_key])
-        if self._reads_can_fail:
+        if self._offload is not None and self._offload.reads_can_fail:
             # The error may come after the call has returned. It is then attached to the new
             # cursors, and every later program that took them would fail too.
             for leaf in changed.values():

@@ -49,8 +49,8 @@ class Offload(Protocol):
     """
 
     @property
-    def rows_are_in_memory(self) -> bool:
-        """Whether rows need neither a file nor decoding, so that reading them cannot fail."""
+    def reads_can_fail(self) -> bool:
+        """Whether a read could now meet a damaged chunk. Asking takes no time."""
 
     @property
     def may_lack_room(self) -> bool:

@@ -23,7 +23,7 @@ from jaxbuf._offload.host import ending, receiving, workers, writer
 from jaxbuf._offload.host.history import ABSENT
 from jaxbuf._offload.host.reading import StoreReader
 from jaxbuf._offload.host.run_folder import RunFolder
-from jaxbuf._offload.host.store import ChunkStore
+from jaxbuf._offload.host.store import ChunkStore, not_fully_mapped
 from jaxbuf._offload.native import library
 from jaxbuf._offload.plan import ChunkPlan
 
@@ -189,7 +189,7 @@ def _forget_in_child() -> None:
     for store in (*(found.store for found in _registered.values()), *_lingering):
         if store.folder:
             store.folder.unlock()
-    for known in (_registered, _blank_names, _lingering, writer.failing):
+    for known in (_registered, _blank_names, _lingering, writer.failing, not_fully_mapped):
         known.clear()
     for pool in workers.POOLS:
         pool.reset()

@@ -103,7 +103,7 @@ def _body(store: ChunkStore, group: int, file: SealedFile) -> Body:
             shutil.copyfile(file.path, own.path)
         placed = ChunkFile.at(own)
     except OSError as error:
-        raise cannot_write(store.folder.path.parent, error) from error
+        raise cannot_write(store.folder.directory, error) from error
     leaves = store.groups[group]
     return leaves.map(placed) if leaves.is_always_mapped else Unmapped(placed)
 

@@ -27,6 +27,7 @@ class RunFolder:
     """The folder for one store's chunks. It exists, and is locked, from `make` until `remove`."""
 
     def __init__(self, directory: pathlib.Path, name: int) -> None:
+        self.directory = directory
         self.path = directory / f"jaxbuf-{name:016x}"
         self._owner: BinaryIO | None = None
 

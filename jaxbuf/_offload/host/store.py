@@ -16,6 +16,9 @@ from jaxbuf._offload.native import library
 from jaxbuf._offload.native.tables import AddressTable
 from jaxbuf._offload.plan import COMPRESSED, ChunkPlan
 
+not_fully_mapped: set["ChunkStore"] = set()
+"""The stores that may have a file which is still to be mapped, which a read may find damaged."""
+
 
 class ChunkStore:
     """Holds the chunks of one state. Without a `folder`, it writes no file.
@@ -48,6 +51,8 @@ class ChunkStore:
         """Chunks whose pin was given up where the lock could not be taken."""
         self._chunks_made = 0
         self._chunks_freed = 0
+        if folder is not None:
+            not_fully_mapped.add(self)
 
     def new_chunk(self, bodies: list[Body]) -> Chunk:
         chunk = Chunk(self._chunks_made, self.plan.chunk_blocks, bodies)
@@ -76,10 +81,15 @@ class ChunkStore:
         if self.maps_at_once:
             return
         self.maps_at_once = True
+        all_mapped = True
         for chunk in self.chunks.values():
             for group in range(len(self.groups)):
-                with contextlib.suppress(OSError):  # The read that needs the file will say why.
+                try:
                     self.readable(chunk, group)
+                except OSError:  # The read that needs the file will say why.
+                    all_mapped = False
+        if all_mapped:
+            not_fully_mapped.discard(self)
 
     def unsealed_group(self, chunk: Chunk) -> int | None:
         """Returns the first group whose part of a full chunk is not in its lasting form yet."""
@@ -135,6 +145,7 @@ class ChunkStore:
         """Frees every chunk. Those that a running save needs are freed when that save ends."""
         with self.lock:
             self.history.closed = True
+            not_fully_mapped.discard(self)
             self.filling = None
             self.index.close()
             if self.writer:

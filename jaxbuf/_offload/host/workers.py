@@ -36,19 +36,22 @@ class Pool:
 
     def reset(self) -> None:
         """Forgets all threads and jobs. A forked child has none of its parent's."""
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._jobs: list[_Job] = []
         self._order = itertools.count()
         self._threads: set[threading.Thread] = set()
-        self._idle = 0
+        self._idle: list[threading.Condition] = []
+        """What each idle thread waits on. The last to fall idle wakes first: its core is warm."""
 
     def submit(self, work: Callable[[], T], delay: float = 0.0) -> Future[T]:
+        """Runs `work` on the first thread that is free after `delay` seconds."""
         job = _Job(time.monotonic() + delay, next(self._order), Future(), work)
-        with self._changed:
-            if len(self._jobs) >= self._idle and len(self._threads) < self._size:
+        with self._lock:
+            if self._idle:
+                self._idle.pop().notify()
+            elif len(self._threads) < (1 if delay else self._size):
                 self._add_thread()
             heapq.heappush(self._jobs, job)
-            self._changed.notify()
         return job.future
 
     def _add_thread(self) -> None:
@@ -63,14 +66,14 @@ class Pool:
 
     def dismiss(self) -> None:
         """Ends the threads and waits for them, unless a job is still to run."""
-        with self._changed:
+        with self._lock:
             if not all(job.future.cancelled() for job in self._jobs):
                 return
             dismissed = self._threads
             self._threads = set()
             self._jobs.clear()
-            self._idle = 0
-            self._changed.notify_all()
+            while self._idle:
+                self._idle.pop().notify()
         for thread in dismissed:
             thread.join()
 
@@ -90,18 +93,16 @@ class Pool:
 
     def _next_job(self) -> _Job | None:
         thread = threading.current_thread()
-        with self._changed:
+        with self._lock:
             while thread in self._threads:
                 remaining = self._jobs[0].due - time.monotonic() if self._jobs else None
                 if remaining is not None and remaining <= 0:
-                    job = heapq.heappop(self._jobs)
-                    if self._jobs:
-                        self._changed.notify()  # Another thread has to watch the rest.
-                    return job
-                self._idle += 1
-                self._changed.wait(remaining)
-                if thread in self._threads:
-                    self._idle -= 1
+                    return heapq.heappop(self._jobs)
+                wakeup = threading.Condition(self._lock)
+                self._idle.append(wakeup)
+                wakeup.wait(remaining)
+                if wakeup in self._idle:
+                    self._idle.remove(wakeup)
         return None
 
 

@@ -17,7 +17,9 @@ from jaxbuf._offload.host.run_folder import RunFolder
 
 _RETRY_SECONDS = 0.25
 _REUSE_SECONDS = 0.1
-"""How long a dead part's file is kept, in case a new part comes that can be written over it."""
+"""How long dead files are kept after the last turn, in case new parts can be written over them."""
+_PARTS_PER_TURN = 16
+"""Passing a store to another thread takes time, but other stores are waiting too."""
 
 failing: set["ChunkWriter"] = set()
 """The writers whose last attempt failed. While it is empty, no call needs to look for room."""
@@ -50,7 +52,7 @@ class Sealing(NamedTuple):
 class ChunkWriter:
     """Works in *turns* on the shared threads, one turn at a time. Hold the store's lock to call it.
 
-    A turn seals one part of the oldest waiting chunk. If no chunk waits, it deletes the dead files.
+    A turn seals the oldest waiting chunks. If no chunk waits, it deletes the dead files.
     """
 
     def __init__(self, store: Store) -> None:
@@ -65,6 +67,8 @@ class ChunkWriter:
         self._failures = 0
         self._next_turn: workers.Future[None] | None = None
         self._next_turn_due = 0.0
+        self._idle_check: workers.Future[None] | None = None
+        self._last_turn_ended = 0.0
         self._in_turn = False
         self._stopped = False
 
@@ -86,7 +90,7 @@ class ChunkWriter:
             part.delete()
         else:
             self._dead[group].append(part)
-            self._schedule(_REUSE_SECONDS)
+            self._check_idle_later()
 
     def keep_pace(self) -> None:
         """Waits until few chunks are waiting, unless the disk is failing."""
@@ -118,8 +122,9 @@ class ChunkWriter:
         self._stopped = True
         self.waiting.clear()
         self._lock.wait_for(lambda: not self._in_turn)
-        if self._next_turn is not None:
-            self._next_turn.cancel()
+        for planned in (self._next_turn, self._idle_check):
+            if planned is not None:
+                planned.cancel()
         self._set_failure(None)
         for part in self._take_dead():
             part.delete()
@@ -146,6 +151,21 @@ class ChunkWriter:
         if self._in_turn or self._next_turn is not None:
             self._lock.wait()
 
+    def _check_idle_later(self) -> None:
+        if self._idle_check is None and not self._stopped:
+            with contextlib.suppress(RuntimeError):  # The files then go at the latest in `stop`.
+                self._idle_check = workers.WRITING.submit(self._delete_if_idle, _REUSE_SECONDS)
+
+    def _delete_if_idle(self) -> None:
+        with self._lock:
+            self._idle_check = None
+            if not any(self._dead.values()):
+                return
+            if self._in_turn or time.monotonic() - self._last_turn_ended < _REUSE_SECONDS:
+                self._check_idle_later()
+            else:
+                self._schedule()
+
     def _turn(self) -> None:
         with self._lock:
             self._next_turn = None
@@ -157,21 +177,25 @@ class ChunkWriter:
         try:
             for part in doomed:
                 part.delete()
-            self._seal_next()
+            for _ in range(_PARTS_PER_TURN):
+                if not self._seal_next():
+                    break
         finally:
             with self._lock:
                 self._in_turn = False
+                self._last_turn_ended = time.monotonic()
                 self._lock.notify_all()
                 if self.waiting:
                     self._schedule(_RETRY_SECONDS if self._failure else 0.0)
                 elif any(self._dead.values()):
-                    self._schedule(_REUSE_SECONDS)
+                    self._check_idle_later()
 
-    def _seal_next(self) -> None:
+    def _seal_next(self) -> bool:
+        """Tries to seal one part, and returns whether to go on with another."""
         store = self._store
         with self._lock:
             if not self.waiting:
-                return
+                return False
             chunk = self.waiting[0]
             group = store.unsealed_group(chunk)
             assert group is not None
@@ -195,6 +219,8 @@ class ChunkWriter:
                 if store.unsealed_group(chunk) is None:
                     self.cancel(chunk)
             store.free_if_unused(chunk)
+            self._lock.notify_all()
+            return self._failure is None and bool(self.waiting)
 
     def _attempt(
         self, chunk: Chunk, group: int, body: InMemory, dead: DeadPart | None
@@ -207,11 +233,9 @@ class ChunkWriter:
             if folder:
                 folder.make()
             sealed = leaves.seal(body, path, dead)
-            if isinstance(sealed, Unmapped) and leaves.is_always_mapped:
+            must_be_mapped = leaves.is_always_mapped or self._store.maps_at_once
+            if isinstance(sealed, Unmapped) and must_be_mapped:
                 return leaves.map(sealed.file)
-            if isinstance(sealed, Unmapped) and self._store.maps_at_once:
-                with contextlib.suppress(OSError):  # The read that needs the file will say why.
-                    return leaves.map(sealed.file)
             return sealed
         except Exception as error:  # Whatever it is, the program must not wait for ever.
             if dead is not None:
