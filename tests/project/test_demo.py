@@ -13,6 +13,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+from jaxbuf.__main__ import main
 from tests.support import ROOT
 
 pytest.importorskip("gymnax")
@@ -94,6 +95,7 @@ def test_a_killed_run_goes_on_to_the_same_result(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, resumed_arrays, arrays)
     assert (broken / "returns.png").read_bytes().startswith(b"\x89PNG")
     assert "already finished" in finish(start(tmp_path / "broken", *arguments))
+    assert main(["clean", str(broken / "replay")]) == 0  # The killed run left its chunks.
 
 
 @pytest.mark.full
