@@ -33,6 +33,7 @@ class LiveState:
         programs, _ = self._core.open(state)
         self.spec = programs.spec
         self._offload = programs.offload
+        self._has_transform = transform is not None
         self.drains = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
         """Whether a draw leaves fewer items to draw."""
         self._tree: Any = jax.tree.structure(state)
@@ -233,7 +234,7 @@ class LiveState:
         self._flush()
         changed, next_key, result = program(self._leaves, key, *arguments)
         self._refuse_tracer([next_key])
-        if self._offload is not None and self._offload.reads_can_fail:
+        if self._can_fail_late():
             # The error may come after the call has returned. It is then attached to the new
             # cursors, and every later program that took them would fail too.
             for leaf in changed.values():
@@ -241,6 +242,14 @@ class LiveState:
         for position, leaf in changed.items():
             self._leaves[position] = leaf
         return next_key, result
+
+    def _can_fail_late(self) -> bool:
+        """Returns whether a read is worth waiting for, since it may fail while it runs.
+
+        A chunk can be damaged, and a transform can have a host callback. On `Device` nothing waits,
+        because the call would no longer overlap with the caller's next work.
+        """
+        return self._offload is not None and (self._has_transform or self._offload.reads_can_fail)
 
     def drew(self, items: int) -> None:
         """Notes that so many items were drawn, which a queue then no longer holds."""

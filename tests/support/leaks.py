@@ -5,7 +5,6 @@ import gc
 import os
 import pathlib
 import shutil
-import tempfile
 import threading
 
 import jax
@@ -15,15 +14,15 @@ from jaxbuf._offload.host import registry
 from tests.support import disk_rig
 
 _RUN_FOLDER = "jaxbuf-" + "[0-9a-f]" * 16
-_TEMPORARY = os.path.realpath(tempfile.gettempdir())
 
 
-def _descriptors():
-    """The temporary files that this process has open. Only Linux lists them."""
+def _descriptors(roots):
+    """The files in `roots` that this process has open. Only Linux lists them."""
     found = set()
+    prefixes = tuple(map(os.path.realpath, roots))
     for link in pathlib.Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
-            if (target := os.readlink(link)).startswith(_TEMPORARY):
+            if (target := os.readlink(link)).startswith(prefixes):
                 found.add(f"descriptor {link.name} of {target}")
     return found
 
@@ -34,7 +33,7 @@ def _threads():
 
 
 class Resources:
-    """What the process holds now, to compare with later. It looks for run folders in `roots`."""
+    """What the process holds now, to compare with later. It looks for files in `roots`."""
 
     def __init__(self, *roots):
         self._roots = roots
@@ -42,7 +41,7 @@ class Resources:
 
     def _held(self):
         folders = {path for root in self._roots for path in root.rglob(_RUN_FOLDER)}
-        return registry.names() | folders | _descriptors() | _threads()
+        return registry.names() | folders | _descriptors(self._roots) | _threads()
 
     def left(self):
         """The stores' names, the folders, the descriptors and the threads that are new."""
