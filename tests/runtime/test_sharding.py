@@ -298,8 +298,11 @@ def test_vmap_over_a_sharded_buffer():
 @pytest.mark.full
 @pytest.mark.parametrize("storage", [None, HOST])
 def test_a_buffer_without_sharding_works_under_set_mesh(storage):
+    buffer = make(storage=storage)
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
-        check_batches("steps", trained(make(storage=storage))[1])
+        state, batches = trained(buffer)
+        check_batches("steps", batches)
+        buffer.close(state)
 
 
 @pytest.mark.parametrize("set_mesh", [True, pytest.param(False, marks=pytest.mark.full)])
