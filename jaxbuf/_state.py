@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from flax import serialization, struct
@@ -13,6 +13,7 @@ from jaxbuf import _display
 from jaxbuf._arrays.geometry import Geometry
 from jaxbuf._step.spec import Spec, show
 from jaxbuf._storage.base import HANDLE
+from jaxbuf._storage.door import Claim
 from jaxbuf._timeline.cuts import EpisodeCuts
 from jaxbuf._timeline.ring import Ring
 
@@ -77,8 +78,20 @@ class State:
     # layout fails to restore even where all shapes agree.
     _arrays: dict[str, StateArrays]
     _layout: StateLayout = struct.field(pytree_node=False)
-    _checked = False
-    """Whether its chunks were found in this process. It is false once JAX has rebuilt it."""
+
+    # These describe one Python object and are no part of the pytree, so a state that JAX has
+    # rebuilt has the defaults. `_note` sets them.
+    _checked: ClassVar[bool] = False
+    """Whether its chunks were found in this process."""
+    _claim: ClassVar[Claim | None] = None
+    """What `close` frees even after the arrays were donated."""
+    _is_from_init: ClassVar[bool] = False
+    """Whether `init` returned it, so that `close` frees all that stems from it."""
+    _refilled: ClassVar[bool] = False
+    """Whether a failed call has put newer arrays into it."""
+
+    def _note(self, **attributes: Any) -> None:
+        vars(self).update(attributes)
 
     def _trusted(self) -> "State":
         object.__setattr__(self, "_checked", True)

@@ -156,10 +156,10 @@ class Core:
 
     def refill(self, used_up: State, state: State) -> None:
         """Puts the arrays of `state` into an earlier state, whose own were consumed."""
-        vars(used_up).update(_arrays=state._arrays, _refilled=True, _is_from_init=False)
+        used_up._note(_arrays=state._arrays, _refilled=True, _is_from_init=False)
 
     def refilled(self, state: State) -> bool:
-        return "_refilled" in vars(state)
+        return state._refilled
 
     def claim(self, state: State, descendants: bool = False) -> Claim:
         """Returns the claim on a state's chunks. `Offload.claim` says what `descendants` adds."""
@@ -178,13 +178,13 @@ class Core:
 
     def remember_claim(self, state: State, claim: Claim) -> None:
         """Lets `close` take this very object even after its arrays were donated."""
-        vars(state)["_claim"] = claim
+        state._note(_claim=claim)
 
     def remember_init(self, state: State) -> None:
         """Lets `close` free all that stems from this very object, which `init` is to return."""
         offload = self._programs_of(state).offload
         claim = offload.claim_of_init(state._contents.storage) if offload else NoClaim()
-        vars(state).update(_claim=claim, _is_from_init=True)
+        state._note(_claim=claim, _is_from_init=True)
 
     def close(self, state: State) -> None:
         """Frees a state's chunks, as `Buffer.close` describes."""
@@ -192,11 +192,11 @@ class Core:
         arrays = state._contents
         if isinstance(arrays.ring.cursor, jax.core.Tracer):
             programs.close(arrays)
-        elif not self.was_donated(state) and not vars(state).get("_is_from_init"):
+        elif not self.was_donated(state) and not state._is_from_init:
             jax.block_until_ready(state)
             self.claim(state, descendants=True).close()
-        elif "_claim" in vars(state):
-            vars(state)["_claim"].close()
+        elif state._claim is not None:
+            state._claim.close()
         else:
             raise RuntimeError(
                 "This state was donated to an earlier call, which deleted it. Close the newest "

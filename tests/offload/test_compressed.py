@@ -31,6 +31,7 @@ from tests.support.disk_rig import (
     SHARE,
     WORK,
     Run,
+    assert_equal_to_the_device_at_every_chunk_edge,
     assert_same,
     files_in,
     flip,
@@ -80,10 +81,7 @@ def packed_files(path):
 @both
 @pytest.mark.quick_cases("native-disk", "portable-host")
 def test_batches_equal_the_devices_at_every_chunk_edge(buffer, path):
-    ours, theirs = Run(buffer), Run(DEVICE)
-    for seed, count in enumerate([[1, 1, 1, 1]] * 50 + [[13, 5, 1, 0]] * 15):
-        assert_same(ours.advance(count).draw(seed), theirs.advance(count).draw(seed))
-    ours.close()
+    assert_equal_to_the_device_at_every_chunk_edge(buffer)
 
 
 @both

@@ -31,6 +31,7 @@ from tests.support.disk_rig import (
     STREAMS,
     WORK,
     Run,
+    assert_equal_to_the_device_at_every_chunk_edge,
     assert_same,
     make,
     output_of,
@@ -65,10 +66,7 @@ def test_large_operands_on_one_core(laps, path, monkeypatch):
 @both
 @pytest.mark.quick_cases("native-disk", "portable-host")
 def test_a_python_loop_equals_the_device_at_every_chunk_edge(buffer, path):
-    ours, theirs = Run(buffer), Run(DEVICE)
-    for seed, count in enumerate([[1, 1, 1, 1]] * 50 + [[13, 5, 1, 0]] * 15):
-        assert_same(ours.advance(count).draw(seed), theirs.advance(count).draw(seed))
-    ours.close()
+    assert_equal_to_the_device_at_every_chunk_edge(buffer)
 
 
 @both

@@ -151,6 +151,13 @@ class Run:
         return sorted(self.folder.glob("chunk-*"))
 
 
+def assert_equal_to_the_device_at_every_chunk_edge(buffer):
+    ours, theirs = Run(buffer), Run(DEVICE)
+    for seed, count in enumerate([[1, 1, 1, 1]] * 50 + [[13, 5, 1, 0]] * 15):
+        assert_same(ours.advance(count).draw(seed), theirs.advance(count).draw(seed))
+    ours.close()
+
+
 def store_of(state):
     return registry.find(np.asarray(state._contents.storage["handle"])).store
 
