@@ -55,7 +55,12 @@ class RowRequest(NamedTuple):
 
     leaves: tuple[int, ...]
     rows: Rows
-    frames: bool = False
-    """Whether the rows are the frames from which stacks will be built."""
+    picks: tuple[Array, ...] = ()
+    """If the rows are frames: the picks of each array of stacks to build. See `frames.py`."""
+    axes: tuple[int, ...] = ()
+    """With `picks`: where the axis of frames goes among each leaf's own."""
     consecutive: bool = True
     """Whether the L rows of each item follow each other in their stream."""
+
+    def axis(self, leaf: int) -> int:
+        return self.axes[self.leaves.index(leaf)]

@@ -13,7 +13,7 @@ from jaxbuf._step.row_format import RowFormat
 from jaxbuf._step.spec import Leaves, Spec
 from jaxbuf._xla import tiles
 
-_SMALL_LEAF_BYTES = 256
+SMALL_LEAF_BYTES = 256
 _SMALL_ROW_BYTES = 512
 _MOST_WASTE_BYTES = 6
 
@@ -72,7 +72,7 @@ def arrange(spec: Spec, leaves: Iterable[int], widen: bool = False) -> list[tupl
     """
     groups: dict[object, list[int]] = {}
     for i in leaves:
-        small = spec.leaves[i].nbytes <= _SMALL_LEAF_BYTES
+        small = spec.leaves[i].nbytes <= SMALL_LEAF_BYTES
         groups.setdefault(spec.leaves[i].word.name if small else i, []).append(i)
     sizes = {name: sum(spec.leaves[i].nbytes for i in group) for name, group in groups.items()}
     waste = 3 * sizes.get("uint8", 0)

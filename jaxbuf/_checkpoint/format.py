@@ -13,7 +13,7 @@ from jaxbuf._checkpoint.folder import Folder
 from jaxbuf._files import exchange, npy, npy_header
 from jaxbuf._files.encodings import UndecodableRows
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "jaxbuf.json"
 SEGMENT = np.dtype([("file", "<i4"), *exchange.SEGMENT.descr])
 START = 16

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from jaxbuf import _interrupts
+from jaxbuf._arrays.table import SMALL_LEAF_BYTES
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import finding, format, load, nesting, structure
 from jaxbuf._checkpoint.folder import Directory
@@ -62,7 +63,10 @@ def _saved_storage(checkpoint: Checkpoint, in_place: bool) -> Storage:
     if not in_place or not (chunks := [x for x in files if x["block_rows"]]):
         return host
     block, most = chunks[0]["block_rows"], max(x["rows"] for x in chunks)
-    return InPlace(**vars(host), block_rows=block, chunk_blocks=-(-most // block))
+    sizes = [leaf["bytes"] for leaf in checkpoint.manifest["leaves"]]
+    shared = (x["leaves"] for x in chunks if len(x["leaves"]) > 1)
+    joined = any(sizes[leaf] > SMALL_LEAF_BYTES for leaves in shared for leaf in leaves)
+    return InPlace(**vars(host), block_rows=block, chunk_blocks=-(-most // block), joined=joined)
 
 
 def _leaves_named(names: Any, manifest: dict[str, Any]) -> Any:

@@ -188,7 +188,7 @@ class ShardSteps:
         return out
 
     def chunks(
-        self, record: RowFormat, block_rows: int, encoding: Encoding
+        self, record: RowFormat, block_rows: int, compressed: bool
     ) -> list[tuple[SealedFile, np.ndarray]]:
         wanted = [self._saved_as[i] for i in record.leaves]
         order = np.argsort(self._segments["file"], kind="stable")
@@ -198,19 +198,23 @@ class ShardSteps:
             for number, file in enumerate(self.files)
             if file.entry["block_rows"] and not set(wanted).isdisjoint(file.entry["leaves"])
         }
-        forms = ((x.entry["block_rows"], x.encoding, x.entry["leaves"]) for x in own.values())
-        if not self._whole_shards or any(x != (block_rows, encoding, wanted) for x in forms):
+        forms = (
+            (x.entry["block_rows"], x.encoding.compresses, x.entry["leaves"]) for x in own.values()
+        )
+        if not self._whole_shards or any(x != (block_rows, compressed, wanted) for x in forms):
             return []
         found = []
         for number, (file, head, checksum) in zip(own, self._checked(own.values()), strict=True):
             entry = file.entry
             path = self._checkpoint.folder.local(file.name)
-            fits = head == encoding.header(record.dtype(), entry["rows"], entry["bytes"])
+            fits = head == file.encoding.header(record.dtype(), entry["rows"], entry["bytes"])
             if path is None or not fits:
                 return []
             segments = self._segments[order[bounds[number] : bounds[number + 1]]]
             # A link to a symbolic link would not keep the bytes behind it.
-            sealed = SealedFile(path.resolve(), entry["rows"], checksum, entry["bytes"])
+            sealed = SealedFile(
+                path.resolve(), entry["rows"], checksum, entry["bytes"], file.encoding
+            )
             found.append((sealed, segments))
         return found
 

@@ -129,7 +129,7 @@ def _write_file(folder: Folder, prefix: str, name: str, file: PendingFile) -> di
     else:
         written = format.write_array(folder, path, found.dtype, found.shape, found.body)
     layout = {"leaves": list(file.record.leaves), "rows": found.rows, "block_rows": file.block_rows}
-    return {"file": name, **layout, **written, **file.encoding.describe()}
+    return {"file": name, **layout, **written, **found.encoding.describe()}
 
 
 def _segments(files: list[PendingFile]) -> np.ndarray:

@@ -1,7 +1,9 @@
-"""Compresses rows with Zstandard, in *bundles* of a few rows that can each be decoded alone.
+"""Compressed rows, in *bundles* of a few rows that can each be decoded alone.
 
-The encoded form is a table of little-endian uint32 offsets, followed by the frames that they bound:
-first a dictionary, then the bundles. `docs/format.md` specifies it.
+The encoded form is a table of little-endian uint32 offsets, followed by the Zstandard frames that
+they bound: first a *reference*, then the bundles. A bundle holds either its rows, with the
+reference as Zstandard's dictionary, or their deltas, with the reference as their background.
+`docs/format.md` specifies both.
 """
 
 import weakref
@@ -11,69 +13,40 @@ from typing import Any
 import numpy as np
 import zstandard
 
-_BUNDLE_BYTES = 1 << 15
-_SMALLEST_BUNDLE_BYTES = 1 << 11
-"""A bundle takes 17 bytes beyond its contents, which this keeps below 1%."""
-_MOST_ROWS = 64
+from jaxbuf._files import deltas
+
 MOST_DICTIONARY_BYTES = 1 << 17
 MOST_BYTES = 1 << 31
 """The most that one encoded array may hold."""
 
 
-def bundle_rows(row_bytes: int) -> int:
-    """Returns how many rows go into a bundle. More compress better, and take longer to read."""
-    return max(min(_BUNDLE_BYTES // row_bytes, _MOST_ROWS), -(-_SMALLEST_BUNDLE_BYTES // row_bytes))
-
-
-class Dictionary:
-    """Some rows that bundles may refer to, such as frames that show a game's background."""
+class Reference:
+    """The bytes that a file's bundles refer to, such as a frame that shows a game's background."""
 
     def __init__(self, content: bytes) -> None:
+        self.content = np.frombuffer(content, np.uint8)
         self.frame = zstandard.ZstdCompressor(write_checksum=True).compress(content)
-        self.options: dict[str, Any] = {}
-        if len(content) >= 8:  # Zstandard ignores a shorter one.
-            kind = zstandard.DICT_TYPE_RAWCONTENT
-            self.options["dict_data"] = zstandard.ZstdCompressionDict(content, dict_type=kind)
-            zstandard.ZstdDecompressor(**self.options)  # It is digested once, before threads meet.
 
     @classmethod
-    def sampled_from(cls, rows: np.ndarray) -> "Dictionary":
-        """Takes a bundle's worth from all over `[N, bytes]` rows, but at most a 128th of them."""
-        count = bundle_rows(rows.shape[1])
-        some = rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
-        return cls(some.tobytes()[: min(rows.nbytes // 128, MOST_DICTIONARY_BYTES)])
-
-    @classmethod
-    def decoded(cls, frame: bytes) -> "Dictionary":
-        """Returns one object for equal frames, so that their bundles can be decoded together."""
+    def decoded(cls, frame: bytes, most_bytes: int) -> "Reference":
+        """Returns one object for equal frames, since many files have the same."""
+        if not 0 <= zstandard.frame_content_size(frame) <= most_bytes:
+            raise zstandard.ZstdError("its first frame has a size that is out of range")
         if (known := _decoded.get(frame)) is None:
-            if not 0 <= zstandard.frame_content_size(frame) <= MOST_DICTIONARY_BYTES:
-                raise zstandard.ZstdError("the dictionary's size is out of range")
             known = _decoded[frame] = cls(zstandard.ZstdDecompressor().decompress(frame))
         return known
 
+    def as_dictionary(self) -> zstandard.ZstdCompressionDict | None:
+        if len(self.content) < 8:  # Zstandard ignores a shorter one.
+            return None
+        return zstandard.ZstdCompressionDict(self.content.tobytes(), zstandard.DICT_TYPE_RAWCONTENT)
 
-_decoded: weakref.WeakValueDictionary[bytes, Dictionary] = weakref.WeakValueDictionary()
+
+_decoded: weakref.WeakValueDictionary[bytes, Reference] = weakref.WeakValueDictionary()
 
 
-def encode(rows: np.ndarray, dictionary: Dictionary | None = None) -> np.ndarray:
-    """Returns the encoded form of `[N, bytes]` rows. It lets other threads run meanwhile."""
-    rows = np.ascontiguousarray(rows)
-    each = bundle_rows(rows.shape[1])
-    dictionary = dictionary or Dictionary.sampled_from(rows)
-    settings = zstandard.ZstdCompressionParameters.from_level(
-        1, source_size=each * rows.shape[1], write_checksum=True, write_content_size=False
-    )
-    options: dict[str, Any] = {}
-    if shared := dictionary.options.get("dict_data"):
-        kind = zstandard.DICT_TYPE_RAWCONTENT
-        options["dict_data"] = own = zstandard.ZstdCompressionDict(shared.as_bytes(), kind)
-        own.precompute_compress(compression_params=settings)
-    compressor: Any = zstandard.ZstdCompressor(compression_params=settings, **options)
-    found = compressor.multi_compress_to_buffer(
-        [rows[i : i + each] for i in range(0, len(rows), each)]
-    )
-    frames = [dictionary.frame, *(found[i] for i in range(len(found)))]
+def joined(frames: Sequence[Any]) -> np.ndarray:
+    """Returns the encoded form of a reference's frame and those of its bundles."""
     offsets = np.cumsum([4 * (len(frames) + 1), *map(len, frames)], dtype="<u4")
     return np.frombuffer(b"".join([offsets.tobytes(), *frames]), np.uint8)
 
@@ -90,33 +63,49 @@ class UndecodableRows(OSError):
 
 
 class Bundles:
-    """Decodes `rows` rows of `row_bytes` each from their encoded form. Any thread may use it."""
+    """Decodes `rows` rows of `row_bytes` each from their encoded form. Any thread may use it.
+
+    The native decoder relies on what the constructor checks: the offsets and the reference's size.
+    """
 
     def __init__(
-        self, data: np.ndarray, rows: int, row_bytes: int, bundle_rows: int, name: str
+        self,
+        data: np.ndarray,
+        rows: int,
+        row_bytes: int,
+        bundle_rows: int,
+        has_deltas: bool,
+        name: str,
     ) -> None:
         self.data = data
         self.rows = rows
         self.row_bytes = row_bytes
         self.bundle_rows = bundle_rows
-        self.name = name
-        table = 4 * (-(-rows // bundle_rows) + 2)
-        if len(data) < table:
+        self.has_deltas = has_deltas
+        self._name = name
+        self.offsets = self._checked_offsets()
+        """A copy, so that later damage to a file cannot lead a read astray."""
+        self.reference = self._checked_reference()
+
+    def _checked_offsets(self) -> np.ndarray:
+        table = 4 * (-(-self.rows // self.bundle_rows) + 2)
+        if len(self.data) < table:
             raise self._damaged("it is too short for its offsets")
-        self.offsets = data[:table].view("<u4")
+        offsets = self.data[:table].copy().view("<u4")
+        ascending = (offsets[:-1] < offsets[1:]).all()
+        if not ascending or offsets[0] != table or offsets[-1] != len(self.data):
+            raise self._damaged("its offsets are out of range")
+        return offsets
+
+    def _checked_reference(self) -> Reference:
+        most_bytes = self.row_bytes if self.has_deltas else MOST_DICTIONARY_BYTES
         try:
-            self.dictionary = Dictionary.decoded(bytes(self._frame(-1)))
+            reference = Reference.decoded(bytes(self._frame(-1)), most_bytes)
         except zstandard.ZstdError as error:
             raise self._damaged(error) from None
-
-    def _frame(self, bundle: int) -> memoryview:
-        begin, end = self.offsets[bundle + 1 : bundle + 3].tolist()
-        if not self.offsets.nbytes <= begin < end <= len(self.data):
-            raise self._damaged("its offsets are out of range")
-        return self.data[begin:end].data
-
-    def _damaged(self, cause: object) -> UndecodableRows:
-        return UndecodableRows(self.name, str(cause))
+        if self.has_deltas and len(reference.content) != self.row_bytes:
+            raise self._damaged("its background is not one row")
+        return reference
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Returns the `[N, row_bytes]` bytes of some rows."""
@@ -124,32 +113,33 @@ class Bundles:
         bundle = rows // self.bundle_rows
         order = np.argsort(bundle, kind="stable")
         numbers, begins = np.unique(bundle[order], return_index=True)
-        places = np.split(order, begins[1:])
-        step = batch_size(self.bundle_rows * self.row_bytes)
-        for first in range(0, len(numbers), step):
-            found = decode([(self, x) for x in numbers[first : first + step].tolist()])
-            for content, place in zip(found, places[first : first + step], strict=True):
-                matrix = np.frombuffer(content, np.uint8).reshape(-1, self.row_bytes)
-                out[place] = matrix[rows[place] % self.bundle_rows]
+        dictionary = None if self.has_deltas else self.reference.as_dictionary()
+        decompressor = zstandard.ZstdDecompressor(dictionary)
+        for number, some in zip(numbers.tolist(), np.split(order, begins[1:]), strict=False):
+            out[some] = self._decode(number, decompressor)[rows[some] % self.bundle_rows]
         return out
 
+    def _decode(self, bundle: int, decompressor: zstandard.ZstdDecompressor) -> np.ndarray:
+        """Returns a bundle's rows. It never takes much more memory than they do."""
+        rows = min(self.bundle_rows, self.rows - bundle * self.bundle_rows)
+        plain_bytes = rows * self.row_bytes
+        most_bytes = deltas.most_bytes(rows, self.row_bytes) if self.has_deltas else plain_bytes
+        frame = self._frame(bundle)
+        try:
+            if zstandard.frame_content_size(frame) > most_bytes:
+                raise self._damaged("a bundle is too large")
+            content = decompressor.decompress(frame, max_output_size=most_bytes)
+            if self.has_deltas:
+                return deltas.decode(content, rows, self.reference.content)
+        except (zstandard.ZstdError, deltas.WrongSize) as error:
+            raise self._damaged(error) from None
+        if len(content) != plain_bytes:
+            raise self._damaged("a bundle does not have the size of its rows")
+        return np.frombuffer(content, np.uint8).reshape(rows, self.row_bytes)
 
-def batch_size(bundle_bytes: int) -> int:
-    """Returns how many bundles to decode in one call, so that they stay in a core's cache."""
-    return max(1, min(2**20 // bundle_bytes, 128))
+    def _frame(self, bundle: int) -> memoryview:
+        begin, end = self.offsets[bundle + 1 : bundle + 3].tolist()
+        return self.data[begin:end].data
 
-
-def decode(wanted: Sequence[tuple[Bundles, int]]) -> list[memoryview]:
-    """Decodes bundles that share a dictionary. None can take more memory than its rows do."""
-    frames = [source._frame(i) for source, i in wanted]
-    sizes = [min(x.bundle_rows, x.rows - i * x.bundle_rows) * x.row_bytes for x, i in wanted]
-    decompressor: Any = zstandard.ZstdDecompressor(**wanted[0][0].dictionary.options)
-    try:
-        found = decompressor.multi_decompress_to_buffer(
-            frames, np.array(sizes, np.uint64).tobytes()
-        )
-    except (zstandard.ZstdError, ValueError) as error:
-        for one in wanted if len(wanted) > 1 else ():
-            decode([one])  # It raises for the one that is to blame.
-        raise wanted[0][0]._damaged(error) from None
-    return [memoryview(found[i]) for i in range(len(wanted))]
+    def _damaged(self, cause: object) -> UndecodableRows:
+        return UndecodableRows(self._name, str(cause))

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbuf._files import bundles, npy
+from jaxbuf._files import bundles, deltas, npy
 from jaxbuf._files.bundles import Bundles, UndecodableRows
 
-__all__ = ["Encoding", "FileContents", "Raw", "UndecodableRows", "Zstandard", "described_by"]
+__all__ = ["Compressed", "Encoding", "FileContents", "Raw", "UndecodableRows", "described_by"]
 
-_MOST_BUNDLE_BYTES = 1 << 20
+MOST_BUNDLE_BYTES = 1 << 20
 
 
 class FileContents(NamedTuple):
@@ -21,10 +21,7 @@ class FileContents(NamedTuple):
     shape: tuple[int, ...]
     body: np.ndarray
     rows: int
-
-    @classmethod
-    def of_bytes(cls, data: np.ndarray, rows: int) -> "FileContents":
-        return cls(data.dtype, data.shape, data, rows)
+    encoding: "Encoding"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +34,9 @@ class Raw:
         """Returns what the file's entry in a checkpoint's index says of its encoding."""
         return {}
 
-    def encode(self, dtype: np.dtype, rows: np.ndarray) -> FileContents:
+    def contents(self, dtype: np.dtype, rows: np.ndarray) -> FileContents:
         """Returns the file for `[N, bytes]` rows, each of which is a record of `dtype`."""
-        return FileContents(dtype, (len(rows),), rows, len(rows))
+        return FileContents(dtype, (len(rows),), rows, len(rows), self)
 
     def header(self, dtype: np.dtype, rows: int, file_bytes: int) -> bytes:
         """Returns the header that jaxbuf writes for so many rows."""
@@ -65,29 +62,31 @@ class Raw:
 
 
 @dataclasses.dataclass(frozen=True)
-class Zstandard:
-    """The file is an array of bytes, which holds the rows compressed. Its methods are `Raw`'s."""
+class Compressed:
+    """The file is an array of bytes, which holds the rows in bundles. Its methods are `Raw`'s."""
 
     bundle_rows: int
+    has_deltas: bool = False
     compresses = True
 
-    @classmethod
-    def for_width(cls, width: int) -> "Zstandard":
-        return cls(bundles.bundle_rows(width))
-
     def describe(self) -> dict[str, int]:
-        return {"bundle_rows": self.bundle_rows}
+        return {"bundle_rows": self.bundle_rows} | ({"deltas": True} if self.has_deltas else {})
 
-    def encode(self, dtype: np.dtype, rows: np.ndarray) -> FileContents:
-        return FileContents.of_bytes(bundles.encode(rows), len(rows))
+    def contents(self, data: np.ndarray, rows: int) -> FileContents:
+        """Returns the file for so many rows, which are already encoded."""
+        return FileContents(data.dtype, data.shape, data, rows, self)
 
     def header(self, dtype: np.dtype, rows: int, file_bytes: int) -> bytes:
         return npy.header(np.dtype(np.uint8), (file_bytes - npy.BYTES_HEADER,))
 
     def fits_size(self, rows: int, width: int, file_bytes: int) -> bool:
+        if type(self.bundle_rows) is not int or type(self.has_deltas) is not bool:
+            return False
         # These limits bound the memory that decoding can take.
-        most_rows = max(_MOST_BUNDLE_BYTES // (width or 1), 1)
-        if type(self.bundle_rows) is not int or not 1 <= self.bundle_rows <= most_rows:
+        most_rows = max(MOST_BUNDLE_BYTES // (width or 1), 1)
+        if self.has_deltas:
+            most_rows = min(most_rows, deltas.MOST_BUNDLE_ROWS)
+        if not 1 <= self.bundle_rows <= most_rows:
             return False
         return 0 < rows * width < bundles.MOST_BYTES and file_bytes > 4 * (rows // self.bundle_rows)
 
@@ -104,12 +103,14 @@ class Zstandard:
         self.take(body, rows, width, np.arange(0, rows, self.bundle_rows), name)
 
     def bundles(self, body: np.ndarray, rows: int, width: int, name: str) -> Bundles:
-        return Bundles(body, rows, width, self.bundle_rows, name)
+        return Bundles(body, rows, width, self.bundle_rows, self.has_deltas, name)
 
 
-Encoding = Raw | Zstandard
+Encoding = Raw | Compressed
 
 
 def described_by(entry: Mapping[str, Any]) -> Encoding:
     """Returns the encoding that a file's entry in a checkpoint's index gives it."""
-    return Zstandard(entry["bundle_rows"]) if "bundle_rows" in entry else Raw()
+    if "bundle_rows" not in entry:
+        return Raw()
+    return Compressed(entry["bundle_rows"], entry.get("deltas", False))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxbuf._files.encodings import Encoding, FileContents, Raw
+from jaxbuf._files.encodings import Encoding, FileContents
 from jaxbuf._step.row_format import RowFormat
 
 SEGMENT = np.dtype([("stream", "<i4"), ("first", "<i4"), ("count", "<i4"), ("row", "<i4")])
@@ -30,6 +30,7 @@ class SealedFile(NamedTuple):
     rows: int
     checksum: int
     nbytes: int
+    encoding: Encoding
 
 
 @dataclasses.dataclass
@@ -40,7 +41,6 @@ class PendingFile:
     segments: np.ndarray
     contents: Callable[[], SealedFile | FileContents]
     """Returns a file to link, or what to write. It is called once, on any thread."""
-    encoding: Encoding = dataclasses.field(default_factory=Raw)
     block_rows: int = 0
     """For a chunk, the rows in each of its blocks."""
     release: Callable[[], object] = lambda: None
@@ -54,6 +54,6 @@ class SavedSteps(Protocol):
         """Returns each leaf's `[N, leaf.nbytes]` bytes at the `[N]` given streams and rows."""
 
     def chunks(
-        self, record: RowFormat, block_rows: int, encoding: Encoding
+        self, record: RowFormat, block_rows: int, compressed: bool
     ) -> list[tuple[SealedFile, np.ndarray]]:
         """Returns the verified chunk files and their segments, or [] if their form differs."""

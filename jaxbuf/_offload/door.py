@@ -12,7 +12,6 @@ from jax import Array
 
 from jaxbuf import _interrupts
 from jaxbuf._arrays.table import Table
-from jaxbuf._files.encodings import Zstandard
 from jaxbuf._files.exchange import PendingFile, SavedSteps
 from jaxbuf._offload import handles
 from jaxbuf._offload.claims import StoreClaim
@@ -59,8 +58,8 @@ class Door:
 
     @property
     def rows_are_in_memory(self) -> bool:
-        """Whether rows need neither a file nor decoding, so that fetching ahead gains nothing."""
-        return not (self._directory or self.plan.in_place or COMPRESSED in self.plan.kinds)
+        """Whether no row is in a file, so that fetching ahead gains nothing."""
+        return not (self._directory or self.plan.in_place)
 
     @property
     def may_lack_room(self) -> bool:
@@ -102,10 +101,10 @@ class Door:
 
     def export(self, state: StorageState, size: np.ndarray) -> list[PendingFile]:
         groups = zip(self.plan.records, self.plan.kinds, strict=True)
-        encodings = {x: Zstandard.for_width(x.nbytes) for x, kind in groups if kind == COMPRESSED}
+        compressed = [record for record, kind in groups if kind == COMPRESSED]
         fresh = np.minimum(state["fresh"], size)
         newest = NewestRows(state["head"], size, fresh)
-        from_device = export_rows(self.recent, state["recent"], newest, encodings)
+        from_device = export_rows(self.recent, state["recent"], newest, compressed)
         handle = state[HANDLE]
         store = registry.find(handle).store
         from_host = saving.export(store, handles.number(handle), state["handed"], size - fresh)

@@ -5,6 +5,7 @@ import functools
 
 from jaxbuf._files import npy
 from jaxbuf._files.bundles import MOST_BYTES
+from jaxbuf._offload.requests import LeafRead
 from jaxbuf._step.row_format import RowFormat
 
 RAW = "raw"
@@ -18,6 +19,7 @@ IN_FLIGHT = 2
 """The chunks that may wait for a healthy disk before the program has to wait too."""
 BACKLOG = 8
 """The chunks that may wait for a failing disk before the program gets an error."""
+_INDEX_BYTES_PER_BLOCK = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +83,10 @@ class ChunkPlan:
         blocks = -(-self.rows // (self.block_rows * chunks)) * self.streams
         return dataclasses.replace(self, chunk_blocks=max(self.chunk_blocks, blocks))
 
+    def whole_rows(self, rows: int) -> list[LeafRead]:
+        """Returns the reads of all the bytes of so many rows."""
+        return [LeafRead(i, 0, rows, 0, record.nbytes) for i, record in enumerate(self.records)]
+
     @functools.cached_property
     def row_bytes(self) -> int:
         return sum(record.nbytes for record in self.records)
@@ -114,7 +120,7 @@ class ChunkPlan:
 
     def memory(self, files: bool) -> tuple[int, int]:
         """Returns the bytes that a full store takes in memory and, if it has `files`, on disk."""
-        index = self.streams * self.cells * (20 + 16 * len(self.records))
+        index = self.streams * self.cells * _INDEX_BYTES_PER_BLOCK
         filling = self.write_chunks * self.chunk_bytes
         waiting = (IN_FLIGHT + 1) * self.chunk_bytes * (files or COMPRESSED in self.kinds)
         if not files:

@@ -5,10 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-HostFunction = Callable[[list[np.ndarray], list[np.ndarray]], None]
-"""A function that reads the operands and fills the results. It must not keep either."""
 Shapes = Sequence[tuple[tuple[int, ...], Any]]
 """The shape and dtype of each operand or result."""
+
+
+class HostCall(NamedTuple):
+    """The arrays of one call from a program. A host function must not keep any of them."""
+
+    operands: list[np.ndarray]
+    results: list[np.ndarray]
+    first_lane: int = 0
+    """The C library has served the lanes before this one."""
+
+
+HostFunction = Callable[[HostCall], None]
+"""A function that reads a call's operands, and fills its results."""
 
 
 class WantedRows(NamedTuple):
@@ -25,7 +36,10 @@ class WantedRows(NamedTuple):
 
 
 class LeafRead(NamedTuple):
-    """A read of one leaf at `rows` of the wanted rows, from `begin` on. Other sizes are bytes."""
+    """A read of one leaf at `rows` of the wanted rows, from `begin` on. Other sizes are bytes.
+
+    An update and a hand-over use it too, to say where the bytes that they write belong.
+    """
 
     group: int
     begin: int
@@ -37,6 +51,10 @@ class LeafRead(NamedTuple):
     """Which of the device's columns holds the rows that are in no block. With -1 they are zeros."""
     column_width: int = 0
     column_offset: int = 0
+    frames: int = 1
+    """So many rows at a time make a stack."""
+    piece: int = 0
+    """Unless it is 0, a stack is interleaved: it has so many bytes of each frame in turn."""
 
     @property
     def span(self) -> slice:

@@ -6,7 +6,7 @@ import pathlib
 from typing import Any
 
 from jaxbuf._arrays.geometry import Geometry
-from jaxbuf._arrays.table import Table, arrange
+from jaxbuf._arrays.table import SMALL_LEAF_BYTES, Table, arrange
 from jaxbuf._offload.door import Door
 from jaxbuf._offload.host import run_folder
 from jaxbuf._offload.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
@@ -59,10 +59,9 @@ class _Offloading(Storage):
         for kind in (RAW, COMPRESSED, WRITABLE):
             own = arrange(spec, [i for i in kinds if kinds[i] == kind])
             columns += own
-            if kind == COMPRESSED:  # A group for each, so that reading a reward decodes no frame.
-                groups |= {RowFormat(spec, leaves): kind for leaves in own}
-            elif own:
-                groups[RowFormat(spec, sum(own, ()))] = kind
+            # Compressed columns stay apart, so that reading a reward decodes nothing else.
+            grouped = own if kind == COMPRESSED else self._grouped(spec, own)
+            groups |= {RowFormat(spec, leaves): kind for leaves in grouped if leaves}
         if groups:
             share = -(-self.device_steps // (geometry.streams * shards))
             plan = self._plan(geometry, share, groups)
@@ -71,6 +70,15 @@ class _Offloading(Storage):
                 recent = Table(short, spec, columns, spare=1)
                 return TieredStorage(geometry, Door(plan, recent, self._folder))
         return ShardStorage(geometry, spec, kinds)  # Nothing would ever move.
+
+    def _grouped(self, spec: Spec, columns: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """Returns the leaves of each file: all the small ones, and then each large one alone.
+
+        So reading an action touches none of an image's pages.
+        """
+        large = [x for x in columns if spec.leaves[x[0]].nbytes > SMALL_LEAF_BYTES]
+        small = [x for x in columns if x not in large]
+        return [sum(small, ()), *large]
 
     def _plan(self, geometry: Geometry, share: int, groups: dict[RowFormat, str]) -> ChunkPlan:
         return ChunkPlan.of(geometry.streams, geometry.rows, share, groups)
@@ -103,8 +111,8 @@ class Host(_Offloading):
         resident: Leaves that stay on the device for the full capacity, where reading and
             `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in
             `resident=[("agent", "h")]`.
-        compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
-            same way. True means all that are neither resident nor writable.
+        compress: Leaves to compress losslessly once they leave the device, named in the same way.
+            True means all that are neither resident nor writable.
         writable: Leaves that leave the device and can still be written by `Buffer.update`.
     """
 
@@ -127,8 +135,8 @@ class Disk(_Offloading):
         resident: Leaves that stay on the device for the full capacity, where reading and
             `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in
             `resident=[("agent", "h")]`.
-        compress: Leaves to store losslessly with Zstandard once they leave the device, named in the
-            same way. True means all that are neither resident nor writable.
+        compress: Leaves to compress losslessly once they leave the device, named in the same way.
+            True means all that are neither resident nor writable.
         writable: Leaves that leave the device and can still be written by `Buffer.update`.
     """
 
@@ -165,6 +173,11 @@ class InPlace(Host):
 
     block_rows: int
     chunk_blocks: int
+    joined: bool
+    """Whether large leaves share their files with others, as formats 1 and 2 have them."""
+
+    def _grouped(self, spec: Spec, columns: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        return [sum(columns, ())] if self.joined else super()._grouped(spec, columns)
 
     def _plan(self, geometry: Geometry, share: int, groups: dict[RowFormat, str]) -> ChunkPlan:
         plan = ChunkPlan.of(geometry.streams, geometry.rows, share, groups, self.block_rows)
@@ -172,4 +185,5 @@ class InPlace(Host):
         return dataclasses.replace(plan, chunk_blocks=blocks, in_place=True)
 
     def _describe(self) -> dict[str, Any]:
-        return super()._describe() | {"type": "Host", "block_rows": self.block_rows}
+        own = {"type": "Host", "block_rows": self.block_rows, "joined": self.joined}
+        return super()._describe() | own

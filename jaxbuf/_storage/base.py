@@ -16,6 +16,9 @@ from jaxbuf._timeline.ring import Ring
 
 HANDLE = "handle"
 """The entry of a `StorageState` that names its chunk store. Even replicas each have their own."""
+Gathered = dict[int, Any]
+"""A request's leaves. Each is the `[N, L, words]` of its rows. For a request with picks, a storage
+may instead give a tuple of the stacks themselves, as `frames.stack_words` builds them."""
 
 
 class Storage(abc.ABC):
@@ -84,12 +87,12 @@ class ShardStorage:
 
     def gather(
         self, state: StorageState, ring: Ring, requests: Sequence[RowRequest], unbroken: bool
-    ) -> list[Leaves]:
+    ) -> list[Gathered]:
         """Returns the words that each request asks for, with zeros in masked rows.
 
         `unbroken` promises that each item's slots count up without passing the end of the ring.
         """
-        results: list[Leaves] = []
+        results: list[Gathered] = []
         for leaves, rows, *_ in requests:
             empty = {
                 i: jnp.zeros((*rows.slot.shape, 0), self.spec.leaves[i].word)

@@ -4,7 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from jaxbuf import _interrupts
 from jaxbuf._arrays.table import Column, Table
 from jaxbuf._files import exchange, npy
-from jaxbuf._files.encodings import Encoding, FileContents, Raw
+from jaxbuf._files.compressing import Compressor
+from jaxbuf._files.encodings import FileContents, Raw
 from jaxbuf._files.exchange import PendingFile, SavedSteps
 from jaxbuf._step.row_format import RowFormat
 
@@ -65,24 +66,23 @@ def export_rows(
     table: Table,
     arrays: Sequence[np.ndarray],
     newest: NewestRows,
-    encodings: Mapping[RowFormat, Encoding] | None = None,
+    compressed: Collection[RowFormat] = (),
 ) -> list[PendingFile]:
     """Returns one pending file for each column and stretch of time. By default they are raw."""
 
-    def contents(
-        column: Column, array: np.ndarray, stretch: _Stretch, encoding: Encoding
-    ) -> FileContents:
+    def contents(column: Column, array: np.ndarray, stretch: _Stretch) -> FileContents:
         address = newest.addresses(table, *stretch.rows())
         taken = np.take(column.matrix(array), address, axis=0, mode="clip")
         rows = taken.view(np.uint8)[:, column.record_bytes()]
-        return encoding.encode(column.record.dtype(), rows)
+        if column.record in compressed:
+            return Compressor(column.record.nbytes).compress(rows)
+        return Raw().contents(column.record.dtype(), rows)
 
     files = []
     for column, array in zip(table.columns, arrays, strict=True):
-        encoding = (encodings or {}).get(column.record, Raw())
         for stretch in newest.stretches(column.record.nbytes):
-            later = functools.partial(contents, column, array, stretch, encoding)
-            files.append(PendingFile(column.record, stretch.segments(), later, encoding))
+            later = functools.partial(contents, column, array, stretch)
+            files.append(PendingFile(column.record, stretch.segments(), later))
     return files
 
 

@@ -1,6 +1,7 @@
 """How a view reads rows around its starts, without knowing where they are stored."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +11,13 @@ from jax import Array
 
 from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
-from jaxbuf._step.spec import Leaves, Spec
+from jaxbuf._step.spec import Spec
 from jaxbuf._timeline.ring import Ring, read_marks
 from jaxbuf._views import stack as stacking
 
-Gather = Callable[[Sequence[RowRequest], Rows | None], tuple[Sequence[Leaves], Array | None]]
+Values = dict[int, tuple[Array, ...]]
+"""What a request gives for each leaf: its rows, or one array of stacks for each of its picks."""
+Gather = Callable[[Sequence[RowRequest], Rows | None], tuple[Sequence[Values], Array | None]]
 """Serves some requests, and reads the marks of some rows along with them: `Gatherer.gather`."""
 
 
@@ -40,8 +43,8 @@ class _Frames(NamedTuple):
     """It is false for those frames."""
 
 
-_Plan = list[tuple[RowRequest, dict[int, _Frames | None]]]
-"""Each request, with the numbers of the windows that it serves and their frames, if they stack."""
+_Plan = list[tuple[RowRequest, list[int]]]
+"""Each request, with the numbers of the windows that it serves."""
 
 
 class ItemReader:
@@ -108,13 +111,10 @@ class ItemReader:
         found, more_marks = self._gather([request for request, _ in plan], ahead)
         self._marks = self._marks if more_marks is None else more_marks
         values: list[dict[int, Array]] = [{} for _ in windows]
-        for leaves, (_, uses) in zip(found, plan, strict=True):
-            for number, frames in uses.items():
-                mask = _with_time_axis(windows[number].mask)
-                for i, x in leaves.items():
-                    if frames is not None:
-                        x = stacking.build(self._stacks[i], self.spec.leaves[i], x, *frames, mask)
-                    values[number][i] = x
+        for leaves, (_, served) in zip(found, plan, strict=True):
+            for i, arrays in leaves.items():
+                for number, array in zip(served, arrays, strict=True):
+                    values[number][i] = array
         return [self._step(x, window.mask) for x, window in zip(values, windows, strict=True)]
 
     def _step(self, values: dict[int, Array], mask: Array) -> Any:
@@ -129,24 +129,39 @@ class ItemReader:
         return read_marks(self._geometry, self._ring, rows.stream, rows.slot)
 
     def _plan(self, windows: Sequence[Window]) -> _Plan:
-        """Makes one request for each window and each depth of stack among its leaves."""
+        """Makes one request for each window and each kind of stack among its leaves."""
         plan: _Plan = []
         for number, window in enumerate(windows):
             mask = _with_time_axis(window.mask)
-            depths: dict[int | None, list[int]] = {}
+            kinds: dict[stacking.Stack | None, list[int]] = {}
             for i in range(len(self.spec.leaves)) if window.only is None else window.only:
-                stacked = window.only is None and i in self._stacks
-                depths.setdefault(self._stacks[i].frames if stacked else None, []).append(i)
-            for depth, leaves in depths.items():
-                if depth is None:
+                stack = self._stacks.get(i) if window.only is None else None
+                kinds.setdefault(stack and dataclasses.replace(stack, axis=0), []).append(i)
+            for stack, leaves in kinds.items():
+                if stack is None:
                     rows = self.rows(window.offset, mask.shape[1])._replace(mask=mask)
-                    plan.append((RowRequest(tuple(leaves), rows), {number: None}))
+                    plan.append((RowRequest(tuple(leaves), rows), [number]))
                 elif not window.within:  # Otherwise the previous window has asked for its frames.
                     follower = next((x for x in windows[number + 1 :] if x.within), None)
-                    rows, frames = self._stacked(window, depth, follower)
-                    request = RowRequest(tuple(leaves), rows, frames=True, consecutive=not follower)
-                    plan.append((request, dict(enumerate(frames, number))))
+                    request = self._frames_request(tuple(leaves), stack, window, follower)
+                    plan.append((request, [number, number + 1] if follower else [number]))
         return plan
+
+    def _frames_request(
+        self,
+        leaves: tuple[int, ...],
+        stack: stacking.Stack,
+        window: Window,
+        follower: Window | None,
+    ) -> RowRequest:
+        rows, frames = self._stacked(window, stack.frames, follower)
+        masks = (_with_time_axis(x.mask) for x in (window, follower) if x)
+        picks = tuple(
+            stacking.picks(stack, *own, mask, rows.slot.shape[1])
+            for own, mask in zip(frames, masks, strict=True)
+        )
+        axes = tuple(self._stacks[i].axis % (len(self.spec.leaves[i].shape) + 1) for i in leaves)
+        return RowRequest(leaves, rows, picks, axes, consecutive=not follower)
 
     def _stacked(
         self, window: Window, depth: int, follower: Window | None

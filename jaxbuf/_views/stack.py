@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxbuf import _xla
 from jaxbuf._step import checks
-from jaxbuf._step.spec import Leaf, LeafPath, Spec, show
+from jaxbuf._step.spec import LeafPath, Spec, show
 from jaxbuf._timeline.ring import FIRST, has
 
 
@@ -80,17 +80,13 @@ def episode_floor(marks: Array) -> Array:
     return lax.cummax(jnp.where(has(marks, FIRST), position, 0), axis=1)
 
 
-def build(
-    stack: Stack, leaf: Leaf, words: Array, source: Array, exists: Array, mask: Array
-) -> Array:
-    """Builds `[N, L, ...]` stacks from `[N * W, words]` rows, of which each item has W.
+def picks(stack: Stack, source: Array, exists: Array, mask: Array, rows: int) -> Array:
+    """Returns the picks of `[N, L]` stacks, for a request with so many `rows` for each item.
 
-    `source` is `[N, L, frames]`: each frame's row among those W. `exists` is false for the frames
-    from before the episode, and `mask` is `[N, L]`.
+    `source` is `[N, L, frames]`: each frame's row among its item's. `exists` is false for the
+    frames from before the episode, and `mask` is `[N, L]`.
     """
-    source += _xla.iota(len(mask))[:, None, None] * (len(words) // max(len(mask), 1))
     keep = jnp.broadcast_to(mask[..., None], source.shape)
     if stack.fill == "zeros":
         keep &= exists
-    frames = _xla.where_rows(keep, _xla.take(words, source))
-    return jnp.moveaxis(leaf.decode(frames), 2, stack.axis + 2 if stack.axis >= 0 else stack.axis)
+    return jnp.where(keep, source + _xla.iota(len(mask))[:, None, None] * rows, -1)

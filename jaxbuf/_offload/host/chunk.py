@@ -4,13 +4,17 @@ A body is never given other memory or another file. When a part's bytes move, as
 file, `ChunkStore.swap` replaces its body. Whoever holds the old body can go on reading it.
 """
 
+import ctypes
 import dataclasses
+import os
 import weakref
 
 import numpy as np
 
 from jaxbuf._files.bundles import Bundles
 from jaxbuf._offload.host.chunk_file import ChunkFile
+from jaxbuf._offload.native import structs
+from jaxbuf._offload.native.structs import ChunkStruct, PartStruct, address_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,11 +55,6 @@ def file_of(body: Body) -> ChunkFile | None:
     return None if isinstance(body, InMemory) else body.file
 
 
-def blocks_of(body: Body) -> np.ndarray | None:
-    """Returns the `[blocks, rows, bytes]` array, if the body's rows can be copied as they are."""
-    return body.blocks if isinstance(body, InMemory | Mapped) else None
-
-
 def size_of(body: Body) -> int:
     """Returns the bytes that a body takes, on disk or else in memory."""
     if isinstance(body, InMemory):
@@ -66,29 +65,72 @@ def size_of(body: Body) -> int:
     return body.file.sealed.nbytes
 
 
+def _as_struct(body: Body, updates_file: bool) -> PartStruct:
+    """Describes a body for C, which may write to its file if `updates_file`."""
+    if isinstance(body, InMemory):
+        return PartStruct(structs.PLAIN, address_of(body.blocks), in_memory=True)
+    if isinstance(body, Unmapped):
+        return PartStruct(structs.UNMAPPED)
+    if isinstance(body, Encoded):
+        bundles = body.bundles
+        return PartStruct(
+            structs.DELTAS if bundles.has_deltas else structs.ZSTANDARD,
+            address_of(bundles.data),
+            offsets=address_of(bundles.offsets),
+            reference=address_of(bundles.reference.content),
+            reference_bytes=len(bundles.reference.content),
+            rows=bundles.rows,
+            bundle_rows=bundles.bundle_rows,
+            in_memory=body.file is None,
+        )
+    part = PartStruct(structs.PLAIN, address_of(body.blocks))
+    if updates_file:
+        part.path = os.fsencode(body.file.path)
+        part.device = body.file.identity.st_dev
+        part.inode = body.file.identity.st_ino
+        part.file_bytes = body.file.sealed.nbytes
+        part.header_bytes = body.file.sealed.nbytes - body.blocks.nbytes
+    return part
+
+
 class RowsBeforeUpdates:
     """For one save of a writable part: the rows that changed since it began, as they were."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: int) -> None:
+        self.group = group
         self.rows: dict[int, np.ndarray] = {}
 
 
-class Chunk:
+class Chunk(ChunkStruct):
     """A chunk, whose blocks are appended and never moved. The store's lock guards it."""
 
-    def __init__(self, number: int, blocks: int, bodies: list[Body]) -> None:
-        self.number = number
-        self.bodies = bodies
-        """The body of each group's part."""
+    number: int
+    filled: int
+    """How many blocks have been appended."""
+    live: int
+    """How many of those the index still points to."""
+    pins: int
+    """How many saves and file writes need the chunk kept, even if it has no live block."""
+
+    __hash__ = object.__hash__
+
+    def __init__(self, number: int, blocks: int, groups: int) -> None:
         self.cells = np.zeros(blocks, np.int64)
         """The index cell that each block was stored under."""
-        self.filled = 0
-        """How many blocks have been appended."""
-        self.live = 0
-        """How many of those the index still points to."""
-        self.pins = 0
-        """How many saves and file writes need the chunk kept, even if it has no live block."""
+        self._parts = (PartStruct * groups)()
+        super().__init__(
+            number,
+            cells_address=address_of(self.cells),
+            parts_address=ctypes.addressof(self._parts),
+        )
+        self.bodies: dict[int, Body] = {}
+        """The body of each group's part."""
         self.shared = False
         """Whether a checkpoint has had its files, so that someone else may be reading them."""
         self.saves: weakref.WeakSet[RowsBeforeUpdates] = weakref.WeakSet()
-        """The saves that have yet to copy its writable part."""
+        """The saves that have yet to copy one of its writable parts."""
+
+    def set_body(self, group: int, body: Body, updates_file: bool) -> None:
+        """Keeps a body, and points C at it."""
+        self._parts[group] = _as_struct(body, updates_file)
+        self.bodies[group] = body

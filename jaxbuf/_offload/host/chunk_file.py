@@ -15,6 +15,7 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxbuf._files import mapping, npy
+from jaxbuf._files.encodings import FileContents
 from jaxbuf._files.exchange import SealedFile
 
 
@@ -86,11 +87,12 @@ class ChunkFile:
             on_failure.pop_all()
         return file  # type: ignore[return-value]
 
-    def overwrite(self, head: bytes, body: np.ndarray) -> "ChunkFile | None":
+    def overwrite(self, contents: FileContents) -> "ChunkFile | None":
         """Gives a dead part's file new rows. Returns None if it is not the store's alone any more.
 
         That keeps the file's cached pages and its map, which cost more than its bytes do.
         """
+        head, body = _as_bytes(contents)
         try:
             with self.reopen("r+b") as file:
                 found = os.fstat(file.fileno())
@@ -124,8 +126,9 @@ class ChunkFile:
         )
 
 
-def write(path: pathlib.Path, head: bytes, body: np.ndarray, rows: int) -> ChunkFile:
+def write(path: pathlib.Path, contents: FileContents) -> ChunkFile:
     """Writes a new file, which gets its name only once it is whole. A failure leaves no file."""
+    head, body = _as_bytes(contents)
     draft = path.with_suffix(".partial")
     try:
         with open(draft, "wb", buffering=0) as file:
@@ -135,8 +138,14 @@ def write(path: pathlib.Path, head: bytes, body: np.ndarray, rows: int) -> Chunk
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise
-    sealed = SealedFile(path, rows, npy.checksum(head, body), len(head) + body.nbytes)
+    size = len(head) + body.nbytes
+    sealed = SealedFile(path, contents.rows, npy.checksum(head, body), size, contents.encoding)
     return ChunkFile(sealed, identity)
+
+
+def _as_bytes(contents: FileContents) -> tuple[bytes, np.ndarray]:
+    """Returns a file's header, and the bytes after it."""
+    return npy.header(contents.dtype, contents.shape), npy.as_bytes(contents.body)
 
 
 def _write_all(file: BinaryIO, head: bytes, body: np.ndarray) -> os.stat_result:

@@ -4,9 +4,8 @@ import pathlib
 
 import numpy as np
 
-from jaxbuf._files import bundles, npy
-from jaxbuf._files.bundles import Dictionary
-from jaxbuf._files.encodings import FileContents, Zstandard
+from jaxbuf._files.compressing import Compressor
+from jaxbuf._files.encodings import Compressed, Encoding, FileContents
 from jaxbuf._files.exchange import SealedFile
 from jaxbuf._offload.host import chunk_file
 from jaxbuf._offload.host.chunk import Body, Encoded, InMemory, Unmapped
@@ -14,39 +13,29 @@ from jaxbuf._offload.host.chunk_file import ChunkFile
 from jaxbuf._offload.host.groups import DeadPart, LeafGroup
 from jaxbuf._offload.plan import ChunkPlan
 
-_PARTS_PER_DICTIONARY = 128
-
 
 class CompressedGroup(LeafGroup):
-    """Its parts share a dictionary, which is renewed now and then as the data drifts."""
-
-    encoding: Zstandard
+    compresses = True
 
     def __init__(self, plan: ChunkPlan, group: int, has_writer: bool) -> None:
         super().__init__(plan, group, has_writer)
-        self.encoding = Zstandard.for_width(self.record.nbytes)
-        self._dictionary: Dictionary | None = None
-        self._parts_sealed = 0
+        self._compressor = Compressor(self.record.nbytes)
 
     def seal(self, body: InMemory, path: pathlib.Path | None, dead: DeadPart | None) -> Body:
-        rows = self.as_rows(body.blocks)
-        if self._parts_sealed % _PARTS_PER_DICTIONARY == 0:
-            self._dictionary = Dictionary.sampled_from(rows)
-        self._parts_sealed += 1
-        data = bundles.encode(rows, self._dictionary)
+        contents = self._compressor.compress(self.as_rows(body.blocks))
         if dead is not None:
             dead.delete()
         if path is None:
-            return self._encoded(None, data, len(rows), "in memory")
-        return Unmapped(chunk_file.write(path, npy.header(data.dtype, data.shape), data, len(rows)))
+            return self._encoded(None, contents.body, contents.rows, contents.encoding, "in memory")
+        return Unmapped(chunk_file.write(path, contents))
 
     def map(self, file: ChunkFile) -> Encoded:
         # Pages hold many bundles each, so reading ahead soon has the whole file in memory.
         file, data = file.map(self.header(file.sealed), scattered=False)
-        return self._encoded(file, data, file.sealed.rows, str(file.path))
+        return self._encoded(file, data, file.sealed.rows, file.sealed.encoding, str(file.path))
 
     def load(self, file: SealedFile) -> Body:
-        return self._encoded(None, self.read_body(file), file.rows, str(file.path))
+        return self._encoded(None, self.read_body(file), file.rows, file.encoding, str(file.path))
 
     def copy_blocks(self, body: Body, positions: np.ndarray) -> np.ndarray:
         if isinstance(body, InMemory):
@@ -57,10 +46,15 @@ class CompressedGroup(LeafGroup):
         return self.as_blocks(body.bundles.take(rows.reshape(-1)))
 
     def contents(self, body: Body, blocks: int) -> FileContents:
-        if isinstance(body, InMemory):
-            return self.encoding.encode(self.record.dtype(), self.as_rows(body.blocks[:blocks]))
+        if isinstance(body, InMemory):  # The writer's thread may be using the group's compressor.
+            return Compressor(self.record.nbytes).compress(self.as_rows(body.blocks[:blocks]))
         assert isinstance(body, Encoded)
-        return FileContents.of_bytes(body.bundles.data, body.bundles.rows)
+        bundles = body.bundles
+        encoding = Compressed(bundles.bundle_rows, bundles.has_deltas)
+        return encoding.contents(bundles.data, bundles.rows)
 
-    def _encoded(self, file: ChunkFile | None, data: np.ndarray, rows: int, name: str) -> Encoded:
-        return Encoded(file, self.encoding.bundles(data, rows, self.record.nbytes, name))
+    def _encoded(
+        self, file: ChunkFile | None, data: np.ndarray, rows: int, encoding: Encoding, name: str
+    ) -> Encoded:
+        assert isinstance(encoding, Compressed)
+        return Encoded(file, encoding.bundles(data, rows, self.record.nbytes, name))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbuf._files.encodings import Encoding, FileContents
+from jaxbuf._files.encodings import FileContents
 from jaxbuf._files.exchange import SealedFile
 from jaxbuf._offload.host.chunk import Body, Encoded, InMemory, Mapped, file_of
 from jaxbuf._offload.host.chunk_file import ChunkFile
@@ -32,10 +32,11 @@ class LeafGroup(abc.ABC):
     fresh pages are slow to touch.
     """
 
-    encoding: Encoding
+    compresses: bool
 
     def __init__(self, plan: ChunkPlan, group: int, has_writer: bool) -> None:
         self.record = plan.records[group]
+        self.dtype = self.record.dtype()
         self.is_always_mapped = plan.kinds[group] == WRITABLE
         """Whether a file counts as written only once it is mapped. An update cannot fail then."""
         self._shape = (plan.chunk_blocks, plan.block_rows, self.record.nbytes)
@@ -58,7 +59,7 @@ class LeafGroup(abc.ABC):
 
     def header(self, file: SealedFile) -> bytes:
         """Returns the header that one of this group's files must have."""
-        return self.encoding.header(self.record.dtype(), file.rows, file.nbytes)
+        return file.encoding.header(self.dtype, file.rows, file.nbytes)
 
     def read_body(self, file: SealedFile) -> np.ndarray:
         """Returns a copy of the bytes after a file's header."""

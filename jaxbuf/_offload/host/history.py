@@ -1,5 +1,7 @@
 """A store's one history: its version, and the errors for states that have fallen behind it."""
 
+from jaxbuf._offload.native.structs import HistoryStruct
+
 _SUPERSEDED = (
     "This state has been superseded: a later state of the same Host or Disk buffer {}. Such a "
     "buffer has one live history once steps have left the device. Always rebind the state; to "
@@ -30,17 +32,21 @@ ABSENT = (
 )
 
 
-class History:
+class History(HistoryStruct):
     """Counts a store's changes. The store's lock guards it.
 
     Each change needs the current version and yields the next. So if two writes start from one
     state, only the first can go on.
     """
 
+    version: int
+    changes_since_update: int
+    half_updated: int
+    """Whether the native library has written some of an update's rows, and failed on others."""
+
     def __init__(self) -> None:
-        self.version = 0
+        super().__init__(changes_since_update=2**32)
         self.closed = False
-        self._changes_since_update = 2**32
 
     def check_not_closed(self) -> None:
         if self.closed:
@@ -53,12 +59,13 @@ class History:
 
     def check_not_updated(self, version: int) -> None:
         """Raises if the writable leaves have been written since the store had `version`."""
-        if (self.version - version) % 2**32 > self._changes_since_update:
+        if self.half_updated or (self.version - version) % 2**32 > self.changes_since_update:
             raise RuntimeError(_UPDATED)
 
     def advance(self, version: int, updates: bool = False) -> int:
         """Moves on from `version`, which must be the current one, and returns the next."""
         self.check_current(version)
         self.version = (version + 1) % 2**32
-        self._changes_since_update = 0 if updates else self._changes_since_update + 1
+        self.changes_since_update = 0 if updates else self.changes_since_update + 1
+        self.half_updated = False
         return self.version

@@ -1,12 +1,12 @@
 """The index that says which chunk holds each block of each stream."""
 
-from collections.abc import Sequence
+import ctypes
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbuf._offload.host.chunk import Chunk, blocks_of
-from jaxbuf._offload.native.tables import AddressTable
+from jaxbuf._offload.host.chunk import Chunk
+from jaxbuf._offload.native.structs import CELL, StoreStruct, address_of
 from jaxbuf._offload.plan import ChunkPlan
 from jaxbuf._offload.requests import WantedRows
 
@@ -25,27 +25,31 @@ class RowPlaces(NamedTuple):
 class BlockIndex:
     """Finds a block by its stream and its number, which counts up modulo 2^32 in each stream.
 
-    There is one *cell* for each stream and each number modulo `plan.cells`. The native library's
-    `tables`, one per group, follow every change. The store's lock guards everything here.
+    There is one *cell* for each stream and each number modulo `plan.cells`. The native library
+    reads and writes the same arrays, through `struct`. The store's lock guards everything here.
     """
 
-    def __init__(self, plan: ChunkPlan, tables: Sequence[AddressTable]) -> None:
+    def __init__(self, plan: ChunkPlan, struct: StoreStruct) -> None:
         self._plan = plan
-        self.tables = tables
         self.next = np.zeros(plan.streams, np.int32)
         """Per stream: the number of its next block."""
         self.held = np.zeros(plan.streams, np.int32)
         """Per stream: how many blocks before that one are stored."""
-        self._number = np.zeros(plan.streams * plan.cells, np.int32)
-        """Per cell: the number of its block."""
-        self._home = np.full(len(self._number), -1, np.int64)
-        """Per cell: its chunk's number times `chunk_blocks`, plus its position there; or -1."""
+        cells = np.zeros(plan.streams * plan.cells, CELL)
+        self._chunk = cells["chunk"]
+        """Per cell: the number of the chunk that holds its block, or -1."""
+        self._number = cells["number"]
+        self._position = cells["position"]
+        self._chunk[:] = -1
+        struct.index = address_of(cells)
+        struct.next = address_of(self.next)
+        struct.held = address_of(self.held)
 
     def find(self, stream: np.ndarray, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each block's chunk number (negative if absent) and position in the chunk."""
         cells = self._cell(stream.astype(np.int64), number)
-        home = np.where(self._number[cells] == number, self._home[cells], -1)
-        return np.divmod(home, self._plan.chunk_blocks)
+        chunk = np.where(self._number[cells] == number, self._chunk[cells], -1)
+        return chunk, self._position[cells].astype(np.int64)
 
     def locate(self, wanted: WantedRows, also_recent: bool = False) -> RowPlaces:
         """Finds the wanted rows that are no longer on the device.
@@ -67,8 +71,9 @@ class BlockIndex:
 
     def live(self, chunk: Chunk) -> np.ndarray:
         """Returns the positions in `chunk` of the blocks that the index still points to."""
-        homes = chunk.number * self._plan.chunk_blocks + np.arange(chunk.filled)
-        return (self._home[chunk.cells[: chunk.filled]] == homes).nonzero()[0]
+        cells = chunk.cells[: chunk.filled]
+        in_chunk = self._chunk[cells] == chunk.number
+        return np.flatnonzero(in_chunk & (self._position[cells] == np.arange(chunk.filled)))
 
     def names(self, chunk: Chunk, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the stream and the number of some live blocks of `chunk`."""
@@ -81,43 +86,56 @@ class BlockIndex:
         """Notes that some blocks are at some positions of `chunk`."""
         cells = self._cell(stream, number)
         chunk.cells[positions] = cells
+        self._chunk[cells] = chunk.number
         self._number[cells] = number
-        self._home[cells] = chunk.number * self._plan.chunk_blocks + positions
-        blocks = np.array([cells, number, positions], np.int64)
-        for table, body in zip(self.tables, chunk.bodies, strict=False):
-            table.point(chunk.number, blocks, blocks_of(body))
-
-    def repoint(self, chunk: Chunk, group: int) -> None:
-        """Tells the native library that one part of a chunk has a new body."""
-        if self.tables:
-            positions = self.live(chunk)
-            cells = chunk.cells[positions]
-            blocks = np.array([cells, self._number[cells], positions], np.int64)
-            self.tables[group].point(chunk.number, blocks, blocks_of(chunk.bodies[group]))
+        self._position[cells] = positions
 
     def drop(self, count: np.ndarray) -> np.ndarray:
         """Forgets each stream's `count` oldest blocks, and returns their chunks' numbers."""
         later, stream = (np.arange(count.max())[:, None] < count).nonzero()
         cells = self._cell(stream, (self.next - self.held)[stream] + later)
-        chunks = self._home[cells] // self._plan.chunk_blocks
-        self._home[cells] = -1
+        chunks = self._chunk[cells]
+        self._chunk[cells] = -1
         self.held -= count
-        for table in self.tables:
-            table.remove(cells)
         return chunks
-
-    def release(self, chunk: Chunk) -> None:
-        """Lets go of a chunk that has no live block left."""
-        for table in self.tables:
-            table.release(chunk.number)
 
     def close(self) -> None:
         """Forgets every block, for good."""
-        self._home[:] = -1
+        self._chunk[:] = -1
         self.held[:] = 0
-        for table in self.tables:
-            table.close()
 
     def _cell(self, stream: np.ndarray, number: np.ndarray) -> np.ndarray:
         cells = self._plan.cells
         return stream * cells + (number & (cells - 1))
+
+
+class ChunkSlots:
+    """Lets C find a chunk: its address is in the slot of its number modulo the count of slots."""
+
+    def __init__(self, chunks: dict[int, Chunk], struct: StoreStruct) -> None:
+        self._chunks = chunks
+        self._struct = struct
+        self._next_number = 0
+        self._make(2)
+
+    def _make(self, count: int) -> None:
+        self._slots = (ctypes.c_void_p * count)()
+        self._struct.slots = ctypes.addressof(self._slots)
+        self._struct.slot_count = count
+        for chunk in self._chunks.values():
+            self.add(chunk)
+
+    def new_number(self) -> int:
+        """Returns a number that no chunk has had, and whose slot is free."""
+        if 2 * len(self._chunks) >= len(self._slots):
+            self._make(2 * len(self._slots))
+        while self._slots[self._next_number % len(self._slots)]:
+            self._next_number += 1
+        self._next_number += 1
+        return self._next_number - 1
+
+    def add(self, chunk: Chunk) -> None:
+        self._slots[chunk.number % len(self._slots)] = ctypes.addressof(chunk)
+
+    def remove(self, chunk: Chunk) -> None:
+        self._slots[chunk.number % len(self._slots)] = None

@@ -4,7 +4,7 @@ import pathlib
 
 import numpy as np
 
-from jaxbuf._files import mapping, npy
+from jaxbuf._files import mapping
 from jaxbuf._files.encodings import FileContents, Raw
 from jaxbuf._files.exchange import SealedFile
 from jaxbuf._offload.host import chunk_file
@@ -14,18 +14,16 @@ from jaxbuf._offload.host.groups import DeadPart, LeafGroup
 
 
 class RawGroup(LeafGroup):
-    encoding = Raw()
+    compresses = False
 
     def seal(self, body: InMemory, path: pathlib.Path | None, dead: DeadPart | None) -> Body:
         assert path is not None
-        rows = len(self.as_rows(body.blocks))
-        head = npy.header(self.record.dtype(), (rows,))
-        data = body.blocks.reshape(-1)
+        contents = self.contents(body, len(body.blocks))
         if dead is not None:
-            if reused := _overwrite(dead, head, data):
+            if reused := _overwrite(dead, contents):
                 return reused
             dead.delete()
-        return Unmapped(chunk_file.write(path, head, data, rows))
+        return Unmapped(chunk_file.write(path, contents))
 
     def map(self, file: ChunkFile) -> Mapped:
         file, data = file.map(self.header(file.sealed))
@@ -47,14 +45,14 @@ class RawGroup(LeafGroup):
         rows = self.as_rows(body.blocks[:blocks])
         if isinstance(body, Mapped):
             mapping.request_all(rows)
-        return self.encoding.encode(self.record.dtype(), rows)
+        return Raw().contents(self.dtype, rows)
 
 
-def _overwrite(dead: DeadPart, head: bytes, data: np.ndarray) -> Body | None:
+def _overwrite(dead: DeadPart, contents: FileContents) -> Body | None:
     """Returns the body of a new part that was written over a dead one, or None if it was not."""
     old = dead.body
     assert isinstance(old, Unmapped | Mapped)
-    file = old.file.overwrite(head, data) if dead.reusable else None
+    file = old.file.overwrite(contents) if dead.reusable else None
     if file is None:
         return None
     return Mapped(file, old.blocks) if isinstance(old, Mapped) else Unmapped(file)

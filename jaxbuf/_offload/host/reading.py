@@ -6,19 +6,16 @@ A compiled program for the CPU comes here only if the native library could not s
 import collections
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxbuf._files import mapping, npy
-from jaxbuf._files.bundles import Bundles
 from jaxbuf._offload.host import gathering, workers
-from jaxbuf._offload.host.chunk import Body, Encoded, InMemory, Mapped
-from jaxbuf._offload.host.decoding import Decoder
 from jaxbuf._offload.host.history import GONE
 from jaxbuf._offload.host.index import RowPlaces
 from jaxbuf._offload.host.store import ChunkStore
-from jaxbuf._offload.plan import COMPRESSED, RAW, WRITABLE
+from jaxbuf._offload.plan import WRITABLE
 from jaxbuf._offload.requests import LeafRead, WantedRows
 
 _MOST_DRAWS_AHEAD = 4
@@ -31,11 +28,6 @@ class StoreReader:
         self._store = store
         self._wary_batches = 1
         self._fetches: collections.deque[workers.Future[None]] = collections.deque()
-        self._decoders = {
-            group: Decoder(_MOST_DRAWS_AHEAD)
-            for group, kind in enumerate(store.plan.kinds)
-            if kind == COMPRESSED
-        }
 
     def gather(
         self,
@@ -45,117 +37,78 @@ class StoreReader:
         columns: Sequence[np.ndarray],
         outs: Sequence[np.ndarray],
     ) -> None:
-        """Fills one of `outs` for each of `reads`, which are of one group."""
+        """Fills one of `outs` for each of `reads`."""
         store = self._store
-        group = reads[0].group
-        kind = store.plan.kinds[group]
-        table = store.index.tables[group] if store.index.tables and kind != COMPRESSED else None
-        if table and kind == RAW and table.gather(reads, wanted, columns, outs):
-            return
-        # Rows that only other groups read need not be decoded, or even exist.
-        wanted = _only(wanted, reads)
-        outs = [npy.as_bytes(x).reshape(-1, y.width) for x, y in zip(outs, reads, strict=True)]
         with store.lock:
             store.history.check_not_closed()
+            store.map_all()
+            if store.native and store.native.gather(version, reads, wanted, columns, outs):
+                return
+            # NumPy reads what C cannot, and finds out what is wrong if anything is.
             places = store.index.locate(wanted)
             if places.any_gone:
                 raise RuntimeError(GONE)
-            if kind == WRITABLE and (places.chunk >= 0).any():
+            writable = (read for read in reads if store.plan.kinds[read.group] == WRITABLE)
+            if any((places.chunk[read.span] >= 0).any() for read in writable):
                 store.history.check_not_updated(version)
-            store.map_all()
-            bodies = self._bodies(group, places)
-            if table is None:
-                self._copy(_plain(bodies), wanted, places, reads, columns, outs)
-            elif not table.gather(reads, wanted, columns, outs):
-                raise MemoryError("There is no memory to read a batch.")
-        if kind == COMPRESSED:  # Encoded rows never change, so this needs no lock.
-            self._decoders[group].gather(_encoded(bodies), places, reads, outs)
+            self._copy(wanted, places, reads, columns, outs)
 
     def prefetch(self, wanted: WantedRows) -> None:
         """Starts to load whole rows into memory. If too many requests wait, drops the oldest."""
         store = self._store
         with store.lock:
-            if store.history.closed:
+            if store.history.closed or not store.has_files:
                 return
-            for group, decoder in self._decoders.items():
-                places = store.index.locate(wanted)
-                with contextlib.suppress(OSError):  # The read that follows meets the error again.
-                    decoder.prefetch(_encoded(self._bodies(group, places)), places)
-            if store.has_files:
-                self._fetch_later(WantedRows(*map(np.array, wanted)))
+            if len(self._fetches) == _MOST_DRAWS_AHEAD:
+                self._fetches.popleft().cancel()
+            fetch = functools.partial(self._fetch, WantedRows(*map(np.array, wanted)))
+            with contextlib.suppress(RuntimeError):  # Python is ending, and starts no more threads.
+                self._fetches.append(workers.FETCHING.submit(fetch))
 
     def close(self) -> None:
         """Cancels the work for draws that were never read. The store must be closed."""
         with self._store.lock:
             while self._fetches:
                 self._fetches.pop().cancel()
-            for decoder in self._decoders.values():
-                decoder.close()
 
-    def _bodies(self, group: int, places: RowPlaces) -> dict[int, Body]:
-        """Returns a group's body in each chunk that has one of the rows, ready to be read."""
+    def _bodies(self, read: LeafRead, places: RowPlaces) -> gathering.Bodies:
+        """Returns the body of each part that has one of a read's rows, ready to be read."""
         store = self._store
-        numbers = set(places.chunk.tolist()) - {-1}
-        return {number: store.readable(store.chunks[number], group) for number in numbers}
+        numbers = set(places.chunk[read.span].tolist()) - {-1}
+        return {number: store.readable(store.chunks[number], read.group) for number in numbers}
 
     def _copy(
         self,
-        parts: gathering.Parts,
         wanted: WantedRows,
         places: RowPlaces,
         reads: Sequence[LeafRead],
         columns: Sequence[np.ndarray],
         outs: Sequence[np.ndarray],
     ) -> None:
-        """Fills in all the rows that are not encoded, with NumPy."""
-        plan = self._store.plan
-        group = reads[0].group
-        from_files = self._store.has_files and plan.kinds[group] != COMPRESSED
-        reads_before = mapping.disk_reads() if from_files else 0
-        if from_files and self._wary_batches:
+        store = self._store
+        bodies = [self._bodies(read, places) for read in reads]
+        reads_before = mapping.disk_reads() if store.has_files else 0
+        if store.has_files and self._wary_batches:
             self._wary_batches -= 1
-            gathering.request(parts, places, reads, plan.records[group].nbytes)
-        for read, out in zip(reads, outs, strict=True):
-            gathering.copy_from_device(plan, wanted, places, read, columns, out)
-            gathering.copy_from_chunks(parts, places, read, out)
-        if from_files and mapping.disk_reads() > reads_before:
+            gathering.request(bodies, places, reads)
+        for own_bodies, read, out in zip(bodies, reads, outs, strict=True):
+            rows = npy.as_bytes(out).reshape(-1, read.width)
+            gathering.copy_from_device(store.plan, wanted, places, read, columns, rows)
+            gathering.copy_from_chunks(own_bodies, places, read, rows)
+            gathering.interleave(read, rows)
+        if store.has_files and mapping.disk_reads() > reads_before:
             self._wary_batches = _WARY_BATCHES
 
-    def _fetch_later(self, wanted: WantedRows) -> None:
-        if len(self._fetches) == _MOST_DRAWS_AHEAD:
-            self._fetches.popleft().cancel()
-        with contextlib.suppress(RuntimeError):  # Python is ending, and starts no more threads.
-            self._fetches.append(workers.FETCHING.submit(functools.partial(self._fetch, wanted)))
-
     def _fetch(self, wanted: WantedRows) -> None:
-        """Brings uncompressed rows from the disk. The read that follows meets any error again."""
+        """Brings rows from the disk. The read that follows meets any error again."""
         store = self._store
+        reads = store.plan.whole_rows(wanted.rows.shape[1])
         with store.lock:
             store.map_all()
-        for group, record in enumerate(store.plan.records):
-            if group in self._decoders:
-                continue
-            reads = [LeafRead(group, 0, wanted.rows.shape[1], 0, record.nbytes)]
-            if store.index.tables:
-                store.index.tables[group].prefetch(reads, wanted)
-                continue
-            with store.lock:
-                places = store.index.locate(wanted)
-                parts = _plain(self._bodies(group, places))
-            gathering.request(parts, places, reads, record.nbytes)
-
-
-def _only(wanted: WantedRows, reads: Sequence[LeafRead]) -> WantedRows:
-    """Masks the rows that none of `reads` reads."""
-    rows = np.full_like(wanted.rows, -1)
-    for read in reads:
-        rows[:, read.span] = wanted.rows[:, read.span]
-    return wanted._replace(rows=rows)
-
-
-def _plain(bodies: Mapping[int, Body]) -> gathering.Parts:
-    return {number: x.blocks for number, x in bodies.items() if isinstance(x, InMemory | Mapped)}
-
-
-def _encoded(bodies: Mapping[int, Body]) -> dict[int, Bundles]:
-    return {number: x.bundles for number, x in bodies.items() if isinstance(x, Encoded)}
+        if store.native:
+            store.native.fetch(reads, wanted)
+            return
+        with store.lock:
+            places = store.index.locate(wanted)
+            bodies = [self._bodies(read, places) for read in reads]
+        gathering.request(bodies, places, reads)

@@ -2,14 +2,15 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxbuf._offload.host.chunk import Chunk, InMemory
 from jaxbuf._offload.host.store import ChunkStore
-from jaxbuf._offload.native import library
+from jaxbuf._offload.native.access import NativeHandOver
+from jaxbuf._offload.requests import LeafRead
 
 _LOST = (
     "The compiled program has stopped half way, so the state that it was given may be used up. "
@@ -27,29 +28,28 @@ class Blocks(NamedTuple):
 
     stream: np.ndarray
     number: np.ndarray
-    columns: Sequence[np.ndarray]
-    """`[N, rows, bytes]` arrays that together hold the leaves of all groups, in order."""
+    columns: Sequence[Sequence[np.ndarray]]
+    """For each group: `[N, rows, bytes]` arrays that together hold its leaves, in order."""
     source: np.ndarray
     """Each block's position in the columns."""
 
     @classmethod
     def in_order(
-        cls, stream: np.ndarray, number: np.ndarray, columns: Sequence[np.ndarray]
+        cls, stream: np.ndarray, number: np.ndarray, columns: Sequence[Sequence[np.ndarray]]
     ) -> "Blocks":
         return cls(stream, number, columns, np.arange(len(stream)))
 
 
 class HandOver(NamedTuple):
-    """One hand-over from the device. The first three fields have a value for each stream."""
+    """One hand-over from the device."""
 
-    gives: np.ndarray
-    """How many new blocks there are."""
-    keeps: np.ndarray
-    """How many of the newest blocks the store is to hold afterwards."""
-    first: np.ndarray
-    """The position of the first new block in the stream's ring of blocks."""
+    counts: np.ndarray
+    """`[3, streams]`: how many new blocks each stream gives, how many of its newest blocks the
+    store is to hold afterwards, and the row of its ring at which the new ones begin."""
+    places: Sequence[LeafRead]
+    """Where each column's bytes belong, in the order of the groups and of their leaves."""
     columns: Sequence[np.ndarray]
-    """`[blocks, rows, bytes]` arrays that hold one ring of blocks after the other."""
+    """Matrices that hold one stream's ring of rows after the other. `clear` has none."""
 
 
 def wait_for_room(store: ChunkStore, may_refuse: bool) -> None:
@@ -63,25 +63,49 @@ def wait_for_room(store: ChunkStore, may_refuse: bool) -> None:
 
 def receive(store: ChunkStore, version: int, hand_over: HandOver, may_refuse: bool) -> int:
     """Stores the new blocks, drops the oldest, and returns the store's next version."""
-    gives, keeps, first, columns = hand_over
-    index = store.index
+    gives = hand_over.counts[0]
+    kept = np.minimum(gives, hand_over.counts[1])
     with store.lock:
-        if columns:
+        if hand_over.columns:
             wait_for_room(store, may_refuse)
         version = store.history.advance(version)
-        kept = np.minimum(gives, keeps)
-        _drop(store, np.maximum(index.held + kept - keeps, 0))
-        turns = np.arange(gives.max(), dtype=np.int32)[:, None]
-        turn, stream = ((turns < gives) & (turns >= gives - kept)).nonzero()
-        if len(stream):
-            ring = len(columns[0]) // len(gives)
-            number = index.next[stream] + turns[turn, 0]
-            source = stream * ring + (first[stream] + turn) % ring
-            _append(store, Blocks(stream, number, columns, source))
-        index.next += gives
-        index.held += kept
+        if store.native:
+            _receive_natively(store, store.native.hand_over(*hand_over), int(kept.sum()))
+        else:
+            _receive_with_numpy(store, hand_over, kept)
+        store.index.next += gives
+        store.index.held += kept
         _compact(store)
+        if hand_over.columns and store.plan.chunk_blocks > store.plan.streams:
+            _chunk_to_fill(store)  # So the next hand-over finds room, and can stay in C.
     return version
+
+
+def _receive_natively(store: ChunkStore, hand_over: NativeHandOver, blocks: int) -> None:
+    for number in hand_over.drop():
+        store.retire(store.chunks[number])
+    while blocks > 0:
+        chunk = _chunk_to_fill(store)
+        blocks -= hand_over.append()
+        _seal_if_full(store, chunk)
+
+
+def _receive_with_numpy(store: ChunkStore, hand_over: HandOver, kept: np.ndarray) -> None:
+    gives, keeps, begins = hand_over.counts
+    block_rows = store.plan.block_rows
+    _drop(store, np.maximum(store.index.held + kept - keeps, 0))
+    turns = np.arange(gives.max(), dtype=np.int32)[:, None]
+    turn, stream = ((turns < gives) & (turns >= gives - kept)).nonzero()
+    if not len(stream):
+        return
+    ring_blocks = len(hand_over.columns[0]) // (len(gives) * block_rows)
+    columns: list[list[np.ndarray]] = [[] for _ in store.groups]
+    for place in hand_over.places:
+        rows = hand_over.columns[place.column][: len(gives) * ring_blocks * block_rows]
+        columns[place.group].append(rows.view(np.uint8).reshape(-1, block_rows, place.width))
+    number = store.index.next[stream] + turns[turn, 0]
+    source = stream * ring_blocks + (begins[stream] // block_rows + turn) % ring_blocks
+    _append(store, Blocks(stream, number, columns, source))
 
 
 def insert(store: ChunkStore, blocks: Blocks, consequence: str = _LOST) -> None:
@@ -110,38 +134,42 @@ def copy(store: ChunkStore, version: int, into: ChunkStore) -> None:
         insert(into, blocks)  # It may wait for the shared threads, so it gets no other lock.
 
 
+def _chunk_to_fill(store: ChunkStore) -> Chunk:
+    chunk = store.filling or store.new_chunk([group.new_body() for group in store.groups])
+    store.filling = chunk
+    return chunk
+
+
+def _seal_if_full(store: ChunkStore, chunk: Chunk) -> None:
+    if chunk.filled == store.plan.chunk_blocks:
+        store.filling = None
+        if store.writer:
+            store.writer.seal(chunk)
+
+
 def _append(store: ChunkStore, blocks: Blocks) -> None:
-    plan = store.plan
     done = 0
     while done < len(blocks.stream):
-        if store.filling is None:
-            store.filling = store.new_chunk([group.new_body() for group in store.groups])
-        chunk = store.filling
-        count = min(len(blocks.stream) - done, plan.chunk_blocks - chunk.filled)
+        chunk = _chunk_to_fill(store)
+        count = min(len(blocks.stream) - done, store.plan.chunk_blocks - chunk.filled)
         some = slice(done, done + count)
-        columns = iter(blocks.columns)
-        for body, record in zip(chunk.bodies, plan.records, strict=True):
+        for body, columns in zip(chunk.bodies.values(), blocks.columns, strict=True):
             assert isinstance(body, InMemory)
-            room = body.blocks[chunk.filled : chunk.filled + count]
-            library.join(room, _next_columns(columns, record.nbytes), blocks.source[some])
+            _join(columns, blocks.source[some], body.blocks[chunk.filled : chunk.filled + count])
         positions = np.arange(chunk.filled, chunk.filled + count)
         store.index.place(chunk, positions, blocks.stream[some], blocks.number[some])
         chunk.filled += count
         chunk.live += count
         done += count
-        if chunk.filled == plan.chunk_blocks:
-            store.filling = None
-            if store.writer:
-                store.writer.seal(chunk)
+        _seal_if_full(store, chunk)
 
 
-def _next_columns(columns: Iterator[np.ndarray], nbytes: int) -> list[np.ndarray]:
-    """Takes the next columns, until together they are `nbytes` wide."""
-    taken = []
-    while nbytes:
-        taken.append(next(columns))
-        nbytes -= taken[-1].shape[2]
-    return taken
+def _join(columns: Sequence[np.ndarray], source: np.ndarray, out: np.ndarray) -> None:
+    """Fills `out`, `[N, rows, bytes]`, with the blocks `source` of `columns`, side by side."""
+    if len(columns) == 1:
+        np.take(columns[0], source, axis=0, out=out, mode="clip")
+    else:
+        np.concatenate([column[source] for column in columns], axis=2, out=out)
 
 
 def _drop(store: ChunkStore, count: np.ndarray) -> None:
@@ -158,7 +186,8 @@ def _compact(store: ChunkStore) -> None:
     most = _MOST_OVERHEAD * plan.streams * plan.rows / (plan.chunk_blocks * plan.block_rows)
     if len(store.chunks) <= most:
         return
-    full = [chunk for chunk in store.chunks.values() if chunk is not store.filling]
+    filling = store.filling
+    full = [chunk for chunk in store.chunks.values() if chunk is not filling]
     for chunk in sorted(full, key=lambda chunk: chunk.live / chunk.filled):
         if len(store.chunks) <= most or chunk.live > _WORTH_COMPACTING * chunk.filled:
             return
@@ -172,7 +201,7 @@ def _live_blocks(store: ChunkStore, chunk: Chunk) -> Blocks:
     """Returns a copy of a chunk's live blocks."""
     positions = store.index.live(chunk)
     columns = [
-        leaves.copy_blocks(store.readable(chunk, group), positions)
+        [leaves.copy_blocks(store.readable(chunk, group), positions)]
         for group, leaves in enumerate(store.groups)
     ]
     return Blocks.in_order(*store.index.names(chunk, positions), columns)

@@ -48,7 +48,7 @@ def load(store: ChunkStore, source: SavedSteps, size: np.ndarray) -> np.ndarray:
 def _saved_chunks(store: ChunkStore, source: SavedSteps) -> list[_SavedChunk]:
     """Returns the checkpoint's chunks, or [] unless all have this store's form."""
     plan = store.plan
-    by_group = [source.chunks(x.record, plan.block_rows, x.encoding) for x in store.groups]
+    by_group = [source.chunks(x.record, plan.block_rows, x.compresses) for x in store.groups]
     if len({len(parts) for parts in by_group}) > 1:
         return []
     chunks = []
@@ -124,7 +124,6 @@ def _rewrite(store: ChunkStore, source: SavedSteps, rows: np.ndarray) -> None:
     plan = store.plan
     block_rows = plan.block_rows
     per_stream = plan.chunk_blocks // plan.streams
-    leaves = [leaf for record in plan.records for leaf in record.leaves]
     for oldest in range(int(-rows.max() // block_rows), 0, per_stream):
         _interrupts.check()
         numbers = np.arange(oldest, min(oldest + per_stream, 0))
@@ -133,6 +132,8 @@ def _rewrite(store: ChunkStore, source: SavedSteps, rows: np.ndarray) -> None:
         first = rows[stream] + number * block_rows
         # The front of a stream's oldest block may be dead rows, which nothing will read.
         row = np.maximum(first[:, None] + np.arange(block_rows), 0)
-        found = source.read(leaves, stream.repeat(block_rows), row.reshape(-1))
-        columns = [x.reshape(*row.shape, x.shape[1]) for x in found]
+        columns = []
+        for record in plan.records:
+            found = source.read(record.leaves, stream.repeat(block_rows), row.reshape(-1))
+            columns.append([x.reshape(*row.shape, x.shape[1]) for x in found])
         receiving.insert(store, Blocks.in_order(stream, number, columns), _NOT_RESTORED)

@@ -53,13 +53,12 @@ def _pin(store: ChunkStore, chunk: Chunk, group: int, segments: np.ndarray) -> P
     chunk.shared = True
     contents: Callable[[], SealedFile | FileContents]
     if store.plan.kinds[group] == WRITABLE:
-        before = RowsBeforeUpdates()
+        before = RowsBeforeUpdates(group)
         chunk.saves.add(before)
         contents = functools.partial(_writable_part, store, chunk, group, chunk.filled, before)
     else:
         contents = functools.partial(_fixed_part, store, chunk, group, chunk.filled)
-    leaves = store.groups[group]
-    pending = PendingFile(leaves.record, segments, contents, leaves.encoding, store.plan.block_rows)
+    pending = PendingFile(store.plan.records[group], segments, contents, store.plan.block_rows)
     # The collector may drop an unwritten file in the middle of a read, under this thread's
     # lock. So its finalizer frees nothing, and only leaves a note.
     drop_pin = weakref.finalize(pending, store.dropped_pins.append, chunk)

@@ -1,20 +1,27 @@
 """One state's chunks on the host: which body each part has, and when a chunk can go."""
 
 import collections
-import contextlib
+import ctypes
 import threading
+from typing import Any
+
+import numpy as np
 
 from jaxbuf._offload.host.chunk import Body, Chunk, InMemory, Unmapped, file_of, size_of
 from jaxbuf._offload.host.compressed import CompressedGroup
 from jaxbuf._offload.host.groups import DeadPart, LeafGroup
 from jaxbuf._offload.host.history import History
-from jaxbuf._offload.host.index import BlockIndex
+from jaxbuf._offload.host.index import BlockIndex, ChunkSlots
 from jaxbuf._offload.host.raw import RawGroup
 from jaxbuf._offload.host.run_folder import RunFolder
 from jaxbuf._offload.host.writer import ChunkWriter
 from jaxbuf._offload.native import library
-from jaxbuf._offload.native.tables import AddressTable
-from jaxbuf._offload.plan import COMPRESSED, ChunkPlan
+from jaxbuf._offload.native.access import NativeStore
+from jaxbuf._offload.native.structs import StoreStruct, address_of
+from jaxbuf._offload.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
+
+_KINDS = (RAW, COMPRESSED, WRITABLE)
+"""In the order of their numbers in `jaxbuf.h`."""
 
 not_fully_mapped: set["ChunkStore"] = set()
 """The stores that may have a file which is still to be mapped, which a read may find damaged."""
@@ -32,19 +39,22 @@ class ChunkStore:
         self.folder = folder
         self.has_files = folder is not None or plan.in_place
         """Whether it reads files: its own, or those of a checkpoint that was opened in place."""
-        self.lock = threading.Condition()
         self.history = History()
+        self.chunks: dict[int, Chunk] = {}
+        """The chunks that have live blocks or are being filled, by their number."""
+        self._struct = self._new_struct(name)
+        self.index = BlockIndex(plan, self._struct)
+        self._slots = ChunkSlots(self.chunks, self._struct)
+        loaded = library.get()
+        self.native = NativeStore(loaded, self._struct) if loaded else None
+        lock: Any = self.native or threading.RLock()
+        self.lock = threading.Condition(lock)
         has_writer = folder is not None or COMPRESSED in plan.kinds
         self.groups: list[LeafGroup] = [
             (CompressedGroup if kind == COMPRESSED else RawGroup)(plan, group, has_writer)
             for group, kind in enumerate(plan.kinds)
         ]
         self.writer = ChunkWriter(self) if has_writer else None
-        self.index = BlockIndex(plan, _address_tables(name, plan, self.has_files))
-        self.chunks: dict[int, Chunk] = {}
-        """The chunks that have live blocks, by their number."""
-        self.filling: Chunk | None = None
-        """The chunk that takes the next block."""
         self.maps_at_once = False
         """Whether files are mapped as soon as they are written. The first read turns it on."""
         self.dropped_pins: collections.deque[Chunk] = collections.deque()
@@ -54,20 +64,52 @@ class ChunkStore:
         if folder is not None:
             not_fully_mapped.add(self)
 
+    def _new_struct(self, name: int) -> StoreStruct:
+        plan = self.plan
+        groups = zip(plan.records, plan.kinds, strict=True)
+        self._group_structs = np.array([(x.nbytes, _KINDS.index(y)) for x, y in groups], np.int64)
+        return StoreStruct(
+            name=name,
+            streams=plan.streams,
+            cells=plan.cells,
+            block_rows=plan.block_rows,
+            device_rows=plan.device_rows,
+            chunk_blocks=plan.chunk_blocks,
+            has_files=self.has_files,
+            group_count=len(plan.records),
+            groups=address_of(self._group_structs),
+            history=ctypes.addressof(self.history),
+            filling=-1,
+        )
+
+    @property
+    def filling(self) -> Chunk | None:
+        """The chunk that takes the next block."""
+        return self.chunks.get(self._struct.filling)
+
+    @filling.setter
+    def filling(self, chunk: Chunk | None) -> None:
+        self._struct.filling = -1 if chunk is None else chunk.number
+
     def new_chunk(self, bodies: list[Body]) -> Chunk:
-        chunk = Chunk(self._chunks_made, self.plan.chunk_blocks, bodies)
+        chunk = Chunk(self._slots.new_number(), self.plan.chunk_blocks, len(bodies))
+        for group, body in enumerate(bodies):
+            self._set_body(chunk, group, body)
         self.chunks[chunk.number] = chunk
+        self._slots.add(chunk)
         self._chunks_made += 1
         return chunk
 
     def swap(self, chunk: Chunk, group: int, body: Body) -> None:
         """Gives a part a new body with the same rows. No other code replaces a body."""
         old = chunk.bodies[group]
-        chunk.bodies[group] = body
-        if chunk.number in self.chunks:
-            self.index.repoint(chunk, group)
+        self._set_body(chunk, group, body)
         if not chunk.pins:  # Otherwise a save may be reading the old memory.
             self.groups[group].recycle(old)
+
+    def _set_body(self, chunk: Chunk, group: int, body: Body) -> None:
+        updates_file = self.folder is not None and self.plan.kinds[group] == WRITABLE
+        chunk.set_body(group, body, updates_file)
 
     def readable(self, chunk: Chunk, group: int) -> Body:
         """Returns a part's body, after mapping its file if that is still to do."""
@@ -93,7 +135,7 @@ class ChunkStore:
 
     def unsealed_group(self, chunk: Chunk) -> int | None:
         """Returns the first group whose part of a full chunk is not in its lasting form yet."""
-        for group, body in enumerate(chunk.bodies):
+        for group, body in chunk.bodies.items():
             moves = self.folder is not None or self.plan.kinds[group] == COMPRESSED
             if moves and isinstance(body, InMemory):
                 return group
@@ -102,7 +144,7 @@ class ChunkStore:
     def retire(self, chunk: Chunk) -> None:
         """Takes out a chunk that has no live block. It is freed once its last pin has gone."""
         del self.chunks[chunk.number]
-        self.index.release(chunk)
+        self._slots.remove(chunk)
         if self.writer:
             self.writer.cancel(chunk)
         self.free_if_unused(chunk)
@@ -110,11 +152,11 @@ class ChunkStore:
     def free_if_unused(self, chunk: Chunk) -> None:
         if chunk.pins or chunk.number in self.chunks:
             return
-        for group, body in enumerate(chunk.bodies):
+        for group, body in chunk.bodies.items():
             self.groups[group].recycle(body)
             if self.writer and self.folder and file_of(body):
                 self.writer.discard(group, DeadPart(body, reusable=not chunk.shared))
-        chunk.bodies = []
+        chunk.bodies = {}
         self._chunks_freed += 1
 
     def settle_dropped_pins(self) -> None:
@@ -133,7 +175,8 @@ class ChunkStore:
 
     def stored_bytes(self) -> int:
         with self.lock:
-            return sum(size_of(body) for chunk in self.chunks.values() for body in chunk.bodies)
+            used = (chunk for chunk in self.chunks.values() if chunk.filled)
+            return sum(size_of(body) for chunk in used for body in chunk.bodies.values())
 
     def drain(self) -> None:
         """Waits until every full chunk is sealed and every dead one deleted, or the disk fails."""
@@ -146,6 +189,8 @@ class ChunkStore:
         with self.lock:
             self.history.closed = True
             not_fully_mapped.discard(self)
+            if self.native:
+                self.native.close()
             self.filling = None
             self.index.close()
             if self.writer:
@@ -155,17 +200,3 @@ class ChunkStore:
             for group in self.groups:
                 group.free_spare_memory()
             self.settle_dropped_pins()
-
-
-def _address_tables(name: int, plan: ChunkPlan, has_files: bool) -> list[AddressTable]:
-    """Returns a table for each group, or none if there is no native library."""
-    loaded = library.get()
-    if loaded is None:
-        return []
-    with contextlib.ExitStack() as on_failure:
-        tables = []
-        for group in range(len(plan.records)):
-            tables.append(AddressTable(loaded, name, plan, group, has_files))
-            on_failure.callback(tables[-1].close)
-        on_failure.pop_all()
-    return tables

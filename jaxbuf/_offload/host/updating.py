@@ -1,4 +1,4 @@
-"""Writes new values of writable leaves into a store's chunks.
+"""Writes new values of writable leaves into a store's chunks, where `update.c` does not.
 
 An update happens wholly or not at all. All that can be refused is checked before the first row
 changes, and a part whose file then cannot be written takes its new rows in memory.
@@ -6,7 +6,6 @@ changes, and a part whose file then cannot be written takes its new rows in memo
 
 import collections
 import contextlib
-import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -14,13 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbuf._offload.host import receiving, workers
+from jaxbuf._offload.host import receiving
 from jaxbuf._offload.host.chunk import Chunk, InMemory, Mapped
 from jaxbuf._offload.host.history import GONE
 from jaxbuf._offload.host.store import ChunkStore
 from jaxbuf._offload.requests import LeafRead, WantedRows
-
-_PARALLEL_BYTES = 1 << 21
 
 
 class RowWrite(NamedTuple):
@@ -31,7 +28,8 @@ class RowWrite(NamedTuple):
     values: np.ndarray
 
 
-Writes = dict[Chunk, list[RowWrite]]
+Writes = dict[tuple[Chunk, int], list[RowWrite]]
+"""The writes to each part, which is named by its chunk and its group."""
 
 
 def update(
@@ -46,30 +44,25 @@ def update(
 
     The rows must be distinct. It returns the store's next version.
     """
-    group = leaves[0].group  # All writable leaves form one group.
+    history = store.history
     with store.lock:
-        receiving.wait_for_room(store, may_refuse)
-        store.history.check_current(version)
-        writes = _writes_by_chunk(store, wanted, leaves, values)
-        store.lock.wait_for(lambda: not _is_being_sealed(store, writes, group))
-        version = store.history.advance(version, updates=True)
+        receiving.wait_for_room(store, may_refuse and not history.half_updated)
+        history.check_current(version)
+        if store.native and store.native.update(version, leaves, wanted, values):
+            return history.version
+        writes = _writes_by_part(store, wanted, leaves, values)
+        store.lock.wait_for(lambda: not store.writer or store.writer.sealing not in writes)
+        version = history.advance(version, updates=True)
 
-        for chunk, own in writes.items():
-            _keep_for_saves(store, chunk, group, own)
-        jobs = [functools.partial(_write_in_place, store, x, group, writes[x]) for x in writes]
-        if sum(x.nbytes for x in values) >= _PARALLEL_BYTES:
-            tasks = [workers.Task(job) for job in jobs]
-            # The threads begin with the first job, so this one begins with the last.
-            written = [task.result() for task in reversed(tasks)][::-1]
-        else:
-            written = [job() for job in jobs]
-        for chunk, done in zip(writes, written, strict=True):
-            if not done:
-                _write_in_memory(store, chunk, group, writes[chunk])
+        for part, own in writes.items():
+            _keep_for_saves(store, *part, own)
+        unwritten = [part for part, own in writes.items() if not _write_in_place(store, *part, own)]
+        for part in unwritten:
+            _write_in_memory(store, *part, writes[part])
     return version
 
 
-def _writes_by_chunk(
+def _writes_by_part(
     store: ChunkStore, wanted: WantedRows, leaves: Sequence[LeafRead], values: Sequence[np.ndarray]
 ) -> Writes:
     """Cuts an update into runs of rows that follow each other both here and in their chunk."""
@@ -82,16 +75,10 @@ def _writes_by_chunk(
     writes: Writes = collections.defaultdict(list)
     for begin, end in itertools.pairwise([0, *breaks.tolist(), len(rows)]):
         if chunks[begin] >= 0:
-            own = writes[store.chunks[chunks[begin]]]
             for leaf, new in zip(leaves, values, strict=True):
-                own.append(RowWrite(rows[begin], leaf.offset, new[begin:end]))
+                write = RowWrite(rows[begin], leaf.offset, new[begin:end])
+                writes[store.chunks[chunks[begin]], leaf.group].append(write)
     return writes
-
-
-def _is_being_sealed(store: ChunkStore, writes: Writes, group: int) -> bool:
-    """Returns whether the writer is copying one of the parts into its file."""
-    sealing = store.writer.sealing if store.writer else None
-    return sealing is not None and sealing.group == group and sealing.chunk in writes
 
 
 def _rows_of(store: ChunkStore, chunk: Chunk, group: int) -> np.ndarray:
@@ -102,7 +89,7 @@ def _rows_of(store: ChunkStore, chunk: Chunk, group: int) -> np.ndarray:
 
 def _keep_for_saves(store: ChunkStore, chunk: Chunk, group: int, writes: list[RowWrite]) -> None:
     """Gives each save that is under way a copy of the rows that are about to change."""
-    for save in chunk.saves:
+    for save in (save for save in chunk.saves if save.group == group):
         rows = _rows_of(store, chunk, group)
         touched = {write.row + i for write in writes for i in range(len(write.values))}
         save.rows |= {i: rows[i].copy() for i in touched - save.rows.keys()}

@@ -1,14 +1,14 @@
-"""The background threads, which all the stores of a process share."""
+"""The background threads that write and fetch files. All the stores of a process share them."""
 
 import concurrent.futures
-import contextlib
 import heapq
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from jaxbuf._offload import cpus
 
 T = TypeVar("T")
 Future = concurrent.futures.Future
@@ -106,46 +106,8 @@ class Pool:
         return None
 
 
-def _usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-_CPUS = min(_usable_cpus(), 8)
-COMPUTING = Pool("jaxbuf-worker", _CPUS)
-"""Decodes and copies for a call that is under way, or for one that is expected."""
-WRITING = Pool("jaxbuf-writer", max(_CPUS, 2))
+WRITING = Pool("jaxbuf-writer", min(max(cpus.usable(), 2), 8))
 """Seals full chunks, and deletes dead ones."""
 FETCHING = Pool("jaxbuf-prefetch", 4)
 """Waits for the disk on behalf of `draw`."""
-POOLS = (COMPUTING, WRITING, FETCHING)
-
-
-class Task(Generic[T]):
-    """Work that begins in the background. Whoever needs it before it has begun does it."""
-
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._work = work
-        self._own_result: list[T] = []
-        try:
-            self._future = COMPUTING.submit(work)
-        except RuntimeError:  # Python is ending, and starts no more threads.
-            self._future = Future()
-            self._future.cancel()
-
-    def cancel(self) -> bool:
-        return self._future.cancel()
-
-    def wait(self) -> None:
-        """Waits until the threads have ended the work, unless it was cancelled."""
-        with contextlib.suppress(concurrent.futures.CancelledError):
-            if not self._future.cancelled():
-                self._future.exception()
-
-    def result(self) -> T:
-        if not self.cancel():
-            return self._future.result()
-        if not self._own_result:
-            self._own_result.append(self._work())
-        return self._own_result[0]
+POOLS = (WRITING, FETCHING)

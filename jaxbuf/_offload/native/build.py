@@ -16,7 +16,7 @@ import tempfile
 import jax
 
 _HERE = pathlib.Path(__file__).parent
-_FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
+_FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
 _PATIENCE_SECONDS = 120
 
 

@@ -1,103 +1,189 @@
-// Copies a batch's rows out of the blocks and the device's ring.
+// Copies a batch's rows out of the chunks and the device's ring, and decodes them on the way.
+//
+// Every read of a call has its rows in the order of the batch's items. So the work is cut into
+// *units*, each of which is the same fraction of every read. One unit's rows lie near each other,
+// and a bundle that they share is decoded once.
 
 #include "jaxbuf.h"
 
+#include <stdlib.h>
 #include <string.h>
 
-enum { CACHE_LINE = 64, SHORT_ROW = 256, MOST_WARMED = 2048, ROWS_AHEAD = 4 };
-enum { MOST_THREADS = 8, BYTES_PER_THREAD = 1 << 22 };
+enum { CACHE_LINE = 64, SHORT_ROW = 256, ROWS_AHEAD = 2, PLAIN_UNITS = 256 };
+enum { BUNDLE_COST = 1 << 15 };  // Decoding a bundle takes about as long as copying so many bytes.
 
-// Waiting for memory is most of the time that short rows take, so the waits are made to overlap.
-static void warm(const char **rows, int64_t count, int64_t width) {
-  if (width > SHORT_ROW) return;
-  for (int64_t i = 0; i < count && i < MOST_WARMED; i++) {
-    if (!rows[i]) continue;
-    for (int64_t at = 0; at < width; at += CACHE_LINE) __builtin_prefetch(rows[i] + at, 0, 2);
-    __builtin_prefetch(rows[i] + width - 1, 0, 2);
-    __asm__ volatile("");  // GCC drops a function that does nothing but prefetch.
-  }
+typedef struct {
+  Job job;
+  const Store *store;
+  const Call *call;
+  void *const *buffers;
+  const Place *places;
+  int64_t units, stack_bytes;
+} Gather;
+
+// What one thread works with.
+typedef struct {
+  Gather *gather;
+  Decoder decoder;
+  char *stack;  // The frames of one stack, before they are interleaved.
+} Worker;
+
+static int is_interleaved(const LeafRead *read) { return read->piece > 0; }
+
+// Returns the first of a read's rows that belongs to a unit. It never cuts a stack in two.
+static int64_t first_row(const Gather *gather, const LeafRead *read, int64_t unit) {
+  return read->rows / read->frames * unit / gather->units * read->frames;
 }
 
-// Fills one result. A row that is neither in a block nor in a column is zeros.
-static inline void copy(LeafRead read, int64_t width, Places places, const char *column,
-                        char *out) {
-  const int64_t end = read.begin + read.count;
-  for (int64_t i = read.begin; i < end; i++, out += width) {
+// Returns the address of a row that is in a chunk and not compressed, or NULL.
+static inline const char *plain_row(Place place, int64_t group, int64_t row_bytes) {
+  const Part *part = place.chunk ? &place.chunk->parts[group] : NULL;
+  return part && part->form == PLAIN ? part->data + place.row * row_bytes : NULL;
+}
+
+// Returns a leaf's bytes in any other kind of row, or NULL if they are to be zeros.
+static const char *other_leaf(Worker *worker, const LeafRead *read, Place place) {
+  Gather *gather = worker->gather;
+  if (!place.chunk) {
+    if (read->column < 0 || place.row < 0) return NULL;
+    const char *column = gather->buffers[COLUMNS + read->column];
+    return column + place.row * read->column_width + read->column_offset;
+  }
+  const Part *part = &place.chunk->parts[read->group];
+  const int64_t row_bytes = gather->store->groups[read->group].row_bytes;
+  const char *row = NULL;
+  if (part->form != UNMAPPED) row = decode_row(&worker->decoder, part, row_bytes, place.row);
+  if (!row) gather->job.failed = 1;
+  return row ? row + read->offset : NULL;
+}
+
+static inline __attribute__((always_inline)) void copy_of_width(Worker *worker,
+                                                                const LeafRead *read, int64_t width,
+                                                                int64_t first, int64_t end,
+                                                                char *out) {
+  const Place *places = worker->gather->places + read->begin;
+  const int64_t group = read->group, offset = read->offset;
+  const int64_t row_bytes = worker->gather->store->groups[group].row_bytes;
+  for (int64_t i = first; i < end; i++, out += width) {
     if (width > SHORT_ROW && i + ROWS_AHEAD < end)
-      __builtin_prefetch(places.in_block[i + ROWS_AHEAD]);
-    if (places.in_block[i])
-      memcpy(out, places.in_block[i] + read.offset, width);
-    else if (column && places.in_ring[i] >= 0)
-      memcpy(out, column + places.in_ring[i] * read.column_width + read.column_offset, width);
+      __builtin_prefetch(plain_row(places[i + ROWS_AHEAD], group, row_bytes));
+    const char *row = plain_row(places[i], group, row_bytes);
+    const char *leaf = row ? row + offset : other_leaf(worker, read, places[i]);
+    if (leaf)
+      memcpy(out, leaf, width);
     else
       memset(out, 0, width);
   }
 }
 
-// One thread's work: share `number` out of `of` equal shares of each result's rows.
-typedef struct {
-  const Call *call;
-  void *const *buffers;
-  Places places;
-  int number, of;
-} Share;
+// Copies a read's rows from `first` to `end` to `out`, one after the other.
+static void copy_rows(Worker *worker, const LeafRead *read, int64_t first, int64_t end, char *out) {
+  switch (read->width) {  // With a constant width, memcpy is one instruction.
+    case 1: copy_of_width(worker, read, 1, first, end, out); break;
+    case 4: copy_of_width(worker, read, 4, first, end, out); break;
+    default: copy_of_width(worker, read, read->width, first, end, out);
+  }
+}
 
-static void *copy_share(void *argument) {
-  const Share *share = argument;
-  const Call *call = share->call;
-  for (int64_t i = 0; i < call->reads; i++) {
-    LeafRead read = call->read[i];
-    const int64_t first = read.count * share->number / share->of;
-    const int64_t end = read.count * (share->number + 1) / share->of;
-    read.begin += first;
-    read.count = end - first;
-    const char *column = read.column < 0 ? NULL : share->buffers[COLUMNS + read.column];
-    char *out = (char *)share->buffers[COLUMNS + call->columns + i] + first * read.width;
-    switch (read.width) {  // With a constant width, memcpy is one instruction.
-      case 1: copy(read, 1, share->places, column, out); break;
-      case 4: copy(read, 4, share->places, column, out); break;
-      default: copy(read, read.width, share->places, column, out);
+// Fills some units of a read's result.
+static void fill(Worker *worker, const LeafRead *read, int64_t first_unit, int64_t end_unit) {
+  const Gather *gather = worker->gather;
+  const Call *call = gather->call;
+  char *out = gather->buffers[COLUMNS + call->columns + (read - call->read)];
+  const int64_t first = first_row(gather, read, first_unit);
+  const int64_t end = first_row(gather, read, end_unit);
+  if (!is_interleaved(read)) {
+    copy_rows(worker, read, first, end, out + first * read->width);
+    return;
+  }
+  for (int64_t row = first; row < end; row += read->frames) {
+    copy_rows(worker, read, row, row + read->frames, worker->stack);
+    interleave(out + row * read->width, worker->stack, read->frames, read->width, read->piece);
+  }
+}
+
+// Waiting for memory is most of the time that short rows take, so the waits are made to overlap.
+static void warm(const Gather *gather, const LeafRead *read, int64_t first_unit, int64_t end_unit) {
+  const int64_t row_bytes = gather->store->groups[read->group].row_bytes;
+  if (row_bytes > SHORT_ROW) return;
+  const int64_t end = first_row(gather, read, end_unit);
+  for (int64_t i = first_row(gather, read, first_unit); i < end; i++) {
+    const char *row = plain_row(gather->places[read->begin + i], read->group, row_bytes);
+    if (!row) continue;
+    for (int64_t at = 0; at < row_bytes; at += CACHE_LINE) __builtin_prefetch(row + at, 0, 2);
+    __builtin_prefetch(row + row_bytes - 1, 0, 2);
+    __asm__ volatile("");  // GCC drops a function that does nothing but prefetch.
+  }
+}
+
+// Fills some units of the results of the reads from `reads` to `end`, which are of one group.
+static void fill_group(Worker *worker, const LeafRead *reads, const LeafRead *end,
+                       int64_t first_unit, int64_t end_unit) {
+  const int is_compressed = worker->gather->store->groups[reads->group].kind == COMPRESSED;
+  const int64_t step = is_compressed ? 1 : PLAIN_UNITS;
+  for (int64_t unit = first_unit; unit < end_unit; unit += step) {
+    const int64_t next = smaller(unit + step, end_unit);
+    for (const LeafRead *read = reads; read < end && !is_compressed; read++)
+      if (read == reads || read->begin != read[-1].begin) warm(worker->gather, read, unit, next);
+    for (const LeafRead *read = reads; read < end; read++) fill(worker, read, unit, next);
+  }
+}
+
+static void work(Job *job) {
+  Gather *gather = (Gather *)job;
+  const LeafRead *all_end = gather->call->read + gather->call->reads;
+  Worker worker = {gather, .stack = gather->stack_bytes ? malloc(gather->stack_bytes) : NULL};
+  if (gather->stack_bytes && !worker.stack) job->failed = 1;
+  for (int64_t task; !job->failed && (task = take_task(job)) >= 0;) {
+    const int64_t first_unit = gather->units * task / job->tasks;
+    const int64_t end_unit = gather->units * (task + 1) / job->tasks;
+    for (const LeafRead *reads = gather->call->read, *end = reads; reads < all_end; reads = end) {
+      while (end < all_end && end->group == reads->group) end++;
+      fill_group(&worker, reads, end, first_unit, end_unit);
     }
   }
-  return NULL;
+  free(worker.stack);
+  free_decoder(&worker.decoder);
 }
 
-// One core cannot use all of the memory's bandwidth, so a large batch gets more.
-static int threads_for(const Call *call) {
-  int64_t bytes = 0;
-  for (int64_t i = 0; i < call->reads; i++) bytes += call->read[i].count * call->read[i].width;
-  int count = 1;
-  while (count < cores && count < MOST_THREADS && bytes / (count + 1) >= BYTES_PER_THREAD) count++;
-  return count;
-}
-
-static void copy_all(const Call *call, void *const *buffers, Places places) {
-  const int count = threads_for(call);
-  Share shares[MOST_THREADS];
-  pthread_t threads[MOST_THREADS];
-  int started[MOST_THREADS];
-  for (int i = count - 1; i >= 0; i--) {  // The caller takes share 0, after starting the others.
-    shares[i] = (Share){call, buffers, places, i, count};
-    started[i] = i && !pthread_create(&threads[i], NULL, copy_share, &shares[i]);
-    if (!started[i]) copy_share(&shares[i]);
+// Returns whether a call needs writable rows that have changed since its handle's version.
+static int needs_old_values(const Store *store, const Call *call, const uint32_t *handle,
+                            const Place *places) {
+  const History *history = store->history;
+  const uint32_t behind = history->version - handle[VERSION];
+  if (behind <= history->changes_since_update && !history->half_updated) return 0;
+  for (const LeafRead *read = call->read; read < call->read + call->reads; read++) {
+    if (store->groups[read->group].kind != WRITABLE) continue;
+    for (int64_t i = 0; i < read->rows; i++)
+      if (places[read->begin + i].chunk) return 1;
   }
-  for (int i = 1; i < count; i++)
-    if (started[i]) pthread_join(threads[i], NULL);
+  return 0;
 }
 
-// Fills the results and returns 1; or returns 0 if the store or one of the blocks is missing.
-int jaxbuf_gather(const Call *call, void *const *buffers) {
-  Places places = allocate_places(call);
-  Table *table = places.in_block ? lock_table(call, buffers) : NULL;
-  int found = table && !locate(table, call, buffers, places);
-  if (found) {
-    warm(places.in_block, call->rows, table->row_bytes);
-    long before = table->has_files ? disk_reads() : 0;
-    request_if_cold(table, call, places.in_block);
-    copy_all(call, buffers, places);
-    if (table->has_files) note_disk_reads(table, before);
+static int copy_all(const Store *store, const Call *call, void *const *buffers,
+                    const Place *places) {
+  Gather gather = {{work}, store, call, buffers, places, larger(call->rows, 1)};
+  int64_t cost = 0;
+  int decodes = 0;
+  for (const LeafRead *read = call->read; read < call->read + call->reads; read++) {
+    if (read->rows) gather.units = smaller(gather.units, read->rows / read->frames);
+    if (is_interleaved(read))
+      gather.stack_bytes = larger(gather.stack_bytes, read->frames * read->width);
+    cost += read->rows * read->width;
+    decodes |= store->groups[read->group].kind == COMPRESSED;
   }
-  if (table) unlock_table(table);
-  free_places(places);
-  return found;
+  return run_job(&gather.job, cost + decodes * gather.units * BUNDLE_COST, gather.units);
+}
+
+int jaxbuf_gather(Store *store, const Call *call, void *const *buffers) {
+  Place *places = locate(store, call, buffers, 0);
+  int served = places && !needs_old_values(store, call, buffers[HANDLE], places);
+  if (served) {
+    const long reads_before = store->has_files ? disk_reads() : 0;
+    request_if_cold(store, call, places);
+    served = copy_all(store, call, buffers, places);
+    if (store->has_files) note_disk_reads(store, reads_before);
+  }
+  free(places);
+  return served;
 }

@@ -1,87 +1,134 @@
-// Takes the calls from XLA. What C cannot do, such as mapping a file or explaining why a block is
+// Takes the calls from XLA. What C cannot do, such as sealing a chunk or explaining why a block is
 // gone, is left to a Python function that gets the same operands.
 
 #include "jaxbuf.h"
 
-#include <unistd.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "xla/ffi/api/c_api.h"
 
-uintptr_t page_size;
-long cores;
-
-// Runs a Python function on a call's buffers. If that fails, it writes why into `message`.
-typedef void Python(int64_t function, void *const *buffers, char *message, int64_t size);
-static Python *python;
+// Runs a Python function on a call's buffers, for the lanes from `first_lane` on. If that fails, it
+// writes why into `message`.
+typedef void Python(int64_t function, void *const *buffers, int64_t first_lane, char *message,
+                    int64_t size);
+static Python *python;  // NULL once Python is ending.
 static uintptr_t main_thread;
 static pthread_rwlock_t python_lock = PTHREAD_RWLOCK_INITIALIZER;
 
 static void after_fork(void) {
-  forget_all_tables();
+  forget_all_stores();
+  forget_pool();
   pthread_rwlock_init(&python_lock, NULL);
 }
 
-EXPORT void jaxbuf_start(Python *function, uintptr_t python_main_thread) {
+EXPORT void jaxbuf_start(Python *function, uintptr_t python_main_thread, int cpus) {
   python = function;
   main_thread = python_main_thread;
-  page_size = sysconf(_SC_PAGESIZE);
-  cores = sysconf(_SC_NPROCESSORS_ONLN);
+  size_pool(cpus);
   pthread_atfork(NULL, NULL, after_fork);
 }
 
-// Python is about to end, and to free the chunks. A program that is still running must use neither.
+// Python is about to end, and to free the stores. A program that is still running must use neither.
 EXPORT void jaxbuf_stop(void) {
   pthread_rwlock_wrlock(&python_lock);
   python = NULL;
   pthread_rwlock_unlock(&python_lock);
-  close_all_tables();
 }
 
+// One call from XLA, for all the lanes of the caller's vmaps.
 typedef struct {
-  int64_t function;
-  void *const *buffers;
+  const Call *call;
+  void **buffers;
+  int64_t buffer_count, operands, lanes;
+  const int64_t *offsets;  // [lanes, buffer_count]: where each lane's part of each buffer begins.
+  int64_t served;          // How many lanes C has served.
   char message[4096];
-} Job;
+} Request;
 
-static void *run(void *argument) {
-  Job *job = argument;
-  pthread_rwlock_rdlock(&python_lock);
-  if (python) python(job->function, job->buffers, job->message, sizeof job->message);
-  pthread_rwlock_unlock(&python_lock);
+static void *buffer_of(const Request *request, int64_t lane, int64_t buffer) {
+  return (char *)request->buffers[buffer] + request->offsets[lane * request->buffer_count + buffer];
+}
+
+static int serve_lane(const Request *request, int64_t lane) {
+  void *buffers[request->buffer_count];
+  for (int64_t i = 0; i < request->buffer_count; i++) buffers[i] = buffer_of(request, lane, i);
+  const Call *call = request->call;
+  Entry *entry;
+  Store *store = lock_store(name_in(buffers[HANDLE]), &entry);
+  if (!store) return 0;
+  int served = 0;
+  switch (call->kind) {
+    case GATHER: served = jaxbuf_gather(store, call, buffers); break;
+    case RECEIVE: served = receive(store, call, buffers); break;
+    case UPDATE: served = jaxbuf_update(store, call, buffers); break;
+    case PREFETCH:
+      *(int32_t *)buffers[request->operands] = 0;
+      served = seems_cached(store, call, buffers);
+  }
+  jaxbuf_unlock(entry);
+  return served;
+}
+
+static int compare_names(const void *a, const void *b) {
+  const uint64_t first = *(const uint64_t *)a, second = *(const uint64_t *)b;
+  return (first > second) - (first < second);
+}
+
+// Returns whether two lanes may name one store. Python then gives each a copy before it changes.
+static int lanes_may_share(const Request *request) {
+  if (request->lanes < 2) return 0;
+  uint64_t *names = malloc(request->lanes * sizeof *names);
+  if (!names) return 1;
+  for (int64_t i = 0; i < request->lanes; i++) names[i] = name_in(buffer_of(request, i, HANDLE));
+  qsort(names, request->lanes, sizeof *names, compare_names);
+  int shared = 0;
+  for (int64_t i = 1; i < request->lanes; i++)
+    shared |= names[i] == names[i - 1] && !is_blank(names[i]);
+  free(names);
+  return shared;
+}
+
+// Serves one lane after the other, up to the first that needs Python.
+static void serve_in_c(Request *request) {
+  const int64_t kind = request->call->kind;
+  const int changes_stores = kind == RECEIVE || kind == UPDATE;
+  if (kind == PYTHON || (changes_stores && lanes_may_share(request))) return;
+  while (request->served < request->lanes && serve_lane(request, request->served))
+    request->served++;
+}
+
+static void *call_python(void *argument) {
+  Request *request = argument;
+  python(request->call->function, request->buffers, request->served, request->message,
+         sizeof request->message);
   return NULL;
 }
 
 // Python raises KeyboardInterrupt on its main thread, at any line. XLA runs some programs there.
-static void run_off_main_thread(Job *job) {
+static void serve_in_python(Request *request) {
   pthread_t thread;
-  if ((uintptr_t)pthread_self() == main_thread && !pthread_create(&thread, NULL, run, job))
+  const int on_main_thread = (uintptr_t)pthread_self() == main_thread;
+  if (on_main_thread && !pthread_create(&thread, NULL, call_python, request))
     pthread_join(thread, NULL);
   else
-    run(job);
+    call_python(request);
 }
 
-static XLA_FFI_Error *call_python(XLA_FFI_CallFrame *frame, const Call *call, void **buffers) {
-  Job job = {call->function, buffers, "The call did not reach Python, which is shutting down."};
-  run_off_main_thread(&job);
-  if (!job.message[0]) return NULL;
-  XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, job.message,
-                                     XLA_FFI_Error_Code_FAILED_PRECONDITION};
-  return frame->api->XLA_FFI_Error_Create(&error);
-}
-
-// Returns whether C has served the call in every lane of a vmap. `offsets` has, for each lane, the
-// offset into each of the `count` buffers.
-static int serve_lanes(const Call *call, void **buffers, int64_t count, int64_t operands,
-                       const XLA_FFI_Array *offsets) {
-  void *lane[count];
-  for (size_t at = 0; at < offsets->size; at += count) {
-    const int64_t *offset = (const int64_t *)offsets->data + at;
-    for (int64_t i = 0; i < count; i++) lane[i] = (char *)buffers[i] + offset[i];
-    if (call->kind == PREFETCH) *(int32_t *)lane[operands] = 0;
-    int served = call->kind == GATHER ? jaxbuf_gather(call, lane) : jaxbuf_prefetch(call, lane, 0);
-    if (!served) return 0;
+// Returns NULL, or why the call has failed.
+static const char *serve(Request *request) {
+  const char *failure = "The call did not reach Python, which is shutting down.";
+  pthread_rwlock_rdlock(&python_lock);
+  if (python) {
+    serve_in_c(request);
+    if (request->served < request->lanes) {
+      strcpy(request->message, failure);
+      serve_in_python(request);
+    }
+    failure = request->message[0] ? request->message : NULL;
   }
-  return 1;
+  pthread_rwlock_unlock(&python_lock);
+  return failure;
 }
 
 EXPORT XLA_FFI_Error *jaxbuf_handler(XLA_FFI_CallFrame *frame) {
@@ -92,8 +139,7 @@ EXPORT XLA_FFI_Error *jaxbuf_handler(XLA_FFI_CallFrame *frame) {
     metadata->traits = 0;
     return NULL;
   }
-  const Call *call = ((XLA_FFI_Array *)frame->attrs.attrs[0])->data;
-  const XLA_FFI_Array *offsets = frame->attrs.attrs[1];
+  const XLA_FFI_Array *description = frame->attrs.attrs[0], *offsets = frame->attrs.attrs[1];
   const int64_t operands = frame->args.size;
   const int64_t count = operands + frame->rets.size;
   void *buffers[count];
@@ -101,6 +147,11 @@ EXPORT XLA_FFI_Error *jaxbuf_handler(XLA_FFI_CallFrame *frame) {
     XLA_FFI_Buffer *buffer = i < operands ? frame->args.args[i] : frame->rets.rets[i - operands];
     buffers[i] = buffer->data;
   }
-  if (call->kind != PYTHON && serve_lanes(call, buffers, count, operands, offsets)) return NULL;
-  return call_python(frame, call, buffers);
+  Request request = {description->data, buffers, count, operands, offsets->size / count,
+                     offsets->data};
+  const char *failure = serve(&request);
+  if (!failure) return NULL;
+  XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, failure,
+                                     XLA_FFI_Error_Code_FAILED_PRECONDITION};
+  return frame->api->XLA_FFI_Error_Create(&error);
 }

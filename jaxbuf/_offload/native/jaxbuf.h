@@ -1,93 +1,204 @@
-// The native library copies a batch's rows out of a store's chunks, with no Python involved.
+// The native library moves rows into and out of a store's chunks, with no Python involved.
 //
-//   tables.c   knows the address of every block, and finds rows.
-//   pages.c    asks the kernel for rows that are not in the page cache.
-//   gather.c   copies rows into a batch.
-//   join.c     copies blocks from the device's columns into a chunk.
 //   handler.c  takes the calls from XLA, and passes those that C cannot serve on to Python.
+//   stores.c   finds a store by its name, and rows in its index.
+//   gather.c   copies rows into a batch.
+//   decode.c   decodes compressed rows.
+//   stack.c    interleaves the frames of a stack.
+//   receive.c  copies blocks from the device's ring into a chunk, and drops old ones.
+//   update.c   writes new values of writable leaves.
+//   pages.c    asks the kernel for rows that are not in the page cache.
+//   pool.c     shares large jobs among threads.
 //
-// Python owns the chunks. Its AddressTable (tables.py) holds a reference to every array that a
-// Table here points into, and drops the reference only after it has taken the addresses out. A
-// reader holds the Table's lock while it copies, so once jaxbuf_point or jaxbuf_close has returned,
-// nothing uses the addresses that the call replaced.
+// Python owns all the memory of a store, and structs.py declares the same structs as this file.
+// One lock guards a store for both languages. Python keeps a pointer valid for as long as a struct
+// has it, and changes it only under that lock. A function that takes a Store needs the lock.
 
 #pragma once
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
-// The description of a call, which library.py writes as an array of int64.
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
-enum { PYTHON, GATHER, PREFETCH };
+// A store.
 
 typedef struct {
-  int64_t begin, count;   // Which of the call's rows it reads.
-  int64_t offset, width;  // The leaf's bytes within a row of a block.
-  int64_t column, column_width, column_offset;  // The same in the device's ring; or -1 for none.
+  int64_t chunk;     // The chunk's number, or -1 if the cell is empty.
+  int32_t number;    // The block's number in its stream.
+  int32_t position;  // The block's place in the chunk.
+} Cell;
+
+enum { UNMAPPED, PLAIN, ZSTANDARD, DELTAS };
+
+// One group's share of a chunk.
+typedef struct {
+  int64_t form;
+  char *data;
+  // For compressed rows. Python has checked that the offsets ascend, and lie within `data`.
+  const uint32_t *offsets;  // Bundle k lies between offsets k + 1 and k + 2.
+  const char *reference;    // The dictionary, or the background of the deltas.
+  int64_t reference_bytes, rows, bundle_rows;
+  // An update changes `data` if that is in memory, and else the file at `path` if there is one.
+  int64_t in_memory;
+  const char *path;
+  uint64_t device, inode;
+  int64_t file_bytes, header_bytes;
+} Part;
+
+typedef struct {
+  int64_t number, filled, live, pins;
+  int64_t *cells;  // The cell that each block was stored under.
+  Part *parts;     // One for each group.
+} Chunk;
+
+enum { RAW, COMPRESSED, WRITABLE };
+
+typedef struct {
+  int64_t row_bytes, kind;
+} Group;
+
+typedef struct {
+  uint32_t version;
+  int64_t changes_since_update;
+  int64_t half_updated;  // Whether an update has failed part way, and Python has yet to finish it.
+} History;
+
+// What recent batches have shown about the page cache.
+typedef struct {
+  int64_t wary;       // How many more batches to treat as being on the disk.
+  int64_t fetched;    // Whether rows were fetched ahead since the last batch.
+  double next_probe;  // Until this time, rows are trusted to be cached.
+} CacheGuess;
+
+typedef struct {
+  uint64_t name;
+  int64_t streams, cells, block_rows, device_rows, chunk_blocks, has_files, group_count;
+  const Group *groups;
+  History *history;
+  Cell *index;           // [streams, cells]
+  int32_t *next, *held;  // Per stream: its next block's number, and how many blocks are stored.
+  Chunk **slots;         // A chunk is in the slot of its number modulo `slot_count`.
+  int64_t slot_count;
+  int64_t filling;  // The number of the chunk that takes the next block, or -1.
+  CacheGuess cache;
+} Store;
+
+// The description of a call, which library.py writes as an array of int64.
+
+enum { PYTHON, GATHER, PREFETCH, RECEIVE, UPDATE };
+
+// `LeafRead` in requests.py explains the fields.
+typedef struct {
+  int64_t group, begin, rows, offset, width, column, column_width, column_offset, frames, piece;
 } LeafRead;
 
 typedef struct {
   int64_t function;  // The key of the Python function.
-  int64_t kind, group, rows, columns, reads;
-  LeafRead read[];
+  int64_t kind, rows, columns, reads;
+  LeafRead read[];  // In the order of their groups.
 } Call;
 
-// A call's buffers are the store's handle, the arrays of `WantedRows` in requests.py, the columns
-// of the device's ring, and one result for each read.
+// A call's buffers are its operands and then its results. The first is always the store's handle.
+// In most calls the arrays of `WantedRows` in requests.py follow, and then some columns.
 enum { HANDLE, ROWS, HEAD, FRESH, HANDED, COLUMNS };
+// In a hand-over, the three counts of each stream follow, and then the columns.
+enum { COUNTS = 1, GIVEN_COLUMNS };
+// A handle's words.
+enum { NAME_HIGH, NAME_LOW, VERSION, HANDLE_WORDS };
 
-// tables.c
+// stores.c
+
+typedef struct Entry Entry;
+
+// Where a row is. Without a chunk, `row` is its position in the device's ring, or -1 if masked.
+typedef struct {
+  const Chunk *chunk;
+  int64_t row;
+} Place;
+
+static inline uint64_t name_in(const uint32_t *handle) {
+  return (uint64_t)handle[NAME_HIGH] << 32 | handle[NAME_LOW];
+}
+
+static inline int is_blank(uint64_t name) { return !(name >> 63); }
+
+// Returns the chunk with a number, or NULL.
+static inline Chunk *chunk_at(const Store *store, int64_t number) {
+  Chunk *chunk = store->slots[number & (store->slot_count - 1)];
+  return chunk && chunk->number == number ? chunk : NULL;
+}
+
+static inline Cell *cell_of(const Store *store, int64_t stream, uint32_t number) {
+  return &store->index[stream * store->cells + (number & (store->cells - 1))];
+}
+
+Store *lock_store(uint64_t name, Entry **entry);
+EXPORT void jaxbuf_unlock(Entry *entry);
+void forget_all_stores(void);
+int reads_fit(const Store *store, const Call *call);
+Place *locate(const Store *store, const Call *call, void *const *buffers, int also_recent);
+void advance(Store *store, int updates, uint32_t *next_handle);
+
+// pool.c
+
+typedef struct Job {
+  void (*work)(struct Job *);  // Each thread runs it once. It takes tasks until none is left.
+  int64_t tasks;
+  _Atomic int64_t taken;
+  atomic_int failed;
+} Job;
+
+// Returns the number of a task that no thread has begun, or -1.
+static inline int64_t take_task(Job *job) {
+  const int64_t task = atomic_fetch_add(&job->taken, 1);
+  return task < job->tasks ? task : -1;
+}
+
+void size_pool(int cpus);
+void forget_pool(void);
+int run_job(Job *job, int64_t bytes, int64_t most_tasks);
+
+// decode.c
+
+enum { MOST_DELTA_ROWS = 64 };
 
 typedef struct {
-  const char *address;  // NULL if the block is absent, or its file is not mapped yet.
-  uint32_t number;
-} Cell;
+  const Part *part;
+  int64_t bundle, capacity;
+  char *content;  // What Zstandard gave.
+  // For deltas.
+  uint64_t *current;                   // One decoded row, after the content in the same memory.
+  int64_t row;                         // Which row of the bundle that is. The background is -1.
+  int64_t first_word[MOST_DELTA_ROWS];  // Where in the content each row's changed words begin.
+} OpenBundle;
 
-// What recent batches have shown about the page cache.
+// One thread's last two bundles, since the frames of a stack often lie in two.
 typedef struct {
-  int wary;           // How many more batches to treat as being on the disk.
-  int fetched;        // Whether rows were fetched ahead since the last batch.
-  double next_probe;  // Until this time, rows are trusted to be cached.
-} CacheGuess;
+  OpenBundle open[2];
+  int newest;
+} Decoder;
 
-// The blocks of one group of leaves in one store.
-typedef struct Table {
-  struct Table *next;
-  pthread_mutex_t lock;
-  uint64_t name;
-  int64_t group, streams, cells, block_rows, device_rows, row_bytes, has_files;
-  Cell *cell;  // [streams, cells]. NULL in a closed table, which waits to be used again.
-  CacheGuess cache;
-} Table;
+const char *decode_row(Decoder *decoder, const Part *part, int64_t row_bytes, int64_t row);
+void free_decoder(Decoder *decoder);
 
-// Where a call's rows are. A row that is in neither place is masked.
-typedef struct {
-  const char **in_block;  // Each row's address in a block, or NULL.
-  intptr_t *in_ring;      // Each row's position in the device's ring, or -1.
-} Places;
+// stack.c
 
-Table *lock_table(const Call *call, void *const *buffers);
-void unlock_table(Table *table);
-Places allocate_places(const Call *call);
-void free_places(Places places);
-int64_t locate(const Table *table, const Call *call, void *const *buffers, Places places);
-void close_all_tables(void);
-void forget_all_tables(void);
+void interleave(char *out, const char *frames, int64_t count, int64_t width, int64_t piece);
 
 // pages.c
 
 long disk_reads(void);
-void request_if_cold(Table *table, const Call *call, const char **rows);
-void note_disk_reads(Table *table, long before);
-EXPORT int jaxbuf_prefetch(const Call *call, void *const *buffers, int fetch);
+void request_if_cold(Store *store, const Call *call, const Place *places);
+void note_disk_reads(Store *store, long before);
+int seems_cached(Store *store, const Call *call, void *const *buffers);
 
-// gather.c
+// Each of these returns 1 if it has served the call, and 0 if Python must.
 
-EXPORT int jaxbuf_gather(const Call *call, void *const *buffers);
-
-// handler.c
-
-extern uintptr_t page_size;
-extern long cores;
+EXPORT int jaxbuf_gather(Store *store, const Call *call, void *const *buffers);
+EXPORT int jaxbuf_update(Store *store, const Call *call, void *const *buffers);
+int receive(Store *store, const Call *call, void *const *buffers);

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import itertools
 import logging
 import math
 import os
@@ -12,27 +13,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbuf._offload.native import build
-from jaxbuf._offload.requests import HostFunction, LeafRead, Shapes
+from jaxbuf._offload import cpus
+from jaxbuf._offload.native import build, zstd
+from jaxbuf._offload.requests import HostCall, HostFunction, LeafRead, Shapes
 
-PYTHON, GATHER, PREFETCH = range(3)
-"""The kinds of call. The handler tries the last two in C before it falls back to Python."""
+PYTHON, GATHER, PREFETCH, RECEIVE, UPDATE = range(5)
+"""The kinds of call. The handler tries all but the first in C before it falls back to Python."""
 
 _POINTER = ctypes.c_void_p
-_NAME = ctypes.c_uint64
 _NUMBER = ctypes.c_int64
-_SIGNATURES: dict[str, list[Any]] = {
-    "open": [_NAME, *[_NUMBER] * 7],
-    "close": [_NAME, _NUMBER],
-    "point": [_NAME, _NUMBER, _POINTER, _NUMBER, _POINTER],
-    "join": [_POINTER, _POINTER, _NUMBER, _NUMBER, _POINTER, _NUMBER],
-    "gather": [_POINTER, _POINTER],
-    "prefetch": [_POINTER, _POINTER, ctypes.c_int],
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "open": (_POINTER, [_POINTER]),
+    "close": (None, [_POINTER]),
+    "lock": (None, [_POINTER]),
+    "try_lock": (ctypes.c_int, [_POINTER]),
+    "unlock": (None, [_POINTER]),
+    "gather": (ctypes.c_int, [_POINTER] * 3),
+    "update": (ctypes.c_int, [_POINTER] * 3),
+    "fetch": (None, [_POINTER] * 2),
+    "drop": (_NUMBER, [_POINTER] * 3),
+    "append": (_NUMBER, [*[_POINTER] * 3, _NUMBER, _POINTER]),
 }
 _loading = threading.Lock()
 
 
-def get() -> ctypes.CDLL | None:
+class Library(NamedTuple):
+    """The C library, twice."""
+
+    slow: ctypes.CDLL
+    """A call through it lets other Python threads run."""
+    quick: ctypes.CDLL
+    """A call through it keeps the GIL, which can take milliseconds to get back."""
+
+
+def get() -> Library | None:
     """Returns the library, or None if it cannot be built or `JAXBUF_NATIVE` is 0."""
     with _loading:
         return _load()
@@ -41,18 +55,18 @@ def get() -> ctypes.CDLL | None:
 def stop() -> None:
     """Waits for the library's calls that are under way, and makes all later ones fail."""
     if _load.cache_info().currsize and (loaded := _load()):
-        loaded.jaxbuf_stop()
+        loaded.slow.jaxbuf_stop()
 
 
 @functools.cache
-def _load() -> ctypes.CDLL | None:
+def _load() -> Library | None:
     setting = os.environ.get("JAXBUF_NATIVE", "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"JAXBUF_NATIVE must be 0, 1 or unset; got {setting!r}.")
     try:
         if setting == "0":
             raise OSError("JAXBUF_NATIVE is 0")
-        loaded = build.load()
+        built = build.load()
     except OSError as error:
         if setting == "1":
             raise OSError(f"JAXBUF_NATIVE=1 requires the native reader, but {error}.") from None
@@ -61,9 +75,14 @@ def _load() -> ctypes.CDLL | None:
             error,
         )
         return None
-    for name, arguments in _SIGNATURES.items():
-        getattr(loaded, f"jaxbuf_{name}").argtypes = arguments
-    loaded.jaxbuf_start(_call_python, _POINTER(threading.main_thread().ident))
+    loaded = Library(built, ctypes.PyDLL(built._name))
+    for view, (name, (result, arguments)) in itertools.product(loaded, _SIGNATURES.items()):
+        function = getattr(view, f"jaxbuf_{name}")
+        function.restype = result
+        function.argtypes = arguments
+    built.jaxbuf_start(_call_python, _POINTER(threading.main_thread().ident), cpus.usable())
+    if decoder := zstd.functions():
+        built.jaxbuf_use_zstandard(decoder)
     return loaded
 
 
@@ -93,8 +112,8 @@ def expose(function: HostFunction, name: str, operands: Shapes, results: Shapes)
     return key
 
 
-@ctypes.CFUNCTYPE(None, _NUMBER, ctypes.POINTER(_POINTER), _POINTER, _NUMBER)
-def _call_python(key: int, addresses: Any, message: int, size: int) -> None:
+@ctypes.CFUNCTYPE(None, _NUMBER, ctypes.POINTER(_POINTER), _NUMBER, _POINTER, _NUMBER)
+def _call_python(key: int, addresses: Any, first_lane: int, message: int, size: int) -> None:
     text = b""
     try:
         function, operands, buffers = _exposed[key]
@@ -102,7 +121,7 @@ def _call_python(key: int, addresses: Any, message: int, size: int) -> None:
             np.ndarray(shape, dtype, memory.from_address(addresses[i] or 0))
             for i, (memory, shape, dtype) in enumerate(buffers)
         ]
-        function(arrays[:operands], arrays[operands:])
+        function(HostCall(arrays[:operands], arrays[operands:], first_lane))
     except BaseException as error:
         text = f"{type(error).__name__}: {error}".encode(errors="backslashreplace")
         text = text[: size - 1].decode(errors="ignore").encode()
@@ -110,24 +129,11 @@ def _call_python(key: int, addresses: Any, message: int, size: int) -> None:
 
 
 def describe(
-    key: int,
-    kind: int,
-    group: int = 0,
+    key: int = 0,
+    kind: int = PYTHON,
     rows: int = 0,
     columns: int = 0,
     reads: Sequence[LeafRead] = (),
 ) -> np.ndarray:
     """Encodes the `Call` struct of `jaxbuf.h`."""
-    fields = (field for read in reads for field in read[1:])
-    return np.array([key, kind, group, rows, columns, len(reads), *fields], np.int64)
-
-
-def join(out: np.ndarray, columns: Sequence[np.ndarray], source: np.ndarray) -> None:
-    """Fills `out`, `[N, rows, bytes]`, with the blocks `source` of `columns`, side by side."""
-    loaded = get()
-    if loaded and all(x.flags.c_contiguous for x in columns):
-        table = np.array([(x.ctypes.data, x.shape[2]) for x in columns], np.int64).tobytes()
-        blocks = source.astype(np.int64, copy=False).tobytes()
-        loaded.jaxbuf_join(out.ctypes.data, blocks, *out.shape[:2], table, len(columns))
-    else:
-        np.concatenate([x[source] for x in columns], axis=2, out=out)
+    return np.array([key, kind, rows, columns, len(reads), *itertools.chain(*reads)], np.int64)

@@ -1,20 +1,29 @@
 // Asks the kernel for a batch's rows together, when they seem not to be in the page cache.
 //
 // Requesting a row takes a system call, which costs more than reading it from the page cache. So
-// each table keeps a guess of whether its rows are cached.
+// each store keeps a guess of whether its rows are cached.
 
 #include "jaxbuf.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { PROBES = 3, CAREFUL_PROBES = 16, WARY_BATCHES = 16 };
 static const double TRUSTED_SECONDS = 0.01;
 
-static char *page_of(const char *address) {
-  return (char *)((uintptr_t)address & ~(page_size - 1));
-}
+// Some bytes of a mapped file, from the start of a page.
+typedef struct {
+  char *begin, *end;
+} Span;
+
+typedef struct {
+  Span *span;
+  int64_t count;
+  int lacks_a_map;  // Whether some rows are left out, since their file is not mapped yet.
+} Spans;
 
 static double seconds_now(void) {
   struct timespec clock;
@@ -34,97 +43,118 @@ long disk_reads(void) {
 }
 
 // Treats the next batches as cold, if this thread has read from a disk since `before`.
-void note_disk_reads(Table *table, long before) {
-  if (disk_reads() > before) table->cache.wary = WARY_BATCHES;
+void note_disk_reads(Store *store, long before) {
+  if (disk_reads() > before) store->cache.wary = WARY_BATCHES;
 }
 
-// Probes about `probes` of the rows, and returns whether any of them is not in the page cache.
-static int any_absent(const char **rows, int64_t count, int probes) {
-  for (int64_t i = 0; i < count; i += rows[i] ? count / probes + 1 : 1) {
+// Returns the bytes of a row, or of the bundle that holds it.
+static Span bytes_of(const Part *part, int64_t row_bytes, int64_t row) {
+  if (part->form == PLAIN)
+    return (Span){part->data + row * row_bytes, part->data + (row + 1) * row_bytes};
+  const uint32_t *offset = part->offsets + 1 + row / part->bundle_rows;
+  return (Span){part->data + offset[0], part->data + offset[1]};
+}
+
+// Returns what a call reads from files. Rows that follow each other, as in a slice, are one span.
+static Spans spans_of(const Store *store, const Call *call, const Place *places) {
+  const uintptr_t page_size = sysconf(_SC_PAGESIZE);
+  int64_t most = 1;
+  for (int64_t i = 0; i < call->reads; i++) most += call->read[i].rows;
+  Spans spans = {malloc(most * sizeof(Span)), 0};
+  for (const LeafRead *read = call->read; spans.span && read < call->read + call->reads; read++) {
+    if (read > call->read && read->group == read[-1].group && read->begin == read[-1].begin)
+      continue;
+    for (int64_t i = read->begin; i < read->begin + read->rows; i++) {
+      const Part *part = places[i].chunk ? &places[i].chunk->parts[read->group] : NULL;
+      if (!part || part->in_memory) continue;
+      spans.lacks_a_map |= part->form == UNMAPPED;
+      if (part->form == UNMAPPED) continue;
+      Span span = bytes_of(part, store->groups[read->group].row_bytes, places[i].row);
+      span.begin -= (uintptr_t)span.begin % page_size;
+      Span *last = spans.count ? &spans.span[spans.count - 1] : NULL;
+      if (!last || span.begin < last->begin || span.begin > last->end)
+        spans.span[spans.count++] = span;
+      else if (span.end > last->end)
+        last->end = span.end;
+    }
+  }
+  return spans;
+}
+
+// Probes about `probes` of the spans, and returns whether any of them is not in the page cache.
+static int any_absent(Spans spans, int probes) {
+  if (spans.lacks_a_map) return 1;
+  const int64_t step = spans.count / probes + 1;
+  for (int64_t i = spans.count - 1; i >= 0; i -= step) {
     unsigned char cached = 1;
-    if (rows[i]) mincore(page_of(rows[i]), 1, (void *)&cached);
+    mincore(spans.span[i].begin, 1, (void *)&cached);
     if (!(cached & 1)) return 1;
   }
   return 0;
 }
 
+static void advise(Spans spans, int advice) {
+  for (const Span *span = spans.span; span < spans.span + spans.count; span++)
+    madvise(span->begin, span->end - span->begin, advice);
+}
+
+// Returns whether rows count as cached without a look at them.
+static int is_trusted(const Store *store) {
+  return !store->has_files || (!store->cache.wary && seconds_now() < store->cache.next_probe);
+}
+
 // Returns whether the rows are likely to be on the disk, as a recent batch or a probed row was.
-static int seem_cold(Table *table, const char **rows, int64_t count) {
-  if (!table->has_files) return 0;
-  if (table->cache.wary) return 1;
-  double now = seconds_now();
-  if (now < table->cache.next_probe) return 0;
-  if (any_absent(rows, count, PROBES)) {
-    table->cache.wary = 1;
-    return 1;
-  }
-  table->cache.next_probe = now + TRUSTED_SECONDS;
-  return 0;
-}
-
-// Advises the kernel of the rows' pages. Rows that follow each other, as in a slice, are one range.
-static void advise(const char **rows, int64_t count, int64_t offset, int64_t width, int advice) {
-  const char *begin = NULL, *end = NULL;
-  for (int64_t i = 0; i < count; i++) {
-    if (!rows[i]) continue;
-    const char *from = rows[i] + offset;
-    if (!begin || from < begin || page_of(from) > end) {
-      if (begin) madvise((void *)begin, end - begin, advice);
-      begin = page_of(from);
-      end = from;
-    }
-    if (from + width > end) end = from + width;
-  }
-  if (begin) madvise((void *)begin, end - begin, advice);
-}
-
-// Asks the kernel for all that a call reads. Neighbouring leaves of the same rows go together.
-static void request(const Call *call, const char **rows, int advice) {
-  for (const LeafRead *read = call->read, *end = read + call->reads; read < end;) {
-    const LeafRead *first = read++;
-    int64_t width = first->width;
-    while (read < end && read->begin == first->begin && read->offset == first->offset + width)
-      width += read++->width;
-    advise(rows + first->begin, first->count, first->offset, width, advice);
-  }
+static int seem_cold(Store *store, Spans spans) {
+  if (!store->cache.wary && any_absent(spans, PROBES)) store->cache.wary = 1;
+  if (!store->cache.wary) store->cache.next_probe = seconds_now() + TRUSTED_SECONDS;
+  return store->cache.wary > 0;
 }
 
 // Requests the rows of a batch that is about to be copied, unless they seem to be cached.
-void request_if_cold(Table *table, const Call *call, const char **rows) {
-  if (!seem_cold(table, rows, call->rows)) return;
-  if (!table->cache.fetched || any_absent(rows, call->rows, CAREFUL_PROBES))
-    request(call, rows, MADV_WILLNEED);
-  table->cache.wary--;
-  table->cache.fetched = 0;
+void request_if_cold(Store *store, const Call *call, const Place *places) {
+  if (is_trusted(store)) return;
+  const Spans spans = spans_of(store, call, places);
+  if (seem_cold(store, spans)) {
+    if (!store->cache.fetched || any_absent(spans, CAREFUL_PROBES)) advise(spans, MADV_WILLNEED);
+    store->cache.wary--;
+    store->cache.fetched = 0;
+  }
+  free(spans.span);
 }
 
-// Brings rows into memory without the table's lock. Nothing is read through the addresses, and
-// advice on one that has gone meanwhile does no harm.
-static void fetch_rows(const Call *call, void *const *buffers, const char **rows) {
-  long before = disk_reads();
-  request(call, rows, MADV_WILLNEED);
-  Table *table = disk_reads() > before ? lock_table(call, buffers) : NULL;
-  if (table) {
-    table->cache.wary = WARY_BATCHES;
-    table->cache.fetched = 1;
-    unlock_table(table);
+// Returns whether a `draw` can leave its rows where they are.
+int seems_cached(Store *store, const Call *call, void *const *buffers) {
+  if (is_trusted(store)) return 1;
+  Place *places = locate(store, call, buffers, 0);
+  if (!places) return 1;  // The read that follows will say why.
+  const Spans spans = spans_of(store, call, places);
+  const int cached = !seem_cold(store, spans);
+  free(spans.span);
+  free(places);
+  return cached;
+}
+
+// Brings a call's rows into memory. It takes the store's lock itself, and does not hold it while it
+// waits. Nothing is read through the addresses, and advice on one that has gone does no harm.
+EXPORT void jaxbuf_fetch(const Call *call, void *const *buffers) {
+  const uint64_t name = name_in(buffers[HANDLE]);
+  Entry *entry;
+  Store *store = lock_store(name, &entry);
+  if (!store) return;
+  Place *places = locate(store, call, buffers, 0);
+  const Spans spans = places ? spans_of(store, call, places) : (Spans){0};
+  jaxbuf_unlock(entry);
+
+  const long reads_before = disk_reads();
+  advise(spans, MADV_WILLNEED);
+  if (disk_reads() > reads_before && (store = lock_store(name, &entry))) {
+    store->cache.wary = WARY_BATCHES;
+    store->cache.fetched = 1;
+    jaxbuf_unlock(entry);
   }
 #ifdef MADV_POPULATE_READ
-  request(call, rows, MADV_POPULATE_READ);
+  advise(spans, MADV_POPULATE_READ);
 #endif
-}
-
-// Returns whether the rows seem to be in memory. With `fetch` it also brings them there.
-int jaxbuf_prefetch(const Call *call, void *const *buffers, int fetch) {
-  Places places = allocate_places(call);
-  Table *table = places.in_block ? lock_table(call, buffers) : NULL;
-  int cached = 1;
-  if (table) {
-    int64_t missing = locate(table, call, buffers, places);
-    cached = !missing && !seem_cold(table, places.in_block, call->rows);
-    unlock_table(table);
-    if (fetch) fetch_rows(call, buffers, places.in_block);
-  }
-  free_places(places);
-  return cached;
+  free(spans.span);
+  free(places);
 }

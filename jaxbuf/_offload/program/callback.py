@@ -26,7 +26,7 @@ from jaxbuf import _interrupts, _xla
 from jaxbuf._offload.native import library
 from jaxbuf._offload.program import lanes
 from jaxbuf._offload.program.lanes import Lanes
-from jaxbuf._offload.requests import HostFunction, Shapes
+from jaxbuf._offload.requests import HostCall, HostFunction, Shapes
 from jaxbuf._xla.order import after_reads, wait_for
 
 TARGET = "jaxbuf_reader"
@@ -144,7 +144,7 @@ def _pure_callback(function: HostFunction, results: Shapes, operands: Sequence[A
                 parts = list(itertools.islice(arrays, count))
                 inputs.append((parts[0] if count == 1 else np.concatenate(parts)).reshape(shape))
             outputs = [np.empty(x.shape, x.dtype) for x in shapes]
-            _logged(function)(inputs, outputs)
+            _logged(function)(HostCall(inputs, outputs))
             return outputs
 
         return jax.pure_callback(on_host, shapes, *itertools.chain(*pieces))
@@ -169,9 +169,9 @@ def _pieces(operand: Array) -> list[Array]:
 
 
 def _logged(function: HostFunction) -> HostFunction:
-    def logged(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+    def logged(call: HostCall) -> None:
         try:
-            function(operands, results)
+            function(call)
         except Exception as error:
             # If another shard waits in a collective, the process aborts without this exception.
             logging.getLogger("jaxbuf").error("%s", error)
@@ -181,8 +181,9 @@ def _logged(function: HostFunction) -> HostFunction:
 
 
 @functools.cache
-def _register(loaded: Any) -> None:
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(loaded.jaxbuf_handler), platform="cpu")
+def _register(loaded: library.Library) -> None:
+    handler = jax.ffi.pycapsule(loaded.slow.jaxbuf_handler)
+    jax.ffi.register_ffi_target(TARGET, handler, platform="cpu")
 
 
 def _lower(

@@ -9,25 +9,30 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbuf import _xla
+from jaxbuf._arrays import frames
 from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._arrays.table import Table
 from jaxbuf._offload import handles
 from jaxbuf._offload.host import calls
 from jaxbuf._offload.native import library
-from jaxbuf._offload.plan import RAW, ChunkPlan
+from jaxbuf._offload.plan import ChunkPlan
 from jaxbuf._offload.program import callback, refusal, transfer
 from jaxbuf._offload.requests import LeafRead, WantedRows
 from jaxbuf._step.spec import Leaves
-from jaxbuf._storage.base import HANDLE, StorageState
+from jaxbuf._storage.base import HANDLE, Gathered, StorageState
 from jaxbuf._timeline.ring import Ring
 
 
 class _Fetch(NamedTuple):
-    """One leaf of one request."""
+    """One result of a gather: one leaf of one request, as its rows or as one of its stacks."""
 
     request: int
     leaf: int
     read: LeafRead
+    """The read of the request's own rows."""
+    stack: int | None = None
+    """For stacks: the position of their picks among those of all requests."""
+    axis: int = 0
 
 
 class Fetcher:
@@ -47,96 +52,149 @@ class Fetcher:
 
     def gather(
         self, state: StorageState, ring: Ring, requests: Sequence[RowRequest]
-    ) -> list[dict[int, Array]]:
-        """Returns the words of each request's leaves that are not resident, fetched together."""
-        asked: list[Rows] = []
-        fetches = []
-        for number, request in enumerate(requests):
-            if moved := [i for i in self._group if i in request.leaves]:
-                begin = sum(rows.slot.size for rows in asked)
-                count = request.rows.slot.size
-                fetches += [_Fetch(number, i, self._read(i, begin, count)) for i in moved]
-                asked.append(request.rows)
-        found: list[dict[int, Array]] = [{} for _ in requests]
+    ) -> list[Gathered]:
+        """Returns each request's leaves that are not resident, fetched together."""
+        found: list[Gathered] = [{} for _ in requests]
+        fetches, asked, picks = self._fetches(requests)
         if not fetches:
             return found
-        fetches.sort(key=lambda fetch: fetch.read.group)
-        leaves = [self._leaves[fetch.leaf] for fetch in fetches]
         fetched = callback.either(
             functools.partial(self._natively, fetches),
             functools.partial(self._portably, fetches),
-            [((x.read.rows, y.words), y.word) for x, y in zip(fetches, leaves, strict=True)],
+            [(self._result_shape(x, picks), self._leaves[x.leaf].word) for x in fetches],
             state[HANDLE],
             *self._wanted(state, ring, asked),
             *state["recent"],
+            *picks,
         )
         for fetch, words in zip(fetches, fetched, strict=True):
-            shape = requests[fetch.request].rows.slot.shape
-            found[fetch.request][fetch.leaf] = words.reshape(*shape, words.shape[1])
+            own = found[fetch.request]
+            if fetch.stack is None:
+                shape = requests[fetch.request].rows.slot.shape
+                own[fetch.leaf] = words.reshape(*shape, words.shape[1])
+            else:
+                own[fetch.leaf] = (*own.get(fetch.leaf, ()), words)
         return found
+
+    def _fetches(
+        self, requests: Sequence[RowRequest]
+    ) -> tuple[list[_Fetch], list[Rows], list[Array]]:
+        """Returns what to fetch, in the order of the groups, with the rows and picks for that."""
+        fetches: list[_Fetch] = []
+        asked: list[Rows] = []
+        picks: list[Array] = []
+        for number, request in enumerate(requests):
+            moved = [i for i in self._group if i in request.leaves]
+            if not moved:
+                continue
+            begin = sum(rows.slot.size for rows in asked)
+            own = [_Fetch(number, i, self._read(i, begin, request.rows.slot.size)) for i in moved]
+            asked.append(request.rows)
+            if not request.picks:
+                fetches += own
+            for stacks in request.picks:
+                fetches += [x._replace(stack=len(picks), axis=request.axis(x.leaf)) for x in own]
+                picks.append(stacks)
+        return sorted(fetches, key=lambda fetch: fetch.read.group), asked, picks
+
+    def _result_shape(self, fetch: _Fetch, picks: Sequence[Array]) -> tuple[int, int]:
+        words = self._leaves[fetch.leaf].words
+        if fetch.stack is None:
+            return fetch.read.rows, words
+        items, length, depth = picks[fetch.stack].shape
+        return items * length, depth * words
+
+    def _split(self, operands: Sequence[Array]) -> tuple[WantedRows, list[Array], list[Array]]:
+        """Returns the wanted rows, the short ring's arrays and the picks."""
+        ring_end = 4 + len(self._recent.columns)
+        return WantedRows(*operands[:4]), list(operands[4:ring_end]), list(operands[ring_end:])
 
     def _natively(self, fetches: list[_Fetch], handle: Array, *operands: Array) -> list[Array]:
-        """Makes one call for each group, which reads the short ring as well as the chunks."""
-        wanted = WantedRows(*operands[:4])
-        columns = self._recent.matrices(operands[4:])
-        found = []
-        for group in sorted({fetch.read.group for fetch in fetches}):
-            reads = [fetch.read for fetch in fetches if fetch.read.group == group]
-            leaves = [self._leaves[fetch.leaf] for fetch in fetches if fetch.read.group == group]
-            # Where the words are just a leaf's bits, the results take its dtype at once. The cast
-            # back to words then cancels the reader's, which would copy them.
-            results = [
-                ((read.rows, leaf.words), leaf.dtype if leaf.plain else leaf.word)
-                for read, leaf in zip(reads, leaves, strict=True)
-            ]
-            typed = callback.call_natively(
-                functools.partial(calls.gather, reads),
-                f"gather {reads}",
-                results,
-                *(handle, *wanted, *columns),
-                kind=library.GATHER if self._plan.kinds[group] == RAW else library.PYTHON,
-                group=group,
-                rows=wanted.rows.shape[1],
-                columns=len(columns),
-                reads=reads,
-            )
-            pairs = zip(typed, leaves, strict=True)
-            found += [lax.bitcast_convert_type(x, leaf.word) for x, leaf in pairs]
-        return found
+        """Makes one call, which reads the short ring as well as the chunks.
+
+        It asks for every frame of every stack, so the handler writes the stacks themselves.
+        """
+        wanted, arrays, picks = self._split(operands)
+        spans: list[Array] = []
+        begins: dict[tuple[int, int | None], int] = {}
+        reads = []
+        for fetch in fetches:
+            read = fetch.read
+            span = (fetch.request, fetch.stack)
+            if span not in begins:
+                begins[span] = sum(rows.shape[1] for rows in spans)
+                rows = wanted.rows[:, read.span]
+                spans.append(rows if fetch.stack is None else _each_frame(rows, picks[fetch.stack]))
+            if fetch.stack is not None:
+                stacks = picks[fetch.stack]
+                piece = frames.piece_bytes(self._leaves[fetch.leaf], fetch.axis) % read.width
+                read = read._replace(rows=stacks.size, frames=stacks.shape[2], piece=piece)
+            reads.append(read._replace(begin=begins[span]))
+        wanted = wanted._replace(rows=jnp.concatenate(spans, axis=1))
+
+        leaves = [self._leaves[fetch.leaf] for fetch in fetches]
+        # Where the words are just a leaf's bits, the results take its dtype at once. The cast
+        # back to words then cancels the reader's, which would copy them.
+        results = [
+            (self._result_shape(fetch, picks), leaf.dtype if leaf.plain else leaf.word)
+            for fetch, leaf in zip(fetches, leaves, strict=True)
+        ]
+        typed = callback.call_natively(
+            functools.partial(calls.gather, reads),
+            f"gather {reads}",
+            results,
+            *(handle, *wanted, *self._recent.matrices(arrays)),
+            kind=library.GATHER,
+            rows=wanted.rows.shape[1],
+            columns=len(arrays),
+            reads=reads,
+        )
+        return [lax.bitcast_convert_type(x, y.word) for x, y in zip(typed, leaves, strict=True)]
 
     def _portably(self, fetches: list[_Fetch], handle: Array, *operands: Array) -> list[Array]:
-        """Reads the chunks on the host and the short ring here. Each gives zeros for the other."""
-        wanted = WantedRows(*operands[:4])
-        arrays = operands[4:]
+        """Reads the chunks on the host and the short ring here. Each gives zeros for the other.
+
+        Each frame crosses to the device once, and the stacks are built there.
+        """
+        wanted, arrays, picks = self._split(operands)
         short = self._recent.geometry
         stream, age = wanted.rows
         far = (stream >= 0) & (age > short.rows)
-        without_ring = [LeafRead(*fetch.read[:5]) for fetch in fetches]
-        words = [self._leaves[fetch.leaf].word for fetch in fetches]
-        found = transfer.fetch(handle, wanted, far, without_ring, words)
+        leaf_of = {fetch.read: fetch.leaf for fetch in fetches}
+        without_ring = [LeafRead(*read[:5]) for read in leaf_of]
+        words = [self._leaves[leaf].word for leaf in leaf_of.values()]
+        from_chunks = transfer.fetch(handle, wanted, far, without_ring, words)
         row = short.address(stream, short.back(_xla.take(wanted.head, stream), age))
         row = jnp.where((stream >= 0) & ~far, row, short.capacity)
-        for number, (_, leaf, read) in enumerate(fetches):
+        rows_of = {}
+        for (read, leaf), far_rows in zip(leaf_of.items(), from_chunks, strict=True):
             column = self._recent.columns[read.column]
-            found[number] |= column.leaf(column.take(arrays[read.column], row[read.span]), leaf)
-        return found
+            near_rows = column.leaf(column.take(arrays[read.column], row[read.span]), leaf)
+            rows_of[read] = far_rows | near_rows
+        return [
+            rows_of[x.read]
+            if x.stack is None
+            else frames.stack_words(self._leaves[x.leaf], rows_of[x.read], picks[x.stack], x.axis)
+            for x in fetches
+        ]
 
     def update(
         self, state: StorageState, ring: Ring, rows: Rows, leaves: Leaves, handle: Array
     ) -> Array:
         """Has the host write the `[N, words]` of some writable leaves. Returns the next handle."""
         reads = [self._read(i, 0, rows.slot.size) for i in leaves]
-        # As in `_natively`, values in their own dtype need no copy.
-        values = [
-            lax.bitcast_convert_type(x, self._leaves[i].dtype) if self._leaves[i].plain else x
-            for i, x in leaves.items()
-        ]
         may_refuse = refusal.allowed()
-        write = functools.partial(calls.update, reads, may_refuse)
-        operands = (handle, *self._wanted(state, ring, [rows]), *values)
-        return callback.call_host(write, f"update {reads} {may_refuse}", [handles.TYPE], *operands)[
-            0
-        ]
+        (next_handle,) = callback.call_host(
+            functools.partial(calls.update, reads, may_refuse),
+            f"update {reads} {may_refuse}",
+            [handles.TYPE],
+            *(handle, *self._wanted(state, ring, [rows]), *leaves.values()),
+            kind=library.UPDATE,
+            rows=rows.slot.size,
+            columns=len(reads),
+            reads=reads,
+        )
+        return next_handle
 
     def prefetch(self, state: StorageState, ring: Ring, rows: Rows) -> Array:
         """Has the host start to fetch some rows. Returns a zero that must be used."""
@@ -146,10 +204,20 @@ class Fetcher:
             "prefetch",
             [((), np.int32)],
             *(state[HANDLE], *wanted),
-            kind=library.PREFETCH if self._plan.kinds == (RAW,) else library.PYTHON,
-            rows=wanted.rows.shape[1],
+            kind=library.PREFETCH,
+            rows=rows.slot.size,
+            reads=self._plan.whole_rows(rows.slot.size),
         )
         return zero
+
+    def column_places(self) -> list[LeafRead]:
+        """Returns where each column of the short ring belongs in a chunk's rows."""
+        places = []
+        for number, column in enumerate(self._recent.columns):
+            first = next(i for i in column.record.leaves if i in self._group)
+            read = self._read(first, 0, 0)
+            places.append(LeafRead(*read[:4], width=column.record.nbytes, column=number))
+        return sorted(places)
 
     def _wanted(self, state: StorageState, ring: Ring, asked: Sequence[Rows]) -> WantedRows:
         def named(stream: Array, slot: Array, mask: Array | None) -> Array:
@@ -173,3 +241,10 @@ class Fetcher:
             column_width=in_ring.nbytes,
             column_offset=in_ring.offset(leaf),
         )
+
+
+def _each_frame(rows: Array, picks: Array) -> Array:
+    """Returns the `[2, N]` wanted rows for all the frames of some stacks, one after the other."""
+    picks = picks.reshape(-1)
+    stream, age = (_xla.take(x, picks) for x in rows)
+    return jnp.stack([jnp.where(picks >= 0, stream, -1), age])

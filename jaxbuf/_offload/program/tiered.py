@@ -13,10 +13,11 @@ from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._offload import handles
 from jaxbuf._offload.door import Door
 from jaxbuf._offload.host import calls
+from jaxbuf._offload.native import library
 from jaxbuf._offload.program import callback, refusal
 from jaxbuf._offload.program.fetching import Fetcher
 from jaxbuf._step.spec import Leaves
-from jaxbuf._storage.base import HANDLE, ShardStorage, StorageState
+from jaxbuf._storage.base import HANDLE, Gathered, ShardStorage, StorageState
 from jaxbuf._timeline.ring import Ring
 
 
@@ -104,7 +105,8 @@ class TieredStorage(ShardStorage):
         begins = short.back(state["head"], state["fresh"])
         counts = jnp.stack([gives, keeps + self._plan.grace_blocks, begins])
         may_refuse = refusal.allowed()
-        receive = functools.partial(calls.receive, may_refuse)
+        places = self._fetcher.column_places()
+        receive = functools.partial(calls.receive, places, may_refuse)
 
         def portably(handle: Array, counts: Array, *arrays: Array) -> Sequence[Array]:
             # The host gets just these blocks, not the whole ring, so they begin at row 0.
@@ -116,16 +118,23 @@ class TieredStorage(ShardStorage):
             return callback.call_portably(receive, [handles.TYPE], *operands)
 
         def natively(handle: Array, counts: Array, *arrays: Array) -> Sequence[Array]:
-            operands = (handle, counts, *self._recent.matrices(arrays))
-            name = f"receive {may_refuse}"
-            return callback.call_natively(receive, name, [handles.TYPE], *operands)
+            return callback.call_natively(
+                receive,
+                f"receive {places} {may_refuse}",
+                [handles.TYPE],
+                *(handle, counts, *self._recent.matrices(arrays)),
+                kind=library.RECEIVE,
+                rows=short.rows,
+                columns=len(arrays),
+                reads=places,
+            )
 
         operands = (handle, counts, *state["recent"])
         return callback.either(natively, portably, [handles.TYPE], *operands)[0]
 
     def gather(
         self, state: StorageState, ring: Ring, requests: Sequence[RowRequest], unbroken: bool
-    ) -> list[Leaves]:
+    ) -> list[Gathered]:
         residents = super().gather(state, ring, requests, unbroken)
         moved = self._fetcher.gather(state, ring, requests)
         return [{**x, **y} for x, y in zip(residents, moved, strict=True)]
@@ -160,7 +169,7 @@ class TieredStorage(ShardStorage):
         # The counters go on: no read reaches beyond the ring's size, which is now 0.
         def keep_nothing(handle: Array) -> Array:
             counts = jnp.zeros((3, self.geometry.streams), np.int32)
-            receive = functools.partial(calls.receive, False)
+            receive = functools.partial(calls.receive, (), False)
             return callback.call_host(receive, "clear", [handles.TYPE], handle, counts)[0]
 
         return state | {HANDLE: callback.change(keep_nothing, state[HANDLE])}
