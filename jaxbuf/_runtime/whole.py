@@ -31,7 +31,7 @@ def piece_rows(spec: Spec, total: int, max_rows: int | None = None) -> int:
     All pieces have this size. It is a power of two if the rows are few, so few programs compile.
     """
     if max_rows is None:
-        row_bytes = sum(leaf.nbytes for leaf in spec.leaves) or 1
+        row_bytes = spec.nbytes or 1
         max_rows = max(1, min(_PIECE_BYTES // row_bytes, _PIECE_ROWS))
     return min(max_rows, 1 << max(total - 1, 255).bit_length())
 

@@ -52,7 +52,7 @@ class StepStage:
         self._counts: dict[int, int] = {}  # Of each stream, if the calls named one.
         self._spec = spec
         self._streams = streams
-        size = math.prod(streams) * sum(leaf.nbytes for leaf in spec.leaves)
+        size = math.prod(streams) * spec.nbytes
         self._length = min(_MOST_STEPS, _MOST_BYTES // (size or 1))
         self._current: _Columns | None = None
         self._columns: dict[Any, _Columns] = {}

@@ -141,6 +141,10 @@ class Spec:
             )
         return cls(tree, tuple(_leaf(path_of(keys), value) for keys, value in flat))
 
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves)
+
     def find(self, path: LeafPath, argument: str) -> tuple[int, ...]:
         """Returns the positions of the leaves at or under `path`. An error names `argument`."""
         found = tuple(i for i, leaf in enumerate(self.leaves) if leaf.path[: len(path)] == path)

@@ -75,7 +75,7 @@ def export_rows(
         taken = np.take(column.matrix(array), address, axis=0, mode="clip")
         rows = taken.view(np.uint8)[:, column.record_bytes()]
         if column.record in compressed:
-            return Compressor(column.record.nbytes).compress(rows)
+            return Compressor(column.record.nbytes, table.spec.nbytes).compress(rows)
         return Raw().contents(column.record.dtype(), rows)
 
     files = []

@@ -214,7 +214,7 @@ class Loader:
             self._custody.take(self._buffer.init(example))
         self.spec = self.core.open(self._custody.newest())[0].spec
         self.leaves(read_row(), 1)
-        step_bytes = self.streams * sum(leaf.nbytes for leaf in self.spec.leaves)
+        step_bytes = self.streams * self.spec.nbytes
         self.piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
         return Packer(self.spec, self.piece, self.streams, closes)
 

@@ -19,7 +19,7 @@ class CompressedGroup(LeafGroup):
 
     def __init__(self, plan: ChunkPlan, group: int, has_writer: bool) -> None:
         super().__init__(plan, group, has_writer)
-        self._compressor = Compressor(self.record.nbytes)
+        self._compressor = self._new_compressor()
 
     def seal(self, body: InMemory, path: pathlib.Path | None, dead: DeadPart | None) -> Body:
         contents = self._compressor.compress(self.as_rows(body.blocks))
@@ -47,11 +47,14 @@ class CompressedGroup(LeafGroup):
 
     def contents(self, body: Body, blocks: int) -> FileContents:
         if isinstance(body, InMemory):  # The writer's thread may be using the group's compressor.
-            return Compressor(self.record.nbytes).compress(self.as_rows(body.blocks[:blocks]))
+            return self._new_compressor().compress(self.as_rows(body.blocks[:blocks]))
         assert isinstance(body, Encoded)
         bundles = body.bundles
         encoding = Compressed(bundles.bundle_rows, bundles.has_deltas)
         return encoding.contents(bundles.data, bundles.rows)
+
+    def _new_compressor(self) -> Compressor:
+        return Compressor(self.record.nbytes, self.record.spec.nbytes)
 
     def _encoded(
         self, file: ChunkFile | None, data: np.ndarray, rows: int, encoding: Encoding, name: str

@@ -9,7 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CACHE_LINE = 64, SHORT_ROW = 256, ROWS_AHEAD = 2, PLAIN_UNITS = 256 };
+enum { CACHE_LINE = 64, SHORT_ROW = 256, SHORT_BUNDLE = 4096, ROWS_AHEAD = 2 };
+enum { PLAIN_UNITS = 256, COMPRESSED_UNITS = 16 };  // So many are brought into the cache at a time.
 enum { BUNDLE_COST = 1 << 15 };  // Decoding a bundle takes about as long as copying so many bytes.
 
 typedef struct {
@@ -102,30 +103,45 @@ static void fill(Worker *worker, const LeafRead *read, int64_t first_unit, int64
   }
 }
 
-// Waiting for memory is most of the time that short rows take, so the waits are made to overlap.
-static void warm(const Gather *gather, const LeafRead *read, int64_t first_unit, int64_t end_unit) {
-  const int64_t row_bytes = gather->store->groups[read->group].row_bytes;
-  if (row_bytes > SHORT_ROW) return;
-  const int64_t end = first_row(gather, read, end_unit);
-  for (int64_t i = first_row(gather, read, first_unit); i < end; i++) {
-    const char *row = plain_row(gather->places[read->begin + i], read->group, row_bytes);
-    if (!row) continue;
-    for (int64_t at = 0; at < row_bytes; at += CACHE_LINE) __builtin_prefetch(row + at, 0, 2);
-    __builtin_prefetch(row + row_bytes - 1, 0, 2);
-    __asm__ volatile("");  // GCC drops a function that does nothing but prefetch.
+static inline void prefetch(const char *begin, const char *end) {
+  for (const char *line = begin; line < end; line += CACHE_LINE) __builtin_prefetch(line, 0, 2);
+  __builtin_prefetch(end - 1, 0, 2);
+  __asm__ volatile("");  // GCC drops a function that does nothing but prefetch.
+}
+
+// Waiting for memory is much of the time that short rows and bundles take, so the waits for those
+// of some units are made to overlap. `reads` and `end` bound the reads of one group.
+static void warm(const Gather *gather, const LeafRead *reads, const LeafRead *end,
+                 int64_t first_unit, int64_t end_unit) {
+  const int64_t row_bytes = gather->store->groups[reads->group].row_bytes;
+  const char *last = NULL;
+  for (const LeafRead *read = reads; read < end; read++) {
+    if (read > reads && read->begin == read[-1].begin) continue;
+    const Place *place = gather->places + read->begin + first_row(gather, read, first_unit);
+    const Place *end_place = gather->places + read->begin + first_row(gather, read, end_unit);
+    for (; place < end_place; place++) {
+      const Part *part = place->chunk ? &place->chunk->parts[read->group] : NULL;
+      if (!part || part->form == UNMAPPED) continue;
+      const Span span = bytes_of(part, row_bytes, place->row);
+      const int64_t most = part->form == PLAIN ? SHORT_ROW : SHORT_BUNDLE;
+      if (span.begin != last && span.end - span.begin <= most) prefetch(span.begin, span.end);
+      last = span.begin;
+    }
   }
 }
 
-// Fills some units of the results of the reads from `reads` to `end`, which are of one group.
+// Fills some units of the results of one group's reads.
 static void fill_group(Worker *worker, const LeafRead *reads, const LeafRead *end,
                        int64_t first_unit, int64_t end_unit) {
-  const int is_compressed = worker->gather->store->groups[reads->group].kind == COMPRESSED;
-  const int64_t step = is_compressed ? 1 : PLAIN_UNITS;
-  for (int64_t unit = first_unit; unit < end_unit; unit += step) {
-    const int64_t next = smaller(unit + step, end_unit);
-    for (const LeafRead *read = reads; read < end && !is_compressed; read++)
-      if (read == reads || read->begin != read[-1].begin) warm(worker->gather, read, unit, next);
-    for (const LeafRead *read = reads; read < end; read++) fill(worker, read, unit, next);
+  const Group group = worker->gather->store->groups[reads->group];
+  const int is_compressed = group.kind == COMPRESSED;
+  const int64_t stride = is_compressed ? COMPRESSED_UNITS : PLAIN_UNITS;
+  for (int64_t first = first_unit; first < end_unit; first += stride) {
+    const int64_t next = smaller(first + stride, end_unit);
+    if (is_compressed || group.row_bytes <= SHORT_ROW) warm(worker->gather, reads, end, first, next);
+    const int64_t step = is_compressed ? 1 : next - first;
+    for (int64_t unit = first; unit < next; unit += step)
+      for (const LeafRead *read = reads; read < end; read++) fill(worker, read, unit, unit + step);
   }
 }
 

@@ -121,6 +121,18 @@ typedef struct {
   int64_t row;
 } Place;
 
+typedef struct {
+  char *begin, *end;
+} Span;
+
+// Returns the bytes of a row, or of the bundle that holds it. The part must not be unmapped.
+static inline Span bytes_of(const Part *part, int64_t row_bytes, int64_t row) {
+  if (part->form == PLAIN)
+    return (Span){part->data + row * row_bytes, part->data + (row + 1) * row_bytes};
+  const uint32_t *offset = part->offsets + 1 + row / part->bundle_rows;
+  return (Span){part->data + offset[0], part->data + offset[1]};
+}
+
 static inline uint64_t name_in(const uint32_t *handle) {
   return (uint64_t)handle[NAME_HIGH] << 32 | handle[NAME_LOW];
 }

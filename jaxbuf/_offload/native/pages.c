@@ -14,13 +14,8 @@
 enum { PROBES = 3, CAREFUL_PROBES = 16, WARY_BATCHES = 16 };
 static const double TRUSTED_SECONDS = 0.01;
 
-// Some bytes of a mapped file, from the start of a page.
 typedef struct {
-  char *begin, *end;
-} Span;
-
-typedef struct {
-  Span *span;
+  Span *span;  // Each begins at the start of a page.
   int64_t count;
   int lacks_a_map;  // Whether some rows are left out, since their file is not mapped yet.
 } Spans;
@@ -45,14 +40,6 @@ long disk_reads(void) {
 // Treats the next batches as cold, if this thread has read from a disk since `before`.
 void note_disk_reads(Store *store, long before) {
   if (disk_reads() > before) store->cache.wary = WARY_BATCHES;
-}
-
-// Returns the bytes of a row, or of the bundle that holds it.
-static Span bytes_of(const Part *part, int64_t row_bytes, int64_t row) {
-  if (part->form == PLAIN)
-    return (Span){part->data + row * row_bytes, part->data + (row + 1) * row_bytes};
-  const uint32_t *offset = part->offsets + 1 + row / part->bundle_rows;
-  return (Span){part->data + offset[0], part->data + offset[1]};
 }
 
 // Returns what a call reads from files. Rows that follow each other, as in a slice, are one span.
