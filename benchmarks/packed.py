@@ -225,7 +225,7 @@ def write_back() -> list[Row]:
     title = "16 slices of 65 with latents, written back, `Host`"
     return [
         Row(title, times["host"], "`Device`", times["device"], 1 / 2),
-        Row(title, times["host"], *best(times, "NumPy"), 1, settings={x: times[x] for x in rings}),
+        *(Row(title, times["host"], x, times[x], 1 if "copied" in x else None) for x in rings),
     ]
 
 

@@ -89,14 +89,14 @@ def receive(places: Sequence[LeafRead], may_refuse: bool, call: HostCall) -> Non
 
 
 def update(leaves: Sequence[LeafRead], may_refuse: bool, call: HostCall) -> None:
-    """Writes rows. The operands are the handle, `WantedRows` and each leaf's new values."""
+    """Writes rows. The operands are the handle, `WantedRows` and `[N, 1, words]` for each leaf."""
     with _Change(call) as change:
         for (handle, *rest), (after,) in change.lanes():
             after[:] = handle
             found = registry.find(handle)
             if found.families:
                 wanted = WantedRows(*rest[:4])
-                values = [x.view(np.uint8) for x in rest[4:]]
+                values = [x[:, 0].view(np.uint8) for x in rest[4:]]
                 version = handles.number(handle)
                 after[0, 2] = updating.update(
                     found.store, version, wanted, leaves, values, may_refuse

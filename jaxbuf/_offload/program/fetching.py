@@ -183,12 +183,14 @@ class Fetcher:
     ) -> Array:
         """Has the host write the `[N, words]` of some writable leaves. Returns the next handle."""
         reads = [self._read(i, 0, rows.slot.size) for i in leaves]
+        # The scatter into the short ring takes this shape too, so XLA computes the values once.
+        values = [words[:, None] for words in leaves.values()]
         may_refuse = refusal.allowed()
         (next_handle,) = callback.call_host(
             functools.partial(calls.update, reads, may_refuse),
             f"update {reads} {may_refuse}",
             [handles.TYPE],
-            *(handle, *self._wanted(state, ring, [rows]), *leaves.values()),
+            *(handle, *self._wanted(state, ring, [rows]), *values),
             kind=library.UPDATE,
             rows=rows.slot.size,
             columns=len(reads),
