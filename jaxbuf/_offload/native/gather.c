@@ -71,7 +71,7 @@ static inline __attribute__((always_inline)) void copy_of_width(Worker *worker,
     const char *row = plain_row(places[i], group, row_bytes);
     const char *leaf = row ? row + offset : other_leaf(worker, read, places[i]);
     if (leaf)
-      memcpy(out, leaf, width);
+      copy_bytes(out, leaf, width);
     else
       memset(out, 0, width);
   }
@@ -104,8 +104,8 @@ static void fill(Worker *worker, const LeafRead *read, int64_t first_unit, int64
 }
 
 static inline void prefetch(const char *begin, const char *end) {
-  for (const char *line = begin; line < end; line += CACHE_LINE) __builtin_prefetch(line, 0, 2);
-  __builtin_prefetch(end - 1, 0, 2);
+  for (const char *line = begin; line < end; line += CACHE_LINE) (void)*(volatile const char*)line;
+  (void)*(volatile const char*)(end-1);
   __asm__ volatile("");  // GCC drops a function that does nothing but prefetch.
 }
 

@@ -19,11 +19,26 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <string.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// Is memcpy, without the cost of a call for the sizes that a vector has.
+static inline __attribute__((always_inline)) void copy_bytes(char *to, const char *from,
+                                                             int64_t size) {
+  if (size < 16 || size > 128) {
+    memcpy(to, from, size);
+    return;
+  }
+  for (int64_t at = 0; at < size - 16; at += 16) {
+    memcpy(to + at, from + at, 16);
+    __asm__ volatile("");  // Or the compiler would turn the loop back into a call.
+  }
+  memcpy(to + size - 16, from + size - 16, 16);
+}
 
 // A store.
 

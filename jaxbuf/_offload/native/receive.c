@@ -87,7 +87,7 @@ static void copy_block(const Append *append, const LeafRead *read, int64_t block
     for (int64_t row = 0; row < rows; row++) to[row * row_bytes] = from[row];
   else
     for (int64_t row = 0; row < rows; row++)
-      memcpy(to + row * row_bytes, from + row * width, width);
+      copy_bytes(to + row * row_bytes, from + row * width, width);
 }
 
 static void copy_blocks(Job *job) {
