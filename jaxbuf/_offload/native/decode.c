@@ -7,7 +7,6 @@
 #include "jaxbuf.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { WORDS_PER_MASK = 64, BYTES_PER_MASK = 8 * WORDS_PER_MASK };
 

@@ -7,11 +7,11 @@
 #include "jaxbuf.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { CACHE_LINE = 64, SHORT_ROW = 256, SHORT_BUNDLE = 4096, ROWS_AHEAD = 2 };
 enum { PLAIN_UNITS = 256, COMPRESSED_UNITS = 16 };  // So many are brought into the cache at a time.
-enum { BUNDLE_COST = 1 << 15 };  // Decoding a bundle takes about as long as copying so many bytes.
+// Reaching a row, and decoding a bundle, take about as long as copying so many bytes.
+enum { ROW_COST = 1 << 11, BUNDLE_COST = 1 << 15 };
 
 typedef struct {
   Job job;
@@ -104,8 +104,8 @@ static void fill(Worker *worker, const LeafRead *read, int64_t first_unit, int64
 }
 
 static inline void prefetch(const char *begin, const char *end) {
-  for (const char *line = begin; line < end; line += CACHE_LINE) (void)*(volatile const char*)line;
-  (void)*(volatile const char*)(end-1);
+  for (const char *line = begin; line < end; line += CACHE_LINE) __builtin_prefetch(line);
+  __builtin_prefetch(end - 1);
   __asm__ volatile("");  // GCC drops a function that does nothing but prefetch.
 }
 
@@ -138,7 +138,8 @@ static void fill_group(Worker *worker, const LeafRead *reads, const LeafRead *en
   const int64_t stride = is_compressed ? COMPRESSED_UNITS : PLAIN_UNITS;
   for (int64_t first = first_unit; first < end_unit; first += stride) {
     const int64_t next = smaller(first + stride, end_unit);
-    if (is_compressed || group.row_bytes <= SHORT_ROW) warm(worker->gather, reads, end, first, next);
+    if (is_compressed || group.row_bytes <= SHORT_ROW)
+      warm(worker->gather, reads, end, first, next);
     const int64_t step = is_compressed ? 1 : next - first;
     for (int64_t unit = first; unit < next; unit += step)
       for (const LeafRead *read = reads; read < end; read++) fill(worker, read, unit, unit + step);
@@ -179,7 +180,7 @@ static int needs_old_values(const Store *store, const Call *call, const uint32_t
 static int copy_all(const Store *store, const Call *call, void *const *buffers,
                     const Place *places) {
   Gather gather = {{work}, store, call, buffers, places, larger(call->rows, 1)};
-  int64_t cost = 0;
+  int64_t cost = call->rows * ROW_COST;
   int decodes = 0;
   for (const LeafRead *read = call->read; read < call->read + call->reads; read++) {
     if (read->rows) gather.units = smaller(gather.units, read->rows / read->frames);

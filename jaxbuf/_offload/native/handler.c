@@ -4,7 +4,6 @@
 #include "jaxbuf.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "xla/ffi/api/c_api.h"
 
@@ -131,6 +130,20 @@ static const char *serve(Request *request) {
   return failure;
 }
 
+typedef struct {
+  Lender lender;
+  XLA_FFI_CallFrame *frame;
+} XlaThreads;
+
+static void run_on_xla_thread(Lender *lender, void (*function)(void *)) {
+  const XLA_FFI_CallFrame *frame = ((XlaThreads *)lender)->frame;
+  XLA_FFI_ThreadPool_Schedule_Args task = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL,
+                                           frame->ctx, function};
+  XLA_FFI_Error_Destroy_Args failure = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, NULL,
+                                        frame->api->XLA_FFI_ThreadPool_Schedule(&task)};
+  if (failure.error) frame->api->XLA_FFI_Error_Destroy(&failure);  // The caller then works alone.
+}
+
 EXPORT XLA_FFI_Error *jaxbuf_handler(XLA_FFI_CallFrame *frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)frame->extension_start)->metadata;
@@ -149,7 +162,10 @@ EXPORT XLA_FFI_Error *jaxbuf_handler(XLA_FFI_CallFrame *frame) {
   }
   Request request = {description->data, buffers, count, operands, offsets->size / count,
                      offsets->data};
+  XlaThreads threads = {{run_on_xla_thread}, frame};
+  borrow_from(&threads.lender);
   const char *failure = serve(&request);
+  borrow_from(NULL);
   if (!failure) return NULL;
   XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, failure,
                                      XLA_FFI_Error_Code_FAILED_PRECONDITION};

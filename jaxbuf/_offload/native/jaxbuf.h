@@ -186,6 +186,12 @@ static inline int64_t take_task(Job *job) {
   return task < job->tasks ? task : -1;
 }
 
+// Threads that belong to someone else. `run` has one of them call a function, now or later.
+typedef struct Lender {
+  void (*run)(struct Lender *lender, void (*function)(void *unused));
+} Lender;
+
+void borrow_from(Lender *threads);
 void size_pool(int cpus);
 void forget_pool(void);
 int run_job(Job *job, int64_t bytes, int64_t most_tasks);

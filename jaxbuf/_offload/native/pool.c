@@ -1,15 +1,18 @@
 // Shares large jobs among threads, since one core cannot use all of the memory's bandwidth.
 //
-// The process has one pool. Its threads start when they are first needed, and then stay. The caller
-// works on its own job too, so a job never waits for a thread to wake, and if the pool is busy with
-// another job or cannot start a thread, the caller does all the work.
+// The process has one pool. Its threads start when they are first needed, and then stay. While XLA
+// runs a program on the CPU, its own threads are awake and would compete with them for the cores.
+// So a call from such a program borrows XLA's threads as its helpers instead.
+//
+// The caller works on its own job too. So a job never waits for a helper to wake, and if the pool
+// is busy with another job or cannot start a thread, the caller does all the work.
 
 #include "jaxbuf.h"
 
 #include <sched.h>
 #include <signal.h>
 
-enum { MOST_THREADS = 16, TASKS_PER_THREAD = 8, TASK_BYTES = 1 << 16, THREAD_BYTES = 1 << 18 };
+enum { MOST_THREADS = 16, TASKS_PER_THREAD = 8, TASK_BYTES = 1 << 17, THREAD_BYTES = 1 << 18 };
 
 static int most_threads = 1;  // The caller is one of them.
 
@@ -29,19 +32,37 @@ void forget_pool(void) {
       (struct Pool){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER};
 }
 
-static void *help(void *unused) {
+static _Thread_local Lender *lender;
+
+// Has this thread's jobs borrow their helpers from `threads`, or with NULL use the pool's own.
+void borrow_from(Lender *threads) { lender = threads; }
+
+// Takes an invitation, and works on the job. It needs the lock, and lets go of it meanwhile.
+static void help(void) {
+  Job *job = pool.job;
+  pool.invited--;
+  pool.working++;
+  pthread_mutex_unlock(&pool.lock);
+  job->work(job);
+  pthread_mutex_lock(&pool.lock);
+  if (!--pool.working) pthread_cond_signal(&pool.departure);
+}
+
+static void *help_for_ever(void *unused) {
   pthread_mutex_lock(&pool.lock);
   for (;;) {
     while (!pool.invited) pthread_cond_wait(&pool.invitation, &pool.lock);
-    Job *job = pool.job;
-    pool.invited--;
-    pool.working++;
-    pthread_mutex_unlock(&pool.lock);
-    job->work(job);
-    pthread_mutex_lock(&pool.lock);
-    if (!--pool.working) pthread_cond_signal(&pool.departure);
+    help();
   }
   return unused;
+}
+
+// A borrowed thread may come after the job has ended.
+static void help_if_invited(void *unused) {
+  (void)unused;
+  pthread_mutex_lock(&pool.lock);
+  if (pool.invited) help();
+  pthread_mutex_unlock(&pool.lock);
 }
 
 // Returns whether it has started a thread. Signals such as Ctrl-C are left to Python's threads.
@@ -52,7 +73,7 @@ static int start_helper(void) {
   sigdelset(&blocked, SIGBUS);
   pthread_sigmask(SIG_SETMASK, &blocked, &before);
   pthread_t thread;
-  const int started = !pthread_create(&thread, NULL, help, NULL);
+  const int started = !pthread_create(&thread, NULL, help_for_ever, NULL);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   if (started) pthread_detach(thread);
   return started;
@@ -63,12 +84,17 @@ static int invite(Job *job, int helpers) {
   pthread_mutex_lock(&pool.lock);
   const int is_free = !pool.job;
   if (is_free) {
-    while (pool.helpers < helpers && start_helper()) pool.helpers++;
+    while (!lender && pool.helpers < helpers && start_helper()) pool.helpers++;
     pool.job = job;
     pool.invited = helpers;
   }
   pthread_mutex_unlock(&pool.lock);
-  for (int i = 0; is_free && i < helpers; i++) pthread_cond_signal(&pool.invitation);
+  for (int i = 0; is_free && i < helpers; i++) {
+    if (lender)
+      lender->run(lender, help_if_invited);
+    else
+      pthread_cond_signal(&pool.invitation);
+  }
   return is_free;
 }
 

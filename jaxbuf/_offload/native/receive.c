@@ -7,7 +7,6 @@
 #include "jaxbuf.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { GIVES, KEEPS, BEGINS };
 

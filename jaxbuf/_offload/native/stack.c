@@ -2,8 +2,6 @@
 
 #include "jaxbuf.h"
 
-#include <string.h>
-
 // With a constant `count` and `piece`, the compiler turns these loops into vector shuffles.
 static inline __attribute__((always_inline)) void in_pieces(char *restrict out,
                                                             const char *restrict frames,

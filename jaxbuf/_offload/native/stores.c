@@ -3,7 +3,6 @@
 #include "jaxbuf.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 // A store's lock. Entries are reused and never freed, so a thread may wait for any one's lock.
 struct Entry {
