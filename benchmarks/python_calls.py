@@ -1,5 +1,6 @@
 """Calls from Python, beside TorchRL and cpprb."""
 
+import dataclasses
 import itertools
 import logging
 import tempfile
@@ -137,6 +138,64 @@ def add_one_step() -> list[Row]:
     return [Row("vector: add one step", times["ours"], "cpprb", times["cpprb"], 2, times["limit"])]
 
 
+class NumpyRing:
+    """The buffer of a single-file agent: an array for each field, and a stored next observation."""
+
+    def __init__(self, rows: int, fields: dict[str, np.ndarray]) -> None:
+        self.arrays = {x: np.ones((rows, *y.shape), y.dtype) for x, y in fields.items()}
+        self.flat = {x: y.reshape(-1, *y.shape[2:]) for x, y in self.arrays.items()}
+        self.rows, self.cursor = rows, 0
+        self.generator = np.random.default_rng(0)
+
+    def add(self, **fields: np.ndarray) -> None:
+        for name, value in fields.items():
+            self.arrays[name][self.cursor] = value
+        self.cursor = (self.cursor + 1) % self.rows
+
+    def sample(self, items: int) -> dict[str, np.ndarray]:
+        index = self.generator.integers(len(self.flat["obs"]), size=items)
+        return {name: x.take(index, axis=0) for name, x in self.flat.items()}
+
+
+def python_loop() -> list[Row]:
+    """Each turn adds a step of 8 environments, samples, and waits for a small jitted function."""
+    load, streams = dataclasses.replace(VECTOR, leaves=VECTOR.leaves[:3]), 8
+    step = load.random(streams)
+    flags = itertools.cycle(np.asarray(workloads.episode_ends(np.arange(EPISODE), streams)))
+    never = np.zeros(streams, bool)
+
+    def error(obs, action, reward, discount, following):
+        return (reward + discount * following.sum(1) - obs.sum(1) - action.sum(1)).mean()
+
+    @jax.jit
+    def from_transitions(data):
+        first = data.first
+        return error(first["obs"], first["action"], data.reward, data.discount, data.next["obs"])
+
+    @jax.jit
+    def from_fields(data):
+        discount = 0.99 * ~data["terminated"]
+        return error(data["obs"], data["action"], data["reward"], discount, data["next_obs"])
+
+    view = jaxbuf.Transitions(gamma=0.99)
+    buffer = jaxbuf.Buffer(load.capacity, streams=streams, view=view)
+    replay = jaxbuf.ReplayBuffer(buffer, batch_size=BATCH)
+    replay.state = loops.fill(buffer, load)
+    ring = NumpyRing(load.capacity // streams, step | {"next_obs": step["obs"], "terminated": never})
+
+    def ours() -> None:
+        replay.add(step, terminated=next(flags), truncated=never)
+        from_transitions(replay.sample().data).block_until_ready()
+
+    def theirs() -> None:
+        ring.add(**step, next_obs=step["obs"], terminated=next(flags))
+        from_fields(ring.sample(BATCH)).block_until_ready()
+
+    times = race({"ours": repeated(ours, 1000), "ring": repeated(theirs, 1000)})
+    title = "vector: add 8 steps, sample 256 transitions into a jitted function"
+    return [Row(title, times["ours"], "NumPy ring", times["ring"], 1 / 1.5)]
+
+
 def cpprb_prioritized() -> list[Row]:
     import cpprb
 
@@ -189,3 +248,4 @@ case("loop/cpprb-prioritized", cpprb_prioritized)
 for _sampler in SAMPLERS:
     case(f"python/{_sampler.replace(' ', '-')}", torchrl, _sampler)
 case("python/add-one", add_one_step)
+case("python/loop", python_loop)
