@@ -32,7 +32,8 @@ class Fifo:
     def at(self, stream: Array, rank: Array) -> Array:
         """Returns the entries at some ranks of some streams."""
         place = self._geometry.forward(_xla.take(self.head, stream), rank)
-        return ordered_read(lambda: _xla.take(self.entries, self._geometry.address(stream, place)))
+        address = self._geometry.address(stream, place)
+        return ordered_read(lambda: _xla.take_few(self.entries, address))
 
     def oldest(self, depth: int, wanted: Callable[[Array], Array]) -> tuple[Array, Array]:
         """Returns the `[depth, streams]` oldest entries, and which of them exist and are wanted."""
@@ -40,9 +41,8 @@ class Fifo:
         def read() -> tuple[Array, Array]:
             rank = _xla.iota(min(max(depth, 1), self._geometry.rows))[:, None]
             place = self._geometry.forward(self.head[None], rank)
-            entries = _xla.take(
-                self.entries, place * len(self.head) + _xla.iota(len(self.head))[None]
-            )
+            address = self._geometry.address(_xla.iota(len(self.head))[None], place)
+            entries = _xla.take_few(self.entries, address)
             return entries, (rank < self.count[None]) & wanted(entries)
 
         return ordered_read(read)

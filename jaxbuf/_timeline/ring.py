@@ -186,7 +186,7 @@ def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placeme
 
 def read_marks(geometry: Geometry, ring: Ring, stream: Array, slot: Array) -> Array:
     """Returns the marks of some rows."""
-    return ordered_read(lambda: _xla.take(ring.marks, geometry.address(stream, slot)))
+    return ordered_read(lambda: _xla.take_few(ring.marks, geometry.address(stream, slot)))
 
 
 def has_frames(geometry: Geometry, ring: Ring, stream: Array, slot: Array, lookback: int) -> Array:

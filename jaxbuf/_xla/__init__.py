@@ -11,5 +11,5 @@ from jaxbuf._xla.arithmetic import (
     where_rows,
 )
 from jaxbuf._xla.platforms import choose, scan, tiled, together
-from jaxbuf._xla.rows import prefetch, put, take, take_runs, take_transposed
+from jaxbuf._xla.rows import prefetch, put, take, take_few, take_runs, take_transposed
 from jaxbuf._xla.transforms import everywhere, manual_axes, switch, tracing, vary

@@ -11,9 +11,13 @@ from jax import Array, lax
 from jaxbuf._xla.arithmetic import iota
 from jaxbuf._xla.order import after_reads, fence
 from jaxbuf._xla.platforms import choose
+from jaxbuf._xla.transforms import everywhere, vary
 
 _CACHE_LINE = 64
 _LARGE_ARRAY_BYTES = 1 << 22
+_FEW_ELEMENTS = 1024
+_SPLIT_BYTES = 1 << 19
+"""The CPU compiler splits an operation that it thinks touches so many bytes."""
 
 
 def take(array: Array, index: Array, column: int | None = None) -> Array:
@@ -26,6 +30,31 @@ def take(array: Array, index: Array, column: int | None = None) -> Array:
         start_index_map=(0,),
     )
     return lax.gather(array, index[..., None], dimensions, (1, *array.shape[1:]), mode="clip")
+
+
+def take_few(vector: Array, index: Array) -> Array:
+    """Is `take` for some elements of a long vector, which a CPU then reads on one thread.
+
+    XLA judges a gather by the size of the whole vector, and so splits even a tiny one over threads,
+    which takes longer than the gather. It never splits an update in place. So the elements are
+    written over a scratch array, which a conditional keeps from being fused away.
+    """
+    if not 1 < index.size <= _FEW_ELEMENTS or vector.nbytes < _SPLIT_BYTES:
+        return take(vector, index)
+
+    def on_one_thread() -> Array:
+        flat = index.reshape(-1)
+        scratch = vary(jnp.pad(flat, (0, 1)).astype(vector.dtype), like=(vector, index))
+        always = everywhere(flat[0] | 1 != 0)  # The compiler cannot know that.
+        zero = (~always).astype(np.int32)
+
+        def overwritten() -> Array:
+            found = take(vector, flat)
+            return lax.dynamic_update_slice(scratch, found, [zero], allow_negative_indices=False)
+
+        return lax.cond(always, overwritten, lambda: scratch)[:-1].reshape(index.shape)
+
+    return choose(cpu=on_one_thread, accelerator=lambda: take(vector, index))
 
 
 def take_runs(array: Array, first: Array, length: int) -> Array:
