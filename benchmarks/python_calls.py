@@ -181,7 +181,9 @@ def python_loop() -> list[Row]:
     buffer = jaxbuf.Buffer(load.capacity, streams=streams, view=view)
     replay = jaxbuf.ReplayBuffer(buffer, batch_size=BATCH)
     replay.state = loops.fill(buffer, load)
-    ring = NumpyRing(load.capacity // streams, step | {"next_obs": step["obs"], "terminated": never})
+    ring = NumpyRing(
+        load.capacity // streams, step | {"next_obs": step["obs"], "terminated": never}
+    )
 
     def ours() -> None:
         replay.add(step, terminated=next(flags), truncated=never)

@@ -48,7 +48,6 @@ class Programs:
         self.clear = writing(self._clear)
         self.add = writing(self._add)
         self.extend = writing(self._extend)
-        self.write_stream = writing(self._write_stream, static_argnums=3)
         self.truncate = writing(self._truncate)
         self.update = writing(self._update, static_argnums=4)
         self.update_priorities = writing(self._update_priorities)
@@ -81,6 +80,17 @@ class Programs:
             return (transformed if traced else from_python)(*arguments)
 
         return call
+
+    def write_never_refused(
+        self, arrays: StateArrays, steps: NewSteps, stream: Array | None, timed: bool
+    ) -> StateArrays:
+        """Traces a write to all streams or to one, for a program that `check_room` comes before."""
+        write: Callable[..., StateArrays] = self._extend if timed else self._add
+        if stream is not None:
+            write = functools.partial(self._write_stream, stream=stream, timed=timed)
+        if self.offload is not None:
+            write = self.offload.never_refused(write)
+        return write(arrays, steps)
 
     def check_room(self, arrays: StateArrays) -> None:
         """Raises an `OSError` if the disk will not take another write from Python."""

@@ -43,6 +43,7 @@ class ReadPrograms:
         self._buffer = buffer
         self._tree = tree
         self._transform = transform
+        self.has_transform = transform is not None
         self.sample = jax.jit(self._sample, static_argnums=(3, 4))
         self.draw = jax.jit(self._draw, static_argnums=(2, 3))
         self.read = jax.jit(self._read, static_argnums=4)

@@ -1,5 +1,6 @@
 """A state that changes in place: its arrays, its staged steps and a lower bound on its items."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable
@@ -9,6 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxbuf import _xla
+from jaxbuf._batch import Batch
 from jaxbuf._buffer import Buffer
 from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._runtime.core import Core
@@ -16,12 +19,20 @@ from jaxbuf._samplers.online import Online
 from jaxbuf._state import State
 from jaxbuf._stateful.drawing import ReadPrograms, ReadResult, Transform
 from jaxbuf._stateful.staging import StepStage
+from jaxbuf._stateful.writing import WritePrograms
 from jaxbuf._step import inputs
 from jaxbuf._step.spec import as_dicts
 from jaxbuf._storage.door import Claim
+from jaxbuf._views.base import Overrides
 
 _EXACT_LENGTHS = 2
 """How many lengths of `extend` are compiled as they come. Others are padded to a power of two."""
+_TURNS_BEFORE_FUSING = 100
+"""Once a loop has added and sampled in the same way so often, one program does both."""
+_IN_A_TRANSFORMATION = (
+    "A ReplayBuffer changes in place, so it cannot be used inside jit, scan or vmap. Call it "
+    "outside, or use Buffer, whose methods take and return a state."
+)
 
 
 class LiveState:
@@ -33,7 +44,6 @@ class LiveState:
         programs, _ = self._core.open(state)
         self.spec = programs.spec
         self._offload = programs.offload
-        self._has_transform = transform is not None
         self.drains = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
         """Whether a draw leaves fewer items to draw."""
         self._tree: Any = jax.tree.structure(state)
@@ -44,6 +54,10 @@ class LiveState:
         self.stage = StepStage(self.spec, self._core.stream_shape)
         self.programs = ReadPrograms.of(buffer, self._tree, transform)
         """The programs that `run` takes."""
+        self._writes = WritePrograms.of(buffer, programs, self._tree)
+        self._turns: collections.Counter[Any] = collections.Counter()
+        """How often each kind of staged steps was followed by each kind of sample."""
+        self._fused: dict[Any, Callable[..., Any]] = {}
         self._lengths: set[int] = set()
         self._fewest_items = 0
         """A lower bound on the items. Asking the device would make every call wait for it."""
@@ -170,11 +184,14 @@ class LiveState:
         if count := self.stage.count:
             staged, timed = self.stage.waiting()
             self._write(staged, None, count, timed)
-            self.stage.clear()
-            try:
-                self._check_room()
-            except OSError:  # The steps that were accepted are safe. The next add is to raise.
-                self.stage.forget_calls()
+            self._after_staged_write()
+
+    def _after_staged_write(self) -> None:
+        self.stage.clear()
+        try:
+            self._check_room()
+        except OSError:  # The steps that were accepted are safe. The next add is to raise.
+            self.stage.forget_calls()
 
     def _check_room(self) -> None:
         if self._offload is not None and self._offload.may_lack_room:
@@ -183,20 +200,29 @@ class LiveState:
 
     def _write(self, given: AddArguments, stream: int | None, length: int, timed: bool) -> None:
         """Writes at most `length` steps to each stream, or to one."""
-        programs, arrays = self._core.open(self.written)
+        self._check_usable()
         one_stream = stream is not None
         checked = self._core.check_steps(self.spec, given, timed=timed, one_stream=one_stream)
-        if stream is not None:
-            arrays = programs.write_stream(arrays, checked, np.int32(stream), timed)
-        else:
-            arrays = (programs.extend if timed else programs.add)(arrays, checked)
-        self._keep(programs.state(arrays))
+        number = np.int32(stream) if one_stream else None
+        self._keep_leaves(self._writes.write(self._leaves, checked, number, timed))
+        self._lower_count(self._items_at_risk(length, given.final is not None))
+
+    def _check_usable(self) -> None:
+        """Raises if the user has taken the state, and donated it to a call of their own."""
+        first = self._leaves[0]
+        if isinstance(first, Array) and first.is_deleted():
+            self._core.open(self.written)
+
+    def _items_at_risk(self, length: int, has_final: bool) -> int:
+        """Returns the most items that a write of `length` steps to each stream can end."""
         # A row that is overwritten ends its own item, and those that stack its frame.
-        rows = length * self._core.streams * (1 if given.final is None else 2)
-        self._lower_count(rows * (1 + self._core.item.lookback))
+        rows = length * self._core.streams * (2 if has_final else 1)
+        return rows * (1 + self._core.item.lookback)
 
     def _keep(self, state: State) -> None:
-        leaves = jax.tree.leaves(state)
+        self._keep_leaves(jax.tree.leaves(state))
+
+    def _keep_leaves(self, leaves: list[Array]) -> None:
         self._refuse_tracer(leaves)
         self._leaves = leaves
         self._lent = None
@@ -221,8 +247,36 @@ class LiveState:
 
     def has_items(self, count: Any) -> bool:
         """Returns whether there are `count` items. It waits for the device only if it must."""
-        self._flush()
-        return bool(self._fewest_items >= count or self.num_items() >= count)
+        at_risk = self._items_at_risk(self.stage.count, self.stage.has_final)
+        return bool(self._fewest_items - at_risk >= count or self.num_items() >= count)
+
+    def sample(
+        self, key: Any, overrides: Overrides, size: tuple[int, ...], online: bool
+    ) -> tuple[Array, Batch]:
+        """Writes the staged steps and samples. Returns the next key and the batch."""
+        # A read that fails must not take with it a state that a write has consumed.
+        if self.stage.count and not self._can_fail_late() and self.buffer.sharding is None:
+            packing, packed = self.stage.packed()
+            kind = (packing, size, online)
+            if fused := self._fused.get(kind):
+                return self._run_fused(fused, key, overrides, packed)
+            self._turns[kind] += 1
+            if self._turns[kind] == _TURNS_BEFORE_FUSING:
+                self._fused[kind] = self._writes.with_sample(self.programs, *kind)
+        return self.run(self.programs.sample, key, overrides, size, online)
+
+    def _run_fused(self, program: Callable[..., Any], *arguments: Any) -> tuple[Array, Batch]:
+        self._check_usable()
+        try:
+            leaves, next_key, batch = program(self._leaves, *arguments)
+        except ValueError:  # As when JAX refuses a program's compiler options inside another.
+            if _xla.tracing():
+                raise TypeError(_IN_A_TRANSFORMATION) from None
+            raise
+        self._keep_leaves(leaves)
+        self._lower_count(self._items_at_risk(self.stage.count, self.stage.has_final))
+        self._after_staged_write()
+        return next_key, batch
 
     def run(
         self, program: Callable[..., ReadResult], key: Any, *arguments: Any
@@ -249,7 +303,9 @@ class LiveState:
         A chunk can be damaged, and a transform can have a host callback. On `Device` nothing waits,
         because the call would no longer overlap with the caller's next work.
         """
-        return self._offload is not None and (self._has_transform or self._offload.reads_can_fail)
+        return self._offload is not None and (
+            self.programs.has_transform or self._offload.reads_can_fail
+        )
 
     def drew(self, items: int) -> None:
         """Notes that so many items were drawn, which a queue then no longer holds."""
@@ -271,7 +327,4 @@ class LiveState:
     @staticmethod
     def _refuse_tracer(leaves: list[Any]) -> None:
         if isinstance(leaves[0], jax.core.Tracer):
-            raise TypeError(
-                "A ReplayBuffer changes in place, so it cannot be used inside jit, scan or vmap. "
-                "Call it outside, or use Buffer, whose methods take and return a state."
-            )
+            raise TypeError(_IN_A_TRANSFORMATION)

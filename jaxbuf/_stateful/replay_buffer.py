@@ -206,7 +206,7 @@ class ReplayBuffer:
         overrides = check_overrides(self._buffer.view, gamma, n)
         with self._lock, Deferred():
             live = self._with_items(timeout)
-            self._key, batch = live.run(live.programs.sample, self._key, overrides, size, online)
+            self._key, batch = live.sample(self._key, overrides, size, online)
             self._drew(live, math.prod(size))
         return batch
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array, lax
 from jax.tree_util import tree_flatten
 
 from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._step import inputs
-from jaxbuf._step.spec import Spec, path_of
+from jaxbuf._step.spec import Leaf, Spec, path_of
 
 _MOST_STEPS = 256
 _MOST_BYTES = 1 << 18
@@ -28,6 +29,7 @@ class _Columns(NamedTuple):
     tree: Any
     arrays: list[np.ndarray]
     by_stream: bool
+    has_final: bool
 
 
 class _Form(NamedTuple):
@@ -39,6 +41,26 @@ class _Form(NamedTuple):
     """The leaves whose cast can change a value."""
     doubtful: list[int]
     """The leaves whose dtype is accepted only for values that convert exactly."""
+
+
+class Packing(NamedTuple):
+    """Says how staged steps lie in one array of bytes, which takes one transfer instead of many."""
+
+    tree: Any
+    arrays: tuple[tuple[tuple[int, ...], np.dtype], ...]
+    """The shape and dtype of each leaf of `tree`, and perhaps of a mask of the steps that exist."""
+
+    def unpack(self, packed: Array) -> AddArguments:
+        """Returns the steps, with a time axis."""
+        arrays = []
+        for shape, dtype in self.arrays:
+            leaf = Leaf((), shape, dtype)
+            own, packed = packed[: leaf.nbytes], packed[leaf.nbytes :]
+            if leaf.word.itemsize > 1:
+                own = lax.bitcast_convert_type(own.reshape(-1, leaf.word.itemsize), leaf.word)
+            arrays.append(leaf.decode(own))
+        staged: AddArguments = self.tree.unflatten(arrays[: self.tree.num_leaves])
+        return _only(staged, arrays[-1]) if len(arrays) > self.tree.num_leaves else staged
 
 
 class StepStage:
@@ -126,7 +148,9 @@ class StepStage:
             arrays = self._empty_arrays(given)
             if arrays is None:
                 return
-            self._columns[tree, by_stream] = _Columns(tree, arrays, by_stream)
+            self._columns[tree, by_stream] = _Columns(
+                tree, arrays, by_stream, given.final is not None
+            )
         columns = self._columns[tree, by_stream]
         narrowed = [
             i
@@ -165,20 +189,42 @@ class StepStage:
     def waiting(self) -> tuple[AddArguments, bool]:
         """Returns the staged steps for all streams, and whether they have a time axis."""
         assert self._current is not None
-        tree, arrays, by_stream = self._current
+        tree, arrays, by_stream, _ = self._current
         if self.count == 1 and not by_stream:
             return tree.unflatten([array[0] for array in arrays]), False
-        staged: AddArguments = tree.unflatten(arrays)
-        filled = np.zeros((self._length, *self._streams), bool)
-        filled[: self.count] = not by_stream
-        for stream, count in self._counts.items():
-            filled[:count, stream] = True
-        if staged.mask is not None:
-            filled &= staged.mask
-        staged = staged._replace(mask=filled)
+        staged = _only(tree.unflatten(arrays), self._filled(self._length))
         if self.count == 1:
             return jax.tree.map(lambda x: x[0], staged), False
         return staged, True
+
+    def packed(self) -> tuple[Packing, np.ndarray]:
+        """Returns a copy of the staged steps in one array. Their number is padded to a power of 2."""
+        assert self._current is not None
+        tree, arrays, by_stream, _ = self._current
+        length = min(1 << (self.count - 1).bit_length(), self._length)
+        arrays = [array[:length] for array in arrays]
+        if by_stream or length > self.count:
+            arrays.append(self._filled(length))
+        packing = Packing(tree, tuple([(array.shape, array.dtype) for array in arrays]))
+        return packing, np.frombuffer(b"".join([array.tobytes() for array in arrays]), np.uint8)
+
+    @property
+    def has_final(self) -> bool:
+        """Whether the staged steps came with `final`."""
+        return self._current is not None and self._current.has_final
+
+    def _filled(self, length: int) -> np.ndarray:
+        """Returns which of the first `length` rows of each stream hold a step."""
+        filled = np.zeros((length, *self._streams), bool)
+        filled[: self.count] = not self._counts
+        for stream, count in self._counts.items():
+            filled[:count, stream] = True
+        return filled
+
+
+def _only(staged: AddArguments, filled: Any) -> AddArguments:
+    """Masks the rows that hold no step."""
+    return staged._replace(mask=filled if staged.mask is None else filled & staged.mask)
 
 
 def _doubtful(leaf: Any, dtype: np.dtype) -> bool:
