@@ -91,7 +91,7 @@ class ChunkPlan:
     def row_bytes(self) -> int:
         return sum(record.nbytes for record in self.records)
 
-    @property
+    @functools.cached_property
     def write_rows(self) -> int:
         """The most rows per stream in one write: a block, or as many small ones as make 4 MiB."""
         # The device's ring keeps one block for the rows that do not fill one yet.

@@ -66,7 +66,7 @@ class _Change:
         return _each_lane(self._call._replace(operands=[own, *operands[1:]]))
 
 
-def receive(places: Sequence[LeafRead], may_refuse: bool, call: HostCall) -> None:
+def receive(places: tuple[LeafRead, ...], may_refuse: bool, call: HostCall) -> None:
     """Stores new blocks and drops old ones. The result is the next handle.
 
     The operands are the handle, and the counts and the columns of a `HandOver`.
@@ -75,7 +75,7 @@ def receive(places: Sequence[LeafRead], may_refuse: bool, call: HostCall) -> Non
         for (handle, counts, *columns), (after,) in change.lanes():
             found = registry.find(handle)
             blank = not found.families
-            gives_nothing = not counts[0].any()
+            gives_nothing = not np.count_nonzero(counts[0])
             if gives_nothing and (blank or columns):  # With columns, it is another lane's turn.
                 after[:] = handle
                 continue

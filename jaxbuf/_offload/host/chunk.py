@@ -14,7 +14,7 @@ import numpy as np
 from jaxbuf._files.bundles import Bundles
 from jaxbuf._offload.host.chunk_file import ChunkFile
 from jaxbuf._offload.native import structs
-from jaxbuf._offload.native.structs import ChunkStruct, PartStruct, address_of
+from jaxbuf._offload.native.structs import ChunkStruct, PartStruct
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,22 +68,22 @@ def size_of(body: Body) -> int:
 def _as_struct(body: Body, updates_file: bool) -> PartStruct:
     """Describes a body for C, which may write to its file if `updates_file`."""
     if isinstance(body, InMemory):
-        return PartStruct(structs.PLAIN, address_of(body.blocks), in_memory=True)
+        return PartStruct(structs.PLAIN, body.blocks.ctypes.data, in_memory=True)
     if isinstance(body, Unmapped):
         return PartStruct(structs.UNMAPPED)
     if isinstance(body, Encoded):
         bundles = body.bundles
         return PartStruct(
             structs.DELTAS if bundles.has_deltas else structs.ZSTANDARD,
-            address_of(bundles.data),
-            offsets=address_of(bundles.offsets),
-            reference=address_of(bundles.reference.content),
+            bundles.data.ctypes.data,
+            offsets=bundles.offsets.ctypes.data,
+            reference=bundles.reference.content.ctypes.data,
             reference_bytes=len(bundles.reference.content),
             rows=bundles.rows,
             bundle_rows=bundles.bundle_rows,
             in_memory=body.file is None,
         )
-    part = PartStruct(structs.PLAIN, address_of(body.blocks))
+    part = PartStruct(structs.PLAIN, body.blocks.ctypes.data)
     if updates_file:
         part.path = os.fsencode(body.file.path)
         part.device = body.file.identity.st_dev
@@ -120,7 +120,7 @@ class Chunk(ChunkStruct):
         self._parts = (PartStruct * groups)()
         super().__init__(
             number,
-            cells_address=address_of(self.cells),
+            cells_address=self.cells.ctypes.data,
             parts_address=ctypes.addressof(self._parts),
         )
         self.bodies: dict[int, Body] = {}

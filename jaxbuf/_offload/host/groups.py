@@ -41,7 +41,7 @@ class LeafGroup(abc.ABC):
         """Whether a file counts as written only once it is mapped. An update cannot fail then."""
         self._shape = (plan.chunk_blocks, plan.block_rows, self.record.nbytes)
         self._spare: list[np.ndarray] = []
-        self._most_spare = plan.write_chunks + IN_FLIGHT * has_writer
+        self._most_spare = plan.write_chunks + (IN_FLIGHT if has_writer else 1)
 
     def new_body(self) -> InMemory:
         return InMemory(self._spare.pop() if self._spare else np.empty(self._shape, np.uint8))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbuf._offload.host.chunk import Chunk
-from jaxbuf._offload.native.structs import CELL, StoreStruct, address_of
+from jaxbuf._offload.native.structs import CELL, StoreStruct
 from jaxbuf._offload.plan import ChunkPlan
 from jaxbuf._offload.requests import WantedRows
 
@@ -41,9 +41,9 @@ class BlockIndex:
         self._number = cells["number"]
         self._position = cells["position"]
         self._chunk[:] = -1
-        struct.index = address_of(cells)
-        struct.next = address_of(self.next)
-        struct.held = address_of(self.held)
+        struct.index = cells.ctypes.data
+        struct.next = self.next.ctypes.data
+        struct.held = self.held.ctypes.data
 
     def find(self, stream: np.ndarray, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each block's chunk number (negative if absent) and position in the chunk."""

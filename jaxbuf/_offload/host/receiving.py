@@ -46,7 +46,7 @@ class HandOver(NamedTuple):
     counts: np.ndarray
     """`[3, streams]`: how many new blocks each stream gives, how many of its newest blocks the
     store is to hold afterwards, and the row of its ring at which the new ones begin."""
-    places: Sequence[LeafRead]
+    places: tuple[LeafRead, ...]
     """Where each column's bytes belong, in the order of the groups and of their leaves."""
     columns: Sequence[np.ndarray]
     """Matrices that hold one stream's ring of rows after the other. `clear` has none."""
@@ -63,41 +63,46 @@ def wait_for_room(store: ChunkStore, may_refuse: bool) -> None:
 
 def receive(store: ChunkStore, version: int, hand_over: HandOver, may_refuse: bool) -> int:
     """Stores the new blocks, drops the oldest, and returns the store's next version."""
-    gives = hand_over.counts[0]
-    kept = np.minimum(gives, hand_over.counts[1])
     with store.lock:
         if hand_over.columns:
             wait_for_room(store, may_refuse)
         version = store.history.advance(version)
         if store.native:
-            _receive_natively(store, store.native.hand_over(*hand_over), int(kept.sum()))
+            _receive_natively(store, store.native.hand_over(*hand_over))
         else:
-            _receive_with_numpy(store, hand_over, kept)
-        store.index.next += gives
-        store.index.held += kept
+            _receive_with_numpy(store, hand_over)
         _compact(store)
         if hand_over.columns and store.plan.chunk_blocks > store.plan.streams:
             _chunk_to_fill(store)  # So the next hand-over finds room, and can stay in C.
     return version
 
 
-def _receive_natively(store: ChunkStore, hand_over: NativeHandOver, blocks: int) -> None:
+def _receive_natively(store: ChunkStore, hand_over: NativeHandOver) -> None:
     for number in hand_over.drop():
         store.retire(store.chunks[number])
-    while blocks > 0:
+    while hand_over.has_more_blocks:
         chunk = _chunk_to_fill(store)
-        blocks -= hand_over.append()
+        hand_over.append()
         _seal_if_full(store, chunk)
+    hand_over.end()
 
 
-def _receive_with_numpy(store: ChunkStore, hand_over: HandOver, kept: np.ndarray) -> None:
-    gives, keeps, begins = hand_over.counts
-    block_rows = store.plan.block_rows
+def _receive_with_numpy(store: ChunkStore, hand_over: HandOver) -> None:
+    gives, keeps, _ = hand_over.counts
+    kept = np.minimum(gives, keeps)
     _drop(store, np.maximum(store.index.held + kept - keeps, 0))
+    if kept.any():
+        _append(store, _kept_blocks(store, hand_over, kept))
+    store.index.next += gives
+    store.index.held += kept
+
+
+def _kept_blocks(store: ChunkStore, hand_over: HandOver, kept: np.ndarray) -> Blocks:
+    """Returns each stream's newest `kept` blocks: first each one's oldest, then the next."""
+    gives, _, begins = hand_over.counts
+    block_rows = store.plan.block_rows
     turns = np.arange(gives.max(), dtype=np.int32)[:, None]
     turn, stream = ((turns < gives) & (turns >= gives - kept)).nonzero()
-    if not len(stream):
-        return
     ring_blocks = len(hand_over.columns[0]) // (len(gives) * block_rows)
     columns: list[list[np.ndarray]] = [[] for _ in store.groups]
     for place in hand_over.places:
@@ -105,7 +110,7 @@ def _receive_with_numpy(store: ChunkStore, hand_over: HandOver, kept: np.ndarray
         columns[place.group].append(rows.view(np.uint8).reshape(-1, block_rows, place.width))
     number = store.index.next[stream] + turns[turn, 0]
     source = stream * ring_blocks + (begins[stream] // block_rows + turn) % ring_blocks
-    _append(store, Blocks(stream, number, columns, source))
+    return Blocks(stream, number, columns, source)
 
 
 def insert(store: ChunkStore, blocks: Blocks, consequence: str = _LOST) -> None:

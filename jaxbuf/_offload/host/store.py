@@ -17,7 +17,7 @@ from jaxbuf._offload.host.run_folder import RunFolder
 from jaxbuf._offload.host.writer import ChunkWriter
 from jaxbuf._offload.native import library
 from jaxbuf._offload.native.access import NativeStore
-from jaxbuf._offload.native.structs import StoreStruct, address_of
+from jaxbuf._offload.native.structs import StoreStruct
 from jaxbuf._offload.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
 
 _KINDS = (RAW, COMPRESSED, WRITABLE)
@@ -77,7 +77,7 @@ class ChunkStore:
             chunk_blocks=plan.chunk_blocks,
             has_files=self.has_files,
             group_count=len(plan.records),
-            groups=address_of(self._group_structs),
+            groups=self._group_structs.ctypes.data,
             history=ctypes.addressof(self.history),
             filling=-1,
         )

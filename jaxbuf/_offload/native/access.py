@@ -1,6 +1,7 @@
 """Calls the C library on one store, and shares that store's lock with it."""
 
 import ctypes
+import functools
 import threading
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxbuf._offload import handles
 from jaxbuf._offload.native import library
 from jaxbuf._offload.native.library import Library
-from jaxbuf._offload.native.structs import StoreStruct, address_of
+from jaxbuf._offload.native.structs import StoreStruct
 from jaxbuf._offload.requests import LeafRead, WantedRows
 
 
@@ -103,7 +104,7 @@ class NativeStore:
         return bool(self._library.slow.jaxbuf_update(self._store, call.tobytes(), buffers))
 
     def hand_over(
-        self, counts: np.ndarray, places: Sequence[LeafRead], columns: Sequence[np.ndarray]
+        self, counts: np.ndarray, places: tuple[LeafRead, ...], columns: Sequence[np.ndarray]
     ) -> "NativeHandOver":
         return NativeHandOver(self._library, self._struct, counts, places, columns)
 
@@ -113,38 +114,47 @@ class NativeStore:
 
 
 class NativeHandOver:
-    """The two halves of a hand-over that makes, seals or deletes a chunk. See `receive.c`."""
+    """The steps of a hand-over that makes, seals or deletes a chunk. See `receive.c`."""
 
     def __init__(
         self,
         loaded: Library,
         struct: StoreStruct,
         counts: np.ndarray,
-        places: Sequence[LeafRead],
+        places: tuple[LeafRead, ...],
         columns: Sequence[np.ndarray],
     ) -> None:
         self._library = loaded
         self._struct = struct
-        rows = len(columns[0]) // struct.streams if columns else 0
-        self._call = library.describe(rows=rows, columns=len(columns), reads=places).tobytes()
+        self._store = ctypes.addressof(struct)
+        self._call = _hand_over_call(len(columns[0]) // struct.streams if columns else 0, places)
         arrays = [np.ascontiguousarray(x) for x in (counts, *columns)]
-        self._buffers = _Pointers([arrays[0], *arrays])  # Neither half looks at the handle.
+        self._buffers = _Pointers([arrays[0], *arrays])  # No step looks at the handle.
+        self._blocks = loaded.quick.jaxbuf_count_kept(self._store, self._buffers)
         self._appended = 0
 
     def drop(self) -> list[int]:
         """Drops the oldest blocks. Returns the numbers of the full chunks that have none left."""
         emptied = (ctypes.c_int64 * self._struct.slot_count)()
-        store = ctypes.addressof(self._struct)
-        return emptied[: self._library.quick.jaxbuf_drop(store, self._buffers, emptied)]
+        return emptied[: self._library.quick.jaxbuf_drop(self._store, self._buffers, emptied)]
 
-    def append(self) -> int:
-        """Appends as many of the new blocks as the filling chunk takes, and returns how many."""
+    @property
+    def has_more_blocks(self) -> bool:
+        return self._appended < self._blocks
+
+    def append(self) -> None:
+        """Appends as many of the new blocks as the filling chunk takes."""
         scratch = (ctypes.c_int64 * self._struct.chunk_blocks)()
-        store = ctypes.addressof(self._struct)
         append = self._library.slow.jaxbuf_append
-        count = append(store, self._call, self._buffers, self._appended, scratch)
-        self._appended += count
-        return count
+        self._appended += append(self._store, self._call, self._buffers, self._appended, scratch)
+
+    def end(self) -> None:
+        self._library.quick.jaxbuf_end_hand_over(self._store, self._buffers)
+
+
+@functools.lru_cache(maxsize=64)
+def _hand_over_call(rows: int, places: tuple[LeafRead, ...]) -> bytes:
+    return library.describe(rows=rows, columns=len(places), reads=places).tobytes()
 
 
 class _Pointers:
@@ -152,4 +162,4 @@ class _Pointers:
 
     def __init__(self, arrays: list[np.ndarray]) -> None:
         self._arrays = arrays
-        self._as_parameter_ = (ctypes.c_void_p * len(arrays))(*map(address_of, arrays))
+        self._as_parameter_ = (ctypes.c_void_p * len(arrays))(*[x.ctypes.data for x in arrays])

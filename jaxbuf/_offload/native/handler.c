@@ -12,6 +12,7 @@
 typedef void Python(int64_t function, void *const *buffers, int64_t first_lane, char *message,
                     int64_t size);
 static Python *python;  // NULL once Python is ending.
+static void (*keep_thread_state)(void);
 static uintptr_t main_thread;
 static pthread_rwlock_t python_lock = PTHREAD_RWLOCK_INITIALIZER;
 
@@ -21,8 +22,10 @@ static void after_fork(void) {
   pthread_rwlock_init(&python_lock, NULL);
 }
 
-EXPORT void jaxbuf_start(Python *function, uintptr_t python_main_thread, int cpus) {
+EXPORT void jaxbuf_start(Python *function, void (*keep)(void), uintptr_t python_main_thread,
+                         int cpus) {
   python = function;
+  keep_thread_state = keep;
   main_thread = python_main_thread;
   size_pool(cpus);
   pthread_atfork(NULL, NULL, after_fork);
@@ -108,10 +111,14 @@ static void *call_python(void *argument) {
 static void serve_in_python(Request *request) {
   pthread_t thread;
   const int on_main_thread = (uintptr_t)pthread_self() == main_thread;
-  if (on_main_thread && !pthread_create(&thread, NULL, call_python, request))
+  if (on_main_thread && !pthread_create(&thread, NULL, call_python, request)) {
     pthread_join(thread, NULL);
-  else
-    call_python(request);
+    return;
+  }
+  static _Thread_local int has_thread_state;
+  if (!has_thread_state && !on_main_thread) keep_thread_state();
+  has_thread_state = 1;
+  call_python(request);
 }
 
 // Returns NULL, or why the call has failed.

@@ -32,6 +32,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "update": (ctypes.c_int, [_POINTER] * 3),
     "fetch": (None, [_POINTER] * 2),
     "drop": (_NUMBER, [_POINTER] * 3),
+    "count_kept": (_NUMBER, [_POINTER] * 2),
+    "end_hand_over": (None, [_POINTER] * 2),
     "append": (_NUMBER, [*[_POINTER] * 3, _NUMBER, _POINTER]),
 }
 _loading = threading.Lock()
@@ -80,7 +82,8 @@ def _load() -> Library | None:
         function = getattr(view, f"jaxbuf_{name}")
         function.restype = result
         function.argtypes = arguments
-    built.jaxbuf_start(_call_python, _POINTER(threading.main_thread().ident), cpus.usable())
+    main_thread = _POINTER(threading.main_thread().ident)
+    built.jaxbuf_start(_call_python, _keep_thread_state, main_thread, cpus.usable())
     if decoder := zstd.functions():
         built.jaxbuf_use_zstandard(decoder)
     return loaded
@@ -105,7 +108,7 @@ def expose(function: HostFunction, name: str, operands: Shapes, results: Shapes)
     digest = hashlib.sha256(repr((name, operands, results)).encode()).digest()
     key = int.from_bytes(digest[:7], "little")
     buffers = [
-        (ctypes.c_char * (math.prod(shape) * np.dtype(dtype).itemsize), shape, dtype)
+        (ctypes.c_char * (math.prod(shape) * np.dtype(dtype).itemsize), shape, np.dtype(dtype))
         for shape, dtype in (*operands, *results)
     ]
     _exposed[key] = _Exposed(function, len(operands), buffers)
@@ -126,6 +129,15 @@ def _call_python(key: int, addresses: Any, first_lane: int, message: int, size: 
         text = f"{type(error).__name__}: {error}".encode(errors="backslashreplace")
         text = text[: size - 1].decode(errors="ignore").encode()
     ctypes.memmove(message, text, len(text) + 1)
+
+
+@ctypes.CFUNCTYPE(None)
+def _keep_thread_state() -> None:
+    """Keeps Python's state for one of XLA's threads, which would otherwise be remade at each call.
+
+    Making and freeing that state takes as long as the rest of a short call.
+    """
+    ctypes.pythonapi.PyGILState_Ensure()
 
 
 def describe(

@@ -137,6 +137,22 @@ EXPORT int64_t jaxbuf_append(Store *store, const Call *call, void *const *buffer
   return append.count;
 }
 
+// Returns how many blocks a hand-over appends.
+EXPORT int64_t jaxbuf_count_kept(const Store *store, void *const *buffers) {
+  int64_t blocks = 0;
+  for (int64_t stream = 0; stream < store->streams; stream++)
+    blocks += kept(store, buffers, stream);
+  return blocks;
+}
+
+// Counts the new blocks, once all have been appended.
+EXPORT void jaxbuf_end_hand_over(Store *store, void *const *buffers) {
+  for (int64_t stream = 0; stream < store->streams; stream++) {
+    store->next[stream] += (uint32_t)count_of(store, buffers, GIVES, stream);
+    store->held[stream] += kept(store, buffers, stream);
+  }
+}
+
 // Serves a hand-over that fills no chunk and empties none. The others need Python, which makes,
 // seals and deletes chunks.
 int receive(Store *store, const Call *call, void *const *buffers) {
@@ -147,9 +163,7 @@ int receive(Store *store, const Call *call, void *const *buffers) {
   const Chunk *chunk = chunk_at(store, store->filling);
   const int is_current = next_handle[VERSION] == store->history->version;
   if (!chunk || !is_current || !reads_fit(store, call)) return 0;
-  int64_t blocks = 0;
-  for (int64_t stream = 0; stream < store->streams; stream++)
-    blocks += kept(store, buffers, stream);
+  const int64_t blocks = jaxbuf_count_kept(store, buffers);
   if (chunk->filled + blocks >= store->chunk_blocks) return 0;
   int64_t *source = malloc(blocks * sizeof *source + 1);
   if (!source) return 0;
@@ -159,10 +173,7 @@ int receive(Store *store, const Call *call, void *const *buffers) {
   } else {
     forget_dropped(store, buffers);
     jaxbuf_append(store, call, buffers, 0, source);
-    for (int64_t stream = 0; stream < store->streams; stream++) {
-      store->next[stream] += (uint32_t)count_of(store, buffers, GIVES, stream);
-      store->held[stream] += kept(store, buffers, stream);
-    }
+    jaxbuf_end_hand_over(store, buffers);
     advance(store, 0, next_handle);
   }
   free(source);

@@ -52,8 +52,3 @@ class StoreStruct(ctypes.Structure):
         *_fields(ctypes.c_int64, "slot_count filling wary fetched"),
         ("next_probe", ctypes.c_double),
     )
-
-
-def address_of(array: np.ndarray) -> int:
-    """Returns `array.ctypes.data`, which takes several times as long."""
-    return array.__array_interface__["data"][0]

@@ -212,14 +212,14 @@ class Fetcher:
         )
         return zero
 
-    def column_places(self) -> list[LeafRead]:
+    def column_places(self) -> tuple[LeafRead, ...]:
         """Returns where each column of the short ring belongs in a chunk's rows."""
         places = []
         for number, column in enumerate(self._recent.columns):
             first = next(i for i in column.record.leaves if i in self._group)
             read = self._read(first, 0, 0)
             places.append(LeafRead(*read[:4], width=column.record.nbytes, column=number))
-        return sorted(places)
+        return tuple(sorted(places))
 
     def _wanted(self, state: StorageState, ring: Ring, asked: Sequence[Rows]) -> WantedRows:
         def named(stream: Array, slot: Array, mask: Array | None) -> Array:
