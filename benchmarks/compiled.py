@@ -13,7 +13,7 @@ import jaxbuf
 from benchmarks import loops, workloads
 from benchmarks.harness import ROUNDS, Row, Runner, best, case, race, scanned
 from benchmarks.loops import Loop, Work
-from benchmarks.workloads import PIXEL, VECTOR
+from benchmarks.workloads import PIXEL, VECTOR, WIDE
 
 
 def runner(loop: Loop, work: Work, count: int | None = None) -> Runner:
@@ -100,8 +100,8 @@ def gather(title: str, work: Work) -> list[Row]:
     return [Row(title, times["ours"], "`numpy.take`", times["limit"], 1 / 1.3, times["limit"])]
 
 
-def offloaded(title: str, work: Work, **targets: float) -> list[Row]:
-    """`targets` are the most times as long as `Device` that a storage may take."""
+def offloaded(title: str, work: Work, most: float) -> list[Row]:
+    """A storage may take at `most` so many times as long as `Device`."""
     share = work.load.capacity // 20
     with tempfile.TemporaryDirectory() as directory:
         storages = (
@@ -115,8 +115,8 @@ def offloaded(title: str, work: Work, **targets: float) -> list[Row]:
         times = race(runners | {"limit": limit(work)}, 7)
     device, least = times["Device"], times["limit"]
     return [
-        Row(f"{title}: `{name}`, warm", times[name], "`Device`", device, goal and 1 / goal, least)
-        for name, goal in ((x, targets.get(x)) for x in ("Disk", "Host"))
+        Row(f"{title}: `{name}`, warm", times[name], "`Device`", device, 1 / most, least)
+        for name in ("Disk", "Host")
     ]
 
 
@@ -157,8 +157,9 @@ for _name, _title, _work, _target in (
     ("vector-extend", "vector: extend by 16", Work(VECTOR, steps=16), 1),
     ("vector-sample-first", "vector: sample, then add", Work(VECTOR, sample_first=True), 100),
     ("vector-prioritized", "vector: prioritized, with update", PRIORITIZED, 2),
-    ("vector-transitions", "vector: 256 transitions", KINDS["transitions"], 1),
-    ("vector-slices", "vector: 16 slices of 64", KINDS["slices"], 1),
+    ("vector-transitions", "vector: 256 transitions", KINDS["transitions"], 1.3),
+    ("vector-slices", "vector: 16 slices of 64", KINDS["slices"], 1.3),
+    ("wide", "wide: 4,096 streams, sample 32,768", Work(WIDE, streams=4096, items=32_768), 1.5),
     ("pixel", "pixel: add 128, sample 256", Work(PIXEL), 1),
     ("pixel-1", "pixel: 1 stream", Work(PIXEL, streams=1), 1),
     ("pixel-4096", "pixel: 4,096 streams", Work(PIXEL, streams=4096), 1),
@@ -198,15 +199,15 @@ case(
     sized(SHORT_SLICES, 10**5),
     1 / 3,
 )
-case("loop/offloaded-vector", offloaded, "vector", Work(VECTOR), Disk=2.5)
+case("loop/offloaded-vector", offloaded, "vector", Work(VECTOR), 1.75)
 case(
     "loop/offloaded-transitions",
     offloaded,
     "vector, 3-step transitions",
     Work(VECTOR, "transitions", n=3),
-    Disk=2,
+    1.75,
 )
-case("loop/offloaded-pixel", offloaded, "pixel", Work(PIXEL), Disk=3, Host=2)
-case("loop/offloaded-gather", offloaded, "pixel, no add", Work(PIXEL, steps=0), Disk=1.5, Host=1.5)
+case("loop/offloaded-pixel", offloaded, "pixel", Work(PIXEL), 1.75)
+case("loop/offloaded-gather", offloaded, "pixel, no add", Work(PIXEL, steps=0), 1.5)
 for _name, _work in KINDS.items():
     case(f"compile/{_name}", compile_time, _name, _work)

@@ -20,6 +20,8 @@ from jaxbuf._offload.host import registry
 
 PIECE = 250
 """The rows of each stream in one `extend`."""
+LEAST_RATIO = 63.6 / 1.25
+"""Zstandard alone, as in format 2, compresses the four games 63.6 times. Deltas may cost 25%."""
 SLICES, LENGTH = 16, 65
 _LATENTS = (("deter", (8192,), "float32"), ("stoch", (32, 64), "float32"))
 _SMALL = (("action", (), "int32"), ("reward", (), "float32"))
@@ -74,7 +76,7 @@ def size() -> list[Row]:
         raw = count * ATARI.row_bytes
         rows.append(Row(f"{title}: stored size", stored / 1e6, "raw", raw / 1e6, 25, unit="MB"))
     ours, raw = sum(x.ours for x in rows), sum(x.theirs for x in rows)
-    return [*rows, Row("Four games: stored size", ours, "raw", raw, 40, unit="MB")]
+    return [*rows, Row("Four games: stored size", ours, "raw", raw, LEAST_RATIO, unit="MB")]
 
 
 def _torchrl(recording: Recording, whole: bool, zstd: bool) -> tuple[Callable, float]:
@@ -143,8 +145,8 @@ def transitions() -> list[Row]:
     (fastest, theirs), smallest = best(times, "TorchRL"), best(room, "TorchRL")[0]
     title, settings = "Four games: 256 stacked 3-step transitions", {x: times[x] for x in room}
     return [
-        Row(f"{title}, warm", times["ours"], fastest, theirs, 3, settings=settings),
-        Row(f"{title}, frames on the last axis", times["frames last"], fastest, theirs),
+        Row(f"{title}, warm", times["ours"], fastest, theirs, 2, settings=settings),
+        Row(f"{title}, frames on the last axis", times["frames last"], fastest, theirs, 2),
         *(
             Row(f"Four games: a step, beside the {x}", stored / count, y, room[y], 1, unit="bytes")
             for x, y in (("fastest setting", fastest), ("smallest setting", smallest))

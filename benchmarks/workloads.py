@@ -62,6 +62,9 @@ def episode_ends(clock, streams: int):
 _TAIL = (("reward", (), "float32"), ("done", (), "bool"))
 VECTOR = Workload("vector", (("obs", (17,), "float32"), ("action", (6,), "float32"), *_TAIL), 2**20)
 PIXEL = Workload("pixel", (("obs", (32, 32, 3), "uint8"), ("action", (), "int32"), *_TAIL), 2**18)
+# A humanoid's step in FastTD3, which runs thousands of environments: 856 bytes.
+_HUMANOID = (("obs", (151,), "float32"), ("action", (61,), "float32"))
+WIDE = Workload("wide", (*_HUMANOID, _TAIL[0], ("discount", (), "float32")), 2**20)
 ATARI = Workload("Atari", (("obs", (84, 84), "uint8"), ("action", (), "int32"), _TAIL[0]), 600_000)
 
 

@@ -1,8 +1,10 @@
 """The background threads that write and fetch files. All the stores of a process share them."""
 
 import concurrent.futures
+import contextlib
 import heapq
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -26,12 +28,13 @@ class Pool:
 
     Unlike a `ThreadPoolExecutor` it can delay a job, and its threads go on working during exit
     handlers, in which a user may still use a buffer. `submit` raises a `RuntimeError` only if the
-    pool has no thread and cannot start one.
+    pool has no thread and cannot start one. If it `defers`, its threads do not interrupt others.
     """
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int, defers: bool = False) -> None:
         self._name = name
         self._size = size
+        self._defers = defers
         self.reset()
 
     def reset(self) -> None:
@@ -78,6 +81,8 @@ class Pool:
             thread.join()
 
     def _serve(self) -> None:
+        if self._defers:
+            _defer_to_running_threads()
         while self._run_next():
             pass
 
@@ -106,7 +111,14 @@ class Pool:
         return None
 
 
-WRITING = Pool("jaxbuf-writer", min(max(cpus.usable(), 2), 8))
+def _defer_to_running_threads() -> None:
+    """Keeps this thread from taking, when it wakes, the core of the program that has woken it."""
+    if hasattr(os, "SCHED_BATCH"):  # It keeps its fair share of the CPU.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+WRITING = Pool("jaxbuf-writer", min(max(cpus.usable(), 2), 8), defers=True)
 """Seals full chunks, and deletes dead ones."""
 FETCHING = Pool("jaxbuf-prefetch", 4)
 """Waits for the disk on behalf of `draw`."""
