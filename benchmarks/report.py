@@ -1,4 +1,4 @@
-"""Turns saved results, one file per JAX version, into tables and a chart.
+"""Turns saved results into tables and a chart. Several runs of a row give its median and range.
 
 `python -m benchmarks.report A B C --chart docs/benchmarks.png` prints the tables of the docs.
 """
@@ -6,6 +6,7 @@
 import argparse
 import json
 import pathlib
+import statistics
 
 SECTIONS = {
     "loop": "Compiled loops, per iteration",
@@ -16,7 +17,8 @@ SECTIONS = {
     "packed": "Compressed and writable leaves",
     "launches": "Compiled for an H100, per iteration: counts, not times",
 }
-_PEERS = ("Flashbax", "Brax", "TorchRL", "cpprb")
+_PEERS = ("Flashbax", "Brax", "TorchRL", "cpprb", "NumPy", "a NumPy", "`numpy", "Orbax", "plain")
+"""How the peers begin that are not jaxbuf itself, or a mere bound."""
 
 
 def read(paths: list[pathlib.Path]) -> list[dict]:
@@ -54,12 +56,19 @@ def summary(row: dict) -> str:
 
 def _by_row(results: list[dict], section: str) -> list[dict[str, dict]]:
     """Each row of a section, by JAX version."""
-    rows: dict[tuple[str, int], dict[str, dict]] = {}
+    runs: dict[tuple[str, int], dict[str, list[dict]]] = {}
     for result in results:
         if result["case"].startswith(f"{section}/"):
             for number, row in enumerate(result["rows"]):
-                rows.setdefault((result["case"], number), {})[result["jax"]] = row
-    return list(rows.values())
+                by_version = runs.setdefault((result["case"], number), {})
+                by_version.setdefault(result["jax"], []).append(row)
+    return [{version: _median(x) for version, x in row.items()} for row in runs.values()]
+
+
+def _median(runs: list[dict]) -> dict:
+    """The run with the median ratio, or the lower of two, and the ratios of all runs."""
+    ratios = [_ratio(run) for run in runs]
+    return runs[ratios.index(statistics.median_low(ratios))] | {"ratios": ratios}
 
 
 def tables(results: list[dict]) -> str:
@@ -110,31 +119,37 @@ def _range(values: list[float]) -> str:
 
 def _cell(row: dict) -> str:
     ratio = f"{_number(_ratio(row))}x"
-    return " / ".join(_costs(row)) + (f": {ratio} ✗" if _missed(row) else f": **{ratio}**")
+    cell = " / ".join(_costs(row)) + (f": {ratio} ✗" if _missed(row) else f": **{ratio}**")
+    spread = _range(row["ratios"])
+    return f"{cell} ({spread})" if " to " in spread else cell
 
 
 def chart(results: list[dict], path: pathlib.Path) -> None:
-    """The speed-up in every row whose peer is another replay buffer."""
+    """The speed-up in every row that has a peer, with a line for its range."""
     import matplotlib.pyplot as plt
 
     rows = [
         (row, first)
-        for section in ("loop", "python", "training")
+        for section in SECTIONS
+        if section != "launches"
         for row in _by_row(results, section)
         if (first := next(iter(row.values())))["peer"].startswith(_PEERS)
     ]
-    figure, axes = plt.subplots(figsize=(8.5, 0.22 * len(rows) + 1), layout="constrained")
+    figure, axes = plt.subplots(figsize=(11, 0.19 * len(rows) + 1), layout="constrained")
     for version, marker in zip(
         dict.fromkeys(x for row, _ in rows for x in row), "osD^v", strict=False
     ):
-        points = [(_ratio(row[version]), y) for y, (row, _) in enumerate(rows) if version in row]
-        axes.plot(*zip(*points, strict=True), marker, markersize=5, label=f"JAX {version}")
-    labels = [f"{x['work']} vs {x['peer'].split(',')[0]}".replace("`", "") for _, x in rows]
+        own = {y: row[version] for y, (row, _) in enumerate(rows) if version in row}
+        medians = [_ratio(row) for row in own.values()]
+        (points,) = axes.plot(medians, list(own), marker, markersize=4, label=f"JAX {version}")
+        lowest, highest = ([end(x["ratios"]) for x in own.values()] for end in (min, max))
+        axes.hlines(list(own), lowest, highest, points.get_color())
+    labels = [f"{x['work']} vs {x['peer']}".replace("`", "") for _, x in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=8)
     axes.set(
         xscale="log",
         ylim=(len(rows), -1),
-        xlabel="peer's time / jaxbuf's time (above 1, jaxbuf is faster)",
+        xlabel="peer's cost / jaxbuf's cost (above 1, jaxbuf is better)",
     )
     ticks = [x for x in (0.5, 1, 2, 5, 10, 100, 1000) if x <= axes.get_xlim()[1]]
     axes.set_xticks(ticks, [f"{x:g}x" for x in ticks])

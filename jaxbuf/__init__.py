@@ -25,7 +25,7 @@ from jaxbuf._views.transitions import Transitions
 if TYPE_CHECKING:
     from jaxbuf._checkpoint.orbax import RestoreArgs, SaveArgs, restore, save
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Batch",
     "Buffer",

@@ -117,12 +117,18 @@ _PORTABLE = {
 }
 
 
+@pytest.fixture
+def portable(monkeypatch):
+    """Runs a test as if there were no native library."""
+    monkeypatch.setattr(library, "get", lambda: None)
+    monkeypatch.setattr(registry, "_blank_names", {})
+    for (module, name), programs in _PORTABLE.items():
+        monkeypatch.setattr(module, name, programs)
+
+
 @pytest.fixture(params=["native", "portable"])
-def path(request, monkeypatch):
-    """Runs a test as the process would, and as if there were no native reader."""
+def path(request):
+    """Runs a test as the process would, and as if there were no native library."""
     if request.param == "portable":
-        monkeypatch.setattr(library, "get", lambda: None)
-        monkeypatch.setattr(registry, "_blank_names", {})
-        for (module, name), programs in _PORTABLE.items():
-            monkeypatch.setattr(module, name, programs)
+        request.getfixturevalue("portable")
     return request.param

@@ -198,7 +198,7 @@ class StepStage:
         return staged, True
 
     def packed(self) -> tuple[Packing, np.ndarray]:
-        """Returns a copy of the staged steps in one array. Their number is padded to a power of 2."""
+        """Copies the staged steps into one array. Their number is padded to a power of 2."""
         assert self._current is not None
         tree, arrays, by_stream, _ = self._current
         length = min(1 << (self.count - 1).bit_length(), self._length)

@@ -71,8 +71,8 @@ def test_another_step(original, changes, message):
 
 
 def test_a_newer_format(path):
-    (path / "jaxbuf.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade jaxbuf"):
+    (path / "jaxbuf.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade jaxbuf"):
         jaxbuf.restore(path, DISK, EXAMPLE)
 
 
@@ -134,7 +134,7 @@ def test_inspect_needs_no_steps(path):
     for file in path.glob("*/*.npy"):
         file.unlink()
     output = output_of("-m", "jaxbuf", "inspect", path)
-    for fact in ("format 2", "capacity: 512", "Disk(device_steps=128", "size: 512 rows"):
+    for fact in ("format 3", "capacity: 512", "Disk(device_steps=128", "size: 512 rows"):
         assert fact in output
     assert re.search(r"obs +\[300\] +uint8", output) and "bfloat16" in output
 

@@ -1,5 +1,6 @@
 """The checkpoints of each format in `stored/` open whole, on every storage and with NumPy."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -10,10 +11,19 @@ import pytest
 
 import jaxbuf
 from jaxbuf.__main__ import main
-from tests.checkpoint.stored.write import KINDS, MORE, buffer_of, step, storage_of
+from tests.checkpoint.stored.write import (
+    KINDS,
+    MORE,
+    buffer_of,
+    step,
+    storage_of,
+    wide_buffer,
+    wide_steps,
+)
 from tests.support import ROOT
 from tests.support.devices import lane
 from tests.support.disk_rig import ROWS, WORK, Run, assert_same, files_in, flip, make, steps_named
+from tests.support.frames import game
 
 STORED = ROOT / "tests/checkpoint/stored"
 FOLDER = STORED / "format-1"
@@ -129,6 +139,46 @@ def test_format_2_passes_verify_and_its_packed_leaves_can_be_written(tmp_path):
         buffer.close(state)
 
 
+@pytest.mark.parametrize("way", ["open", "disk", "host", "device"])
+def test_a_large_leaf_that_format_2_stored_beside_a_small_one(way, read_steps, tmp_path):
+    def leaves_of_chunks(path):
+        index = json.loads((path / "shard-00000/index.json").read_text())
+        return {tuple(sorted(x["leaves"])) for x in index["steps"] if x["block_rows"]}
+
+    path = shutil.copytree(STORED / "format-2/disk_wide", tmp_path / "saved")
+    assert leaves_of_chunks(path) == {(0, 1), (2,)}
+    assert_same(read_steps(path)[0][0], wide_steps(range(6, 30)))
+    if way == "open":
+        buffer, state = jaxbuf.open(path)
+    else:
+        buffer = wide_buffer(WORK)
+        if way != "disk":
+            storage = jaxbuf.Device() if way == "device" else jaxbuf.Host(device_steps=8)
+            buffer = dataclasses.replace(buffer, storage=storage)
+        state = jaxbuf.restore(path, buffer)
+    assert_same([x.data for x in buffer.iter_rows(state)], [wide_steps(range(6, 30))])
+    state = buffer.extend(state, wide_steps(range(30, 35)))
+    jaxbuf.save(tmp_path / "again", buffer, state)
+    buffer.close(state)
+    if way == "disk":
+        assert leaves_of_chunks(tmp_path / "again") == {(0,), (1,), (2,)}
+    buffer, state = jaxbuf.open(tmp_path / "again")
+    assert_same([x.data for x in buffer.iter_rows(state)], [wide_steps(range(11, 35))])
+    buffer.close(state)
+
+
+@pytest.mark.parametrize("width", [300, 515, 1024])
+def test_the_documented_reader_reads_deltas(width, read_steps, tmp_path):
+    frames = game(1003, width)
+    buffer = jaxbuf.Buffer(1000, storage=jaxbuf.Disk(WORK, device_steps=100, compress=True))
+    state = buffer.extend(buffer.init(frames[0]), frames)
+    jaxbuf.save(tmp_path / "saved", buffer, state)
+    buffer.close(state)
+    assert '"deltas": true' in (tmp_path / "saved/shard-00000/index.json").read_text()
+    np.testing.assert_array_equal(read_steps(tmp_path / "saved")[0][0]["step"], frames[3:])
+    assert main(["verify", str(tmp_path / "saved")]) == 0
+
+
 def test_the_documented_reader_reads_and_checks_a_new_checkpoint(read_steps, tmp_path):
     saved = Run().advance([2 * ROWS + 3, ROWS, 7, 0]).save(tmp_path / "saved")
     names = np.concatenate([stream["name"] for stream, _ in read_steps(saved.path)])
@@ -152,7 +202,7 @@ def test_the_documented_reader_reads_compressed_files(capacity, read_steps, tmp_
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_format_1_passes_verify_and_saves_again_as_format_2(kind, tmp_path):
+def test_format_1_passes_verify_and_saves_again_in_the_newest_format(kind, tmp_path):
     path, buffer = (
         shutil.copytree(FOLDER / kind, tmp_path / kind),
         buffer_of(kind, storage_of("disk", WORK)),

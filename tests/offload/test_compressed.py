@@ -4,22 +4,22 @@ import json
 import os
 import re
 import threading
-import tracemalloc
 import zlib
 
 import jax
 import numpy as np
 import pytest
 import xxhash
-import zstandard
 from jax.sharding import Mesh, NamedSharding
 
 import jaxbuf
 from jaxbuf.__main__ import main
-from jaxbuf._files import bundles
+from jaxbuf._files.bundles import Bundles
+from jaxbuf._files.compressing import Compressor
 from jaxbuf._offload.host import calls, registry
 from jaxbuf._offload.host.compressed import CompressedGroup
 from jaxbuf._offload.plan import COMPRESSED, ChunkPlan
+from jaxbuf._offload.requests import HostCall
 from tests.support.disk_rig import (
     CAPACITY,
     DEVICE,
@@ -38,6 +38,7 @@ from tests.support.disk_rig import (
     make,
     store_of,
 )
+from tests.support.frames import game
 
 PACKED_HOST = make(jaxbuf.Host(device_steps=SHARE, compress=True))
 PACKED_DISK = make(jaxbuf.Disk(WORK, device_steps=SHARE, compress="obs"))
@@ -50,19 +51,6 @@ BUFFERS = {
 }
 both = pytest.mark.parametrize("buffer", [PACKED_HOST, PACKED_DISK], ids=["host", "disk"])
 KEY = jax.random.key(0)
-
-
-def noise(rows, width):
-    return np.random.default_rng(0).integers(0, 256, (rows, width), np.uint8)
-
-
-def opened(data, rows, width):
-    return bundles.Bundles(data, rows, width, bundles.bundle_rows(width), "the-file")
-
-
-def encoded(*frames):
-    offsets = np.cumsum([4 * (len(frames) + 1), *map(len, frames)], dtype="<u4")
-    return np.frombuffer(b"".join([offsets.tobytes(), *frames]), np.uint8)
 
 
 def rot(path, at):
@@ -86,14 +74,14 @@ def test_batches_equal_the_devices_at_every_chunk_edge(buffer, path):
 
 @both
 def test_the_writers_thread_encodes_and_waiting_chunks_can_be_sampled(buffer, monkeypatch):
-    threads, go, encode = set(), threading.Event(), bundles.encode
+    threads, go, encode = set(), threading.Event(), Compressor.compress
 
     def slowly(*arguments):
         threads.add(threading.current_thread().name)
         go.wait(60)
         return encode(*arguments)
 
-    monkeypatch.setattr(bundles, "encode", slowly)
+    monkeypatch.setattr(Compressor, "compress", slowly)
     try:
         run = Run(buffer).advance(44).check()
         assert run.store.writer.waiting
@@ -103,100 +91,35 @@ def test_the_writers_thread_encodes_and_waiting_chunks_can_be_sampled(buffer, mo
     assert threads == {"jaxbuf-writer"}
 
 
-@pytest.mark.parametrize("ahead", [False, True], ids=["sample", "draw"])
-def test_only_the_needed_bundles_are_decoded_and_each_once(ahead, path, monkeypatch):
-    # Four of these rows make a bundle, and a block has 16.
+def test_numpy_decodes_only_the_needed_bundles_and_each_once(portable, monkeypatch):
     buffer = jaxbuf.Buffer(1024, storage=jaxbuf.Host(device_steps=128, compress="frame"))
     name = np.arange(1024, dtype=np.int32)
-    steps = {"name": name, "frame": name[:, None] + np.zeros((1, 2048), np.int32)}
+    steps = {"name": name, "frame": game(1024, 2048)}
     state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
     store_of(state).drain()
-    decoded, decode = [], bundles.decode
-    monkeypatch.setattr(bundles, "decode", lambda x: decoded.extend(x) or decode(x))
-    if ahead:
-        state, drawn = jax.block_until_ready(buffer.draw(state, KEY, 64))
-        (started,) = registry.find(state._contents.storage["handle"]).reader._decoders[1]._draws
-        for task in started.values():
-            task.result()
-        before = len(decoded)
-        state, batch = jax.block_until_ready(buffer.read(state, drawn))
-        assert len(decoded) == before
-    else:
-        state, batch = buffer.sample(state, KEY, 64)
+    decoded, decode = [], Bundles._decode
+    monkeypatch.setattr(Bundles, "_decode", lambda *x: decoded.append(x[:2]) or decode(*x))
+    state, batch = buffer.sample(state, KEY, 64)
     found = np.asarray(batch.data["name"])
     np.testing.assert_array_equal(batch.data["frame"], steps["frame"][found])
-    assert len(decoded) == len(set(decoded)) == len(set(found[found < 1024 - 128] // 4)) > 32
+    assert len(decoded) == len(set(decoded)) == len(set(found[found < 1024 - 128] // 8)) > 32
     buffer.close(state)
 
 
-def test_a_draw_of_stacked_transitions_decodes_all_that_its_read_needs(monkeypatch):
-    view = jaxbuf.Transitions(3, gamma=0.5, stack={"frame": 4})
-    time = np.arange(700, dtype=np.int32)
-    steps = {
-        "reward": time.astype(np.float32),
-        "frame": time[:, None] + np.zeros((1, 2048), np.int32),
-    }
-    decoded, decode, batches = [], bundles.decode, []
-    monkeypatch.setattr(bundles, "decode", lambda x: decoded.extend(x) or decode(x))
-    for storage in (jaxbuf.Device(), jaxbuf.Disk(WORK, device_steps=64, compress=True)):
-        buffer = jaxbuf.Buffer(512, view=view, storage=storage)
-        state = buffer.init(jax.tree.map(lambda x: x[0], steps))
-        state = jax.block_until_ready(buffer.extend(state, steps, terminated=time % 23 == 0))
-        registry.drain()
-        state, batch = buffer.read(*buffer.draw(state, KEY, 32))
-        batches.append(jax.device_get(batch.data))
-        buffer.close(state)
-    assert_same(*batches)
-    assert len(decoded) == len(set(decoded)) > 32
-
-
-@pytest.mark.parametrize("width", [1, 4, 31, 33, 300, 7056, 40_000, 300_000])
-@pytest.mark.parametrize("nbytes", [2**16, 2**22])
-def test_noise_comes_back_and_takes_at_most_two_percent_more(width, nbytes):
-    rows = noise(-(-nbytes // width), width)
-    # A chunk's dictionary is mostly an earlier chunk's, and so of no use.
-    data = bundles.encode(rows, bundles.Dictionary.sampled_from(~rows))
-    assert len(data) + 128 <= 1.02 * rows.nbytes
-    some = np.random.default_rng(1).integers(0, len(rows), 50)
-    np.testing.assert_array_equal(opened(data, *rows.shape).take(some), rows[some])
-
-
-def test_rows_that_look_like_a_trained_dictionary_come_back():
-    rows = np.tile(np.frombuffer(b"\x37\xa4\x30\xec" * 4, np.uint8), (1000, 1))
-    found = opened(bundles.encode(rows), *rows.shape).take(np.arange(1000))
-    np.testing.assert_array_equal(found, rows)
-
-
-def test_no_flipped_bit_and_no_cut_gives_wrong_rows():
-    rows = np.repeat(noise(150, 4), 10, axis=1)
-    data = bundles.encode(rows)
-    changed = [data ^ (np.arange(len(data)) == i) * np.uint8(1 << i % 8) for i in range(len(data))]
-    refused = 0
-    for damaged in changed + [data[:end] for end in range(0, len(data), 7)]:
-        try:
-            found = opened(damaged, *rows.shape).take(np.arange(150))
-        except bundles.UndecodableRows as error:
-            refused += "the-file" in str(error)
-        else:
-            np.testing.assert_array_equal(found, rows)
-    assert refused > len(data)
-
-
-@pytest.mark.parametrize("stated", [True, False])
-@pytest.mark.parametrize(
-    ("dictionary", "bundle"), [(2**26, 4096), (0, 2**26), (0, 4097), (0, 4095)]
-)
-def test_nothing_decodes_to_another_size_than_its_own(dictionary, bundle, stated):
-    compress = zstandard.ZstdCompressor(write_content_size=stated).compress
-    first = compress(bytes(dictionary)) if dictionary else zstandard.compress(b"")
-    data = encoded(first, compress(bytes(bundle)))
-    tracemalloc.start()
-    try:
-        with pytest.raises(bundles.UndecodableRows, match="the-file"):
-            opened(data, 64, 64).take(np.arange(64))
-        assert tracemalloc.get_traced_memory()[1] < 2**20
-    finally:
-        tracemalloc.stop()
+def test_a_damaged_chunk_of_deltas_is_named_and_the_others_can_be_read(path):
+    buffer = jaxbuf.Buffer(1024, storage=jaxbuf.Disk(WORK, device_steps=128, compress=True))
+    frames = game(1024, 2048)
+    state = buffer.extend(buffer.init(frames[0]), frames)
+    store = store_of(state)
+    store.drain()
+    file = next(iter(store.chunks.values())).bodies[0].file
+    assert file.sealed.encoding.has_deltas
+    rot(file.path, -9)
+    _, batch = buffer.read(state, buffer.index(state, 0, np.arange(512, 1024)))
+    np.testing.assert_array_equal(batch.data, frames[512:])
+    with pytest.raises(Exception, match=f"{re.escape(str(file.path))}: it is damaged"):
+        jax.block_until_ready(buffer.read(state, buffer.index(state, 0, np.arange(512))))
+    buffer.close(state)
 
 
 @pytest.mark.parametrize("at", [-9, 129, 150], ids=["bundle", "offsets", "dictionary"])
@@ -309,7 +232,7 @@ def test_stored_bytes_can_be_a_closing_programs_last_metric():
     assert last_metric(run.state) == expected
     jax.effects_barrier()
     late = np.zeros((), np.float32)
-    calls.stored_bytes([handle], [late])  # XLA may choose this order.
+    calls.stored_bytes(HostCall([handle], [late]))  # XLA may choose this order.
     assert late == expected
 
 

@@ -228,7 +228,9 @@ def play(scenario, fault):
         *(load_checkpoint, load_arrays, load_into_a_state),
     ],
 )
-def test_each_file_operation_fails_in_turn(scenario, lasting, every, monkeypatch):
+def test_each_file_operation_fails_in_turn(scenario, lasting, every, monkeypatch, request):
+    if scenario in (update, relabel):  # C would write the files, where no fault can be put in.
+        request.getfixturevalue("portable")
     monkeypatch.setattr(_loader, "_PIECE_STEPS", PIECE)
     rehearsal = Fault(ROOT, at=10**9, lasting=lasting)
     assert not isinstance(play(scenario, rehearsal), Exception)

@@ -132,9 +132,9 @@ def test_the_host_is_called_once_for_all_lanes(monkeypatch):
     pretend("gpu", monkeypatch)
     seen, each_lane = [], calls._each_lane
 
-    def counted(operands, results, rank=2):
-        seen.append(results[0].shape[: operands[0].ndim - rank])
-        return each_lane(operands, results, rank)
+    def counted(call, rank=2):
+        seen.append(call.results[0].shape[: call.operands[0].ndim - rank])
+        return each_lane(call, rank)
 
     monkeypatch.setattr(calls, "_each_lane", counted)
     buffer = make(storage=HOST)

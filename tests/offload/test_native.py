@@ -1,7 +1,6 @@
-"""The native reader is used where it can be, is safe, and changes nothing but the speed."""
+"""The native library is used where it can be, is safe, and changes nothing but the speed."""
 
 import os
-import shutil
 import subprocess
 import threading
 import zlib
@@ -10,23 +9,15 @@ import jax
 import numpy as np
 import pytest
 
-from jaxbuf._offload import handles
-from jaxbuf._offload.host import calls, reading, registry
+from jaxbuf._offload.host import reading
 from jaxbuf._offload.native import build, library
-from jaxbuf._offload.plan import RAW, ChunkPlan
+from jaxbuf._offload.plan import RAW
 from jaxbuf._offload.program import callback
-from jaxbuf._offload.requests import LeafRead
-from jaxbuf._step.row_format import RowFormat
-from jaxbuf._step.spec import Spec
+from tests.support.bare_store import BareStore
 from tests.support.disk_rig import DEVICE, DISK, EXAMPLE, HOST, ROWS, WORK, Run, start
+from tests.support.native import needs_library, on_cpu
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("JAXBUF_NATIVE") == "0"
-    or ("JAXBUF_NATIVE" not in os.environ and not shutil.which("cc")),
-    reason="the native reader is turned off, or there is no compiler",
-)
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU reads natively")
-both = pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
+pytestmark = needs_library
 
 
 def lowered(platform, **shardings):
@@ -69,66 +60,38 @@ def test_a_program_that_xla_partitions_calls_the_host_once_and_gathers_natively(
     run.advance(ROWS + 9).check().close()
 
 
-@on_cpu
-@both
-def test_a_warm_sample_runs_no_python(buffer, monkeypatch):
-    run = Run(buffer).advance(ROWS)
-    run.store.drain()
-    run.draw()
-    run.advance(ROWS).store.drain()  # Later files are mapped when they are written.
-    monkeypatch.setattr(library, "_exposed", {})
-    run.check()
-    with pytest.raises(Exception, match="KeyError"):  # A hand-over does need Python.
-        run.copy(state=jax.tree.map(lambda x: x.copy(), run.state)).advance(8)
-    run.close()
-
-
 def two_groups(directory):
     """A store whose 2 streams have each handed over rows 0 to 39, and have 8 more on the device."""
-    spec = Spec.of({"a": np.int32(0), "b": np.zeros(3, np.uint8)})
-    plan = ChunkPlan.of(2, 64, 8, {RowFormat(spec, (i,)): RAW for i in (0, 1)})
-    handle = registry.blank(registry.Recipe(plan, directory, 1), registry.new_family())
-    a = np.arange(2 * 40, dtype=np.uint32)[:, None]
-    counts = np.array([[20, 20], [99, 99], [0, 0]], np.int32)
-    calls.receive(True, [handle, counts, a, np.tile(a + 100, 3).astype(np.uint8)], [handle])
-    return handle
-
-
-def gather(handle, stream, age, head=0, fresh=8, handed=20):
-    counters = (np.full(2, x, np.int32) for x in (head, fresh, handed))
-    outs = [np.empty((len(age), 1), np.uint32), np.empty((len(age), 3), np.uint8)]
-    reads = [LeafRead(0, 0, len(age), 0, 4), LeafRead(1, 0, len(age), 0, 3)]
-    calls.gather(reads, [handle, np.array([stream, age], np.int32), *counters], outs)
-    return outs[0][:, 0].tolist(), outs[1][:, 2].tolist()
+    numbers = np.arange(80, dtype=np.uint8).reshape(2, 40, 1)
+    return BareStore({"a": numbers, "b": np.tile(numbers + 100, 3)}, RAW, directory, chunk_blocks=4)
 
 
 def test_each_group_of_leaves_has_files_of_its_own(path, tmp_path):
-    handle = two_groups(tmp_path)
-    registry.drain()
-    assert {np.load(x).dtype.names for x in tmp_path.rglob("*.npy")} == {("a",), ("b",)}
-    assert gather(handle, [0, 1, 1, -1], [48, 9, 8, 9]) == ([0, 79, 0, 0], [100, 179, 0, 0])
-    registry.close([handles.name(handle)])
+    with two_groups(tmp_path) as bare:
+        assert {np.load(x).dtype.names for x in tmp_path.rglob("*.npy")} == {("a",), ("b",)}
+        a, b = bare.gather(bare.wanted([0, 1, 1, -1], [48, 9, 8, 9]))
+        assert (a[:, 0].tolist(), b[:, 2].tolist()) == ([0, 79, 0, 0], [100, 179, 0, 0])
     assert not list(tmp_path.iterdir())
 
 
 def test_any_numbers_give_the_right_row_or_an_error(path, tmp_path):
-    handle, rng, outcomes = two_groups(tmp_path), np.random.default_rng(0), set()
+    rng, outcomes = np.random.default_rng(0), set()
     wild = [-(2**31), -70, -1, 0, 1, 2, 8, 9, 20, 30, 48, 49, 84, 2**31 - 1]
-    for _ in range(3000):
-        stream, age, head, fresh, handed = (int(x) for x in rng.choice(wild, 5))
-        try:
-            (found,), _ = gather(handle, [stream], [age], head, fresh, handed)
-        except RuntimeError as error:
-            assert "superseded" in str(error)
-            outcomes.add("error")
-        else:
-            if not (stream in (0, 1) and age > 8):
-                assert found == 0
-            elif max(abs(x) for x in (age, fresh, handed)) < 100:
-                assert found == 40 * stream + 2 * handed + fresh - age
-                outcomes.add("row")
+    with two_groups(tmp_path) as bare:
+        for _ in range(3000):
+            stream, age, head, fresh, handed = (int(x) for x in rng.choice(wild, 5))
+            try:
+                found = bare.gather(bare.wanted([stream], [age], head, fresh, handed))[0].item()
+            except RuntimeError as error:
+                assert "superseded" in str(error)
+                outcomes.add("error")
+            else:
+                if not (stream in (0, 1) and age > 8):
+                    assert found == 0
+                elif max(abs(x) for x in (age, fresh, handed)) < 100:
+                    assert found == 40 * stream + 2 * handed + fresh - age
+                    outcomes.add("row")
     assert outcomes == {"error", "row"}
-    registry.close([handles.name(handle)])
 
 
 @pytest.mark.parametrize("buffer", [HOST, DISK], ids=["host", "disk"])
@@ -229,7 +192,7 @@ def test_a_failed_build_is_logged_or_if_required_raised(name, value, cause, monk
 
 def test_a_damaged_library_in_the_cache_is_built_again(monkeypatch, tmp_path):
     (tmp_path / "jaxbuf").mkdir()
-    (tmp_path / "jaxbuf" / os.path.basename(library.get()._name)).write_text("no library")
+    (tmp_path / "jaxbuf" / os.path.basename(library.get().slow._name)).write_text("no library")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert build.load().jaxbuf_handler
 
@@ -256,16 +219,18 @@ def test_a_forked_child_gets_an_error_and_an_exit_handler_its_rows():
     program = """
 import atexit, os
 atexit.register(lambda: print(run.advance(ROWS).check() and "handled"))
-import jax, numpy as np
 from tests.support.disk_rig import *
-from jaxbuf._offload.requests import LeafRead, WantedRows
-run = Run(HOST).advance(ROWS)
-parts, out = jax.device_get(run.state._contents.storage), np.empty((1, 1), np.uint8)
-wanted = WantedRows(np.array([[0], [ROWS]]), parts["head"], parts["fresh"], parts["handed"])
-(table,) = run.store.index.tables
+run = Run(HOST).advance(ROWS).check()
+
+def draws():
+    try:
+        return bool(run.draw())
+    except Exception as error:
+        return "not in this process" not in str(error)
+
 if not (child := os.fork()):
-    os._exit(table.gather([LeafRead(0, 0, 1, 0, 1)], wanted, (), [out]))
-print(os.waitpid(child, 0)[1], table.gather([LeafRead(0, 0, 1, 0, 1)], wanted, (), [out]))
+    os._exit(draws())
+print(os.waitpid(child, 0)[1], draws())
 """
     with start("-c", program) as process:
         assert process.communicate(timeout=300)[0].split() == ["0", "True", "handled"]

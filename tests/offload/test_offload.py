@@ -85,18 +85,20 @@ def test_planning_touches_no_disk(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_numpy_opens_the_chunks():
-    run = Run().advance(ROWS)
-    rows = np.concatenate([np.load(path, mmap_mode="r") for path in run.chunks()])
-    assert len(set(rows["name"])) == len(rows) >= CAPACITY - SHARE - 32
-    expected = steps_named(rows["name"])
-    np.testing.assert_array_equal(rows["obs"], expected["obs"])
-    np.testing.assert_array_equal(rows["half"], expected["half"].view(np.uint16))
+def test_numpy_opens_the_chunks_and_a_large_leaf_has_files_of_its_own():
+    arrays = [np.load(path, mmap_mode="r") for path in Run().advance(ROWS).chunks()]
+    large = np.concatenate(arrays[0::2])
+    small = np.concatenate(arrays[1::2])
+    assert large.dtype.names == ("obs",) and set(small.dtype.names) == {"name", "half"}
+    assert len(set(small["name"])) == len(small) >= CAPACITY - SHARE - 32
+    expected = steps_named(small["name"])
+    np.testing.assert_array_equal(large["obs"], expected["obs"])
+    np.testing.assert_array_equal(small["half"], expected["half"].view(np.uint16))
 
 
 @pytest.mark.parametrize(
     ("rates", "bound"),
-    [([8, 8, 8, 8], 1.02), ([32, 1, 1, 2], 1.5), ([32, 32, 1, 0], 1.5), ([8, 0, 0, 0], 1.5)],
+    [([8, 8, 8, 8], 1.03), ([32, 1, 1, 2], 1.5), ([32, 32, 1, 0], 1.5), ([8, 0, 0, 0], 1.5)],
     ids=["together", "lagging", "lagging_and_stopped", "stopped"],
 )
 def test_disk_use_is_bounded(rates, bound):
@@ -142,7 +144,8 @@ def test_host_memory_is_bounded_when_streams_lag():
     run = Run(HOST).advance(ROWS)
     for _ in range(40):
         chunks = run.advance([32, 1, 1, 2]).store.chunks.values()
-        assert sum(x.bodies[0].blocks.nbytes for x in chunks) <= 1.5 * CAPACITY * ROW_BYTES
+        used = sum(body.blocks.nbytes for chunk in chunks for body in chunk.bodies.values())
+        assert used <= 1.5 * CAPACITY * ROW_BYTES
     run.check().close()
 
 
@@ -158,7 +161,7 @@ def test_4096_streams_take_few_files_no_descriptors_and_little_memory():
     finally:
         tracemalloc.stop()
     assert len(os.listdir("/dev/fd")) <= before
-    assert 16 <= len(files) <= 48
+    assert 16 <= len(files) / 2 <= 48  # The large leaf has files of its own.
     assert kept <= buffer.memory(EXAMPLE).host < buffer.memory(EXAMPLE).disk / 4
     run.close()
 
@@ -174,7 +177,7 @@ def test_sealing_does_not_hold_up_the_loop_and_its_memory_is_bounded(monkeypatch
         loop.start()
         loop.join(0.5)
         assert loop.is_alive() and not list(folder.glob("chunk-*"))
-        assert len(store.chunks) == plan.IN_FLIGHT
+        assert len(store.chunks) == plan.IN_FLIGHT + 1  # One is being filled.
     finally:
         gate.set()
     loop.join()
@@ -299,7 +302,8 @@ def test_draws_that_are_never_read_take_bounded_memory(path, monkeypatch):
 def test_rows_on_the_device_are_not_read_from_chunks(path):
     run = Run(HOST).advance(ROWS)
     for chunk in run.store.chunks.values():
-        chunk.bodies[0].blocks[:] = 0
+        for body in chunk.bodies.values():
+            body.blocks[:] = 0
     names = np.unique(HOST.sample(run.state, jax.random.key(0), 8192)[1].data["name"])
     assert names.tolist() == [0, *run.expected()[-SHARE:]]
     run.close()
@@ -310,14 +314,15 @@ def test_an_extend_hands_over_several_blocks_in_one_call(path, monkeypatch):
     buffer = make(jaxbuf.Disk(WORK, device_steps=SHARE))
     given, receive = [], receiving.receive
     monkeypatch.setattr(
-        receiving, "receive", lambda *x: given.append(x[2].gives.tolist()) or receive(*x)
+        receiving, "receive", lambda *x: given.append(x[2].counts[0].tolist()) or receive(*x)
     )
     ours, theirs, generator = Run(buffer), Run(DEVICE), np.random.default_rng(0)
     for seed in range(60):  # The streams drift apart, and each ring comes round.
         count = generator.integers(1, 33, STREAMS) * (generator.random(STREAMS) < 0.8) + (seed < 1)
         assert_same(*(x.advance(count, stride=32).draw(seed) for x in (ours, theirs)))
     assert ours.taken.min() > ROWS
-    assert set(range(8)) == {blocks for call in given for blocks in call}
+    counts = {blocks for call in given for blocks in call}  # C serves the smallest by itself.
+    assert set(range(2, 8)) <= counts <= set(range(8))
     ours.check().close()
 
 

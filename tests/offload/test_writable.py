@@ -1,10 +1,11 @@
 """`update` on leaves that have left the device: seen at once, and never by a checkpoint."""
 
 import concurrent.futures
-import errno
-import os
+import contextlib
 import pickle
+import resource
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxbuf._checkpoint import snapshot
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._files import mapping
 from jaxbuf._offload import plan
-from jaxbuf._offload.host import chunk_file, updating
+from jaxbuf._offload.host import chunk_file
 from tests.support.disk_rig import (
     DEVICE,
     DISK,
@@ -83,8 +84,15 @@ def contents(path):
     return {x: x.read_bytes() for x in files_in(path)}
 
 
-def no_room(*_, **__):
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Makes every write beyond that byte of a file fail, in C as in Python."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @crossed
@@ -115,9 +123,9 @@ def test_a_row_in_both_places_keeps_its_value_when_it_leaves_the_device(buffer):
 @pytest.mark.quick_cases("disk-native")
 def test_a_compiled_loop_reads_what_was_written_after_the_draw(buffer, path):
     def batches(buffer):
-        def iteration(carry, time):
-            (state, drawn), name = carry, time * STREAMS + jnp.arange(STREAMS, dtype=np.int32)
-            state, following = buffer.draw(state, jax.random.key(time), 256)
+        def iteration(carry, turn):
+            (state, drawn), name = carry, turn * STREAMS + jnp.arange(STREAMS, dtype=np.int32)
+            state, following = buffer.draw(state, jax.random.key(turn), 256)
             state, batch = buffer.read(state, drawn)
             state = buffer.update(state, batch.index, {"obs": batch.data["obs"] + np.uint8(1)})
             obs = jnp.zeros((STREAMS, 300), np.uint8)
@@ -135,11 +143,10 @@ def test_a_compiled_loop_reads_what_was_written_after_the_draw(buffer, path):
 
 
 @both
-def test_large_updates_on_several_threads(buffer, monkeypatch):
-    monkeypatch.setattr(updating, "_PARALLEL_BYTES", 0)
-    runs = pair(buffer)
+def test_large_updates_are_shared_among_threads(buffer):
+    runs = [Run(make(x.storage, capacity=8192)).advance(2048, 256) for x in (buffer, DEVICE)]
     for seed in range(10):
-        assert_same(*(seen(write(x.advance(9), seed)) for x in runs))
+        assert_same(*(seen(write(x.advance(9, 256), seed)) for x in runs))
     runs[0].close()
 
 
@@ -148,7 +155,7 @@ def test_an_update_waits_for_the_file_that_is_being_written(monkeypatch):
 
     def slowly(*arguments, **options):
         file = write_file(*arguments, **options)
-        if file.path.stem.endswith("-1"):  # The writable part.
+        if file.path.stem.endswith("-2"):  # The last writable part.
             began.set(), go.wait(60)
         return file
 
@@ -253,40 +260,42 @@ def test_of_two_updates_of_one_state_only_the_first_goes_on(buffer):
     ours.close()
 
 
-def test_a_file_that_cannot_be_written_in_place_is_written_anew(path, monkeypatch):
-    ours, theirs = pair(ON_DISK)
-    count, pwrite = len(ours.chunks()), os.pwrite
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data.tobytes()[:99], at))
-        assert_same(seen(write(ours, 1)), seen(write(theirs, 1)))
-    assert len(ours.chunks()) == count
+@pytest.mark.filterwarnings("ignore:Cannot write the chunk")
+def test_a_file_that_is_half_written_in_place_is_written_anew(path):
+    ours, theirs = (write(x, 0) for x in pair(ON_DISK))
+    count = len(ours.chunks())
+    with files_limited_to(4000):
+        write(ours, 1, 7)
+    assert_same(seen(ours), seen(write(theirs, 1, 7)))
     assert_same(seen(write(ours, 2, 50)), seen(write(theirs, 2, 50)))
+    deadline = time.monotonic() + 60
+    while len(ours.chunks()) != count:
+        assert time.monotonic() < deadline
+    assert_same(seen(ours), seen(theirs))
     ours.close()
 
 
-def test_updated_chunks_wait_out_a_full_disk(monkeypatch, tmp_path):
-    ours, theirs = pair(ON_DISK)
+def test_updated_chunks_wait_out_a_full_disk(tmp_path):
+    ours, theirs = (write(x, 0) for x in pair(ON_DISK))
     ours.chunks()
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space left"):
-        patch.setattr(os, "pwrite", no_room), patch.setattr(chunk_file, "write", no_room)
+    with files_limited_to(0), pytest.warns(UserWarning, match="File too large"):
         assert_same(seen(write(ours, 1, 5)), expected := seen(write(theirs, 1, 5)))
         ours.store.drain()
-        assert_same(seen(ours.save(tmp_path / "saved").restore(DEVICE)), expected)
+    assert_same(seen(ours.save(tmp_path / "saved").restore(DEVICE)), expected)
     assert_same(seen(ours.advance(40)), seen(theirs.advance(40)))
     ours.close()
 
 
 @pytest.mark.filterwarnings("ignore:Cannot write the chunk")
-def test_on_a_full_disk_an_update_copies_no_chunk_and_the_next_is_refused(monkeypatch):
+def test_on_a_full_disk_an_update_copies_no_chunk_and_the_next_is_refused():
     ours, theirs = (write(x, 0) for x in pair(ON_DISK))
     ours.chunks()
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", no_room), patch.setattr(chunk_file, "write", no_room)
+    with files_limited_to(0):
         write(ours, 1)
         waiting = ours.store.writer.waiting
         assert len(waiting) > plan.BACKLOG + 2
-        assert all(is_mapped(chunk.bodies[-1].blocks) for chunk in waiting)
-        with pytest.raises(OSError, match=r"chunk-.*No space left.*backlog.*no step is lost"):
+        assert all(is_mapped(chunk.bodies[max(chunk.bodies)].blocks) for chunk in waiting)
+        with pytest.raises(OSError, match=r"chunk-.*File too large.*backlog.*no step is lost"):
             write(ours, 2)
         assert_same(seen(ours), seen(write(theirs, 1)))
     assert_same(*(seen(write(x, 2).advance(40)) for x in (ours, theirs)))

@@ -62,13 +62,14 @@ def interrupt():
 
 
 def is_free(lock):
-    taken = []
-    thread = threading.Thread(
-        target=lambda: taken.append(lock.acquire(timeout=60) and lock.release())
-    )
+    def take():
+        with lock:
+            pass
+
+    thread = threading.Thread(target=take, daemon=True)
     thread.start()
-    thread.join()
-    return taken == [None]
+    thread.join(60)
+    return not thread.is_alive()
 
 
 def duration(work):

@@ -18,7 +18,6 @@ import pytest
 import jaxbuf
 from jaxbuf import Buffer, ReplayBuffer
 from jaxbuf.__main__ import main
-from jaxbuf._runtime.core import Core
 
 EXAMPLE = {"obs": np.zeros(2, np.float32), "n": np.int32(0)}
 PLAIN = Buffer(1000)
@@ -170,10 +169,8 @@ def test_an_integer_array_that_does_not_fit_is_refused():
 
 def test_small_steps_are_written_together(monkeypatch):
     replay, calls = filled(PLAIN, 1), []
-    programs = Core.of(PLAIN).open(replay.state)[0]
-    for name in ("add", "extend"):
-        program = getattr(programs, name)
-        monkeypatch.setattr(programs, name, lambda *a, f=program: calls.append(f) or f(*a))
+    write = replay._live._writes.write
+    monkeypatch.setattr(replay._live._writes, "write", lambda *x: calls.append(1) or write(*x))
     for n in range(900):
         replay.add(step(n))
     assert len(replay) == 901

@@ -85,7 +85,8 @@ def one_of_two_processes(folder, port, rank):
     resumed = fill(buffer, resumed, range(STEPS, STEPS + 5))
     check_holds(buffer, resumed, STEPS + 5)
 
-    ids = np.concatenate([np.load(path)["id"].ravel() for path in chunks.rglob("*.npy")])
+    files = [np.load(path) for path in chunks.rglob("*.npy")]
+    ids = np.concatenate([rows["id"].ravel() for rows in files if "id" in rows.dtype.names])
     assert set(ids[ids > 0] // 1000 - 1) == {2 * int(rank), 2 * int(rank) + 1}
     for each in state, restored, resumed:
         buffer.close(each)

@@ -87,9 +87,9 @@ def test_only_the_far_rows_cross_in_one_transfer(far, crossing, monkeypatch):
     pretend("gpu", monkeypatch)
     seen, gather = [], calls.gather_packed
 
-    def counted(reads, operands, results):
-        seen.extend(x.nbytes // 12 for x in results)
-        gather(reads, operands, results)
+    def counted(reads, call):
+        seen.extend(x.nbytes // 12 for x in call.results)
+        gather(reads, call)
 
     monkeypatch.setattr(calls, "gather_packed", counted)
     buffer = jaxbuf.Buffer(128, sampler=jaxbuf.Online(None), storage=jaxbuf.Host(device_steps=64))

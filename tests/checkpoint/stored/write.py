@@ -71,6 +71,33 @@ def fill(kind, buffer):
     return state, batch.data["name"].tolist()
 
 
+def wide_steps(name):
+    """Steps with two leaves that are large enough for files of their own."""
+    name = np.asarray(name, np.int32)
+    line = np.arange(260)
+    frame = np.where(line == name[..., None], 255, line * 37 % 251).astype(np.uint8)
+    return {"frame": frame, "name": name, "packed": frame[..., ::-1]}
+
+
+def wide_buffer(directory):
+    storage = jaxbuf.Disk(directory, device_steps=8, compress=["packed"])
+    return jaxbuf.Buffer(2 * ROWS, storage=storage)
+
+
+def write_wide(folder):
+    with tempfile.TemporaryDirectory() as directory:
+        buffer = wide_buffer(directory)
+        state = buffer.extend(buffer.init(wide_steps(0)), wide_steps(range(2 * STEPS)))
+        save(folder / "disk_wide", buffer, state)
+
+
+def save(path, buffer, state):
+    jaxbuf.save(path, buffer, state)
+    buffer.close(state)
+    for name in ("_CHECKPOINT_METADATA", "commit_success.txt"):  # Orbax's time and path.
+        (path / name).unlink(missing_ok=True)
+
+
 def main(folder):
     drawn = {}
     with tempfile.TemporaryDirectory() as directory:
@@ -81,10 +108,8 @@ def main(folder):
                 add = functools.partial(buffer.add, state, step([115, 215]))
                 more = np.arange(LANES)[:, None].repeat(STREAMS, 1) > 0
                 state = jax.jit(jax.vmap(lambda mask, add=add: add(mask=mask)))(more)
-            jaxbuf.save(folder / saved, buffer, state)
-            buffer.close(state)
-            for name in ("_CHECKPOINT_METADATA", "commit_success.txt"):  # Orbax's time and path.
-                (folder / saved / name).unlink(missing_ok=True)
+            save(folder / saved, buffer, state)
+    write_wide(folder)
     (folder / "drawn.json").write_text(json.dumps(drawn) + "\n")
 
 
