@@ -19,6 +19,6 @@ buffer.close(state)
 state = jaxbuf.restore("checkpoint", buffer, {"number": 0})
 _, batch = buffer.sample(state, jax.random.key(0), 30_000)
 assert set(batch.data["number"].tolist()) == set(range(1500, 2500))
-assert "jaxbuf_reader" in jax.jit(buffer.clear).lower(state).as_text(), "no native reader"
+assert "jaxbuf_reader" in jax.jit(buffer.clear).lower(state).as_text(), "no native library"
 buffer.close(state)
 print(f"{package} works")

@@ -203,7 +203,7 @@ class LiveState:
         self._check_usable()
         one_stream = stream is not None
         checked = self._core.check_steps(self.spec, given, timed=timed, one_stream=one_stream)
-        number = np.int32(stream) if one_stream else None
+        number = None if stream is None else np.int32(stream)
         self._keep_leaves(self._writes.write(self._leaves, checked, number, timed))
         self._lower_count(self._items_at_risk(length, given.final is not None))
 

@@ -183,7 +183,7 @@ def test_a_failed_build_is_logged_or_if_required_raised(name, value, cause, monk
     monkeypatch.setenv("XDG_CACHE_HOME", str(WORK / "cache"))
     monkeypatch.setenv(name, value)
     monkeypatch.setenv("JAXBUF_NATIVE", "1")
-    with pytest.raises(OSError, match=f"requires the native reader.*{cause}"):
+    with pytest.raises(OSError, match=f"requires the native library.*{cause}"):
         library._load.__wrapped__()
     monkeypatch.delenv("JAXBUF_NATIVE")
     assert library._load.__wrapped__() is None

@@ -71,9 +71,9 @@ def _load() -> Library | None:
         built = build.load()
     except OSError as error:
         if setting == "1":
-            raise OSError(f"JAXBUF_NATIVE=1 requires the native reader, but {error}.") from None
+            raise OSError(f"JAXBUF_NATIVE=1 requires the native library, but {error}.") from None
         logging.getLogger("jaxbuf").warning(
-            "Host and Disk are slower without jaxbuf's native reader, which is not in use: %s.",
+            "Host and Disk are slower without jaxbuf's native library, which is not in use: %s.",
             error,
         )
         return None
