@@ -173,8 +173,8 @@ class InPlace(Host):
 
     block_rows: int
     chunk_blocks: int
-    joined: bool
-    """Whether large leaves share their files with others, as formats 1 and 2 have them."""
+    joined: bool = True
+    """Whether large leaves share their files with others, as in formats 1 and 2 and their pickles."""
 
     def _grouped(self, spec: Spec, columns: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         return [sum(columns, ())] if self.joined else super()._grouped(spec, columns)

@@ -55,6 +55,7 @@ class LiveState:
         self.programs = ReadPrograms.of(buffer, self._tree, transform)
         """The programs that `run` takes."""
         self._writes = WritePrograms.of(buffer, programs, self._tree)
+        self._runs_users_code = any(map(callable, (transform, *vars(buffer.view).values())))
         self._turns: collections.Counter[Any] = collections.Counter()
         """How often each kind of staged steps was followed by each kind of sample."""
         self._fused: dict[Any, Callable[..., Any]] = {}
@@ -254,8 +255,7 @@ class LiveState:
         self, key: Any, overrides: Overrides, size: tuple[int, ...], online: bool
     ) -> tuple[Array, Batch]:
         """Writes the staged steps and samples. Returns the next key and the batch."""
-        # A read that fails must not take with it a state that a write has consumed.
-        if self.stage.count and not self._can_fail_late() and self.buffer.sharding is None:
+        if self.stage.count and self._may_fuse(overrides):
             packing, packed = self.stage.packed()
             kind = (packing, size, online)
             if fused := self._fused.get(kind):
@@ -264,6 +264,14 @@ class LiveState:
             if self._turns[kind] == _TURNS_BEFORE_FUSING:
                 self._fused[kind] = self._writes.with_sample(self.programs, *kind)
         return self.run(self.programs.sample, key, overrides, size, online)
+
+    def _may_fuse(self, overrides: Overrides) -> bool:
+        """Returns whether the read is sure to succeed, or it would take the state with it."""
+        if self._runs_users_code or self.buffer.sharding is not None or self._can_fail_late():
+            return False
+        if jax.debug_nans.value or jax.debug_infs.value:  # JAX would run the program twice.
+            return False
+        return not any(isinstance(value, jax.core.Tracer) for value in overrides)
 
     def _run_fused(self, program: Callable[..., Any], *arguments: Any) -> tuple[Array, Batch]:
         self._check_usable()

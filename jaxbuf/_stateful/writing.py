@@ -66,6 +66,5 @@ class WritePrograms:
 
         item = self._core.item
         batch_bytes = math.prod(size) * (item.lookback + item.span) * spec.nbytes
-        is_small = batch_bytes <= _SMALL_BATCH_BYTES and not reads.has_transform
-        options = _ON_ONE_THREAD if is_small else None
+        options = _ON_ONE_THREAD if batch_bytes <= _SMALL_BATCH_BYTES else None
         return jax.jit(write_and_sample, donate_argnums=self._donated, compiler_options=options)

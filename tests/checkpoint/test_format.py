@@ -1,7 +1,9 @@
 """The checkpoints of each format in `stored/` open whole, on every storage and with NumPy."""
 
+import copy
 import dataclasses
 import json
+import pickle
 import re
 import shutil
 
@@ -165,6 +167,15 @@ def test_a_large_leaf_that_format_2_stored_beside_a_small_one(way, read_steps, t
     buffer, state = jaxbuf.open(tmp_path / "again")
     assert_same([x.data for x in buffer.iter_rows(state)], [wide_steps(range(11, 35))])
     buffer.close(state)
+
+
+def test_an_opened_buffer_that_release_0_2_pickled_keeps_its_layout(tmp_path):
+    path = shutil.copytree(STORED / "format-2/disk_wide", tmp_path / "saved")
+    buffer, state = jaxbuf.open(path)
+    buffer.close(state)
+    old = copy.copy(buffer.storage)
+    del vars(old)["joined"]
+    assert pickle.loads(pickle.dumps(old)) == buffer.storage
 
 
 @pytest.mark.parametrize("width", [300, 515, 1024])

@@ -43,23 +43,23 @@ def by_stream(replay, time):
 
 
 CASES = {
-    "one_step": (one_step, Buffer(32, streams=2, view=PAIRS), None),
-    "three_steps": (three_steps, Buffer(32, streams=2, sampler=jaxbuf.Prioritized()), None),
-    "by_stream": (by_stream, Buffer(32, streams=2, sampler=jaxbuf.WithoutReplacement()), None),
-    "host": (one_step, Buffer(64, streams=2, view=PAIRS, storage=HOST), None),
-    "queue": (one_step, Buffer(32, streams=2, view=PAIRS, sampler=jaxbuf.Online()), None),
-    "transform": (by_stream, Buffer(32, streams=2, donate=False), lambda data: data["reward"] * 2),
+    "one_step": (one_step, Buffer(32, streams=2, view=PAIRS)),
+    "three_steps": (three_steps, Buffer(32, streams=2, sampler=jaxbuf.Prioritized())),
+    "by_stream": (by_stream, Buffer(32, streams=2, sampler=jaxbuf.WithoutReplacement())),
+    "host": (one_step, Buffer(64, streams=2, view=PAIRS, storage=HOST)),
+    "queue": (one_step, Buffer(32, streams=2, view=PAIRS, sampler=jaxbuf.Online())),
+    "kept": (by_stream, Buffer(32, streams=2, donate=False)),
 }
 
 
 def loop(name, turns_before_fusing, monkeypatch):
     """The batches of a loop, its buffer's last statistics, and how many turns were fused."""
-    add, buffer, transform = CASES[name]
+    add, buffer = CASES[name]
     fused, run_fused = [], live.LiveState._run_fused
     with monkeypatch.context() as patch:
         patch.setattr(live, "_TURNS_BEFORE_FUSING", turns_before_fusing)
         patch.setattr(live.LiveState, "_run_fused", lambda *x: fused.append(1) or run_fused(*x))
-        with ReplayBuffer(buffer, step(0, streams=0), batch_size=3, transform=transform) as replay:
+        with ReplayBuffer(buffer, step(0, streams=0), batch_size=3) as replay:
             for time in range(10):
                 add(replay, time)
             batches = []
@@ -76,6 +76,49 @@ def test_fused_turns_give_the_same_batches(name, monkeypatch):
     *found, many = loop(name, 2, monkeypatch)
     assert none == 0 and many >= 10
     assert_same(found, expected)
+
+
+def warmed_up(monkeypatch, view=PAIRS, transform=None):
+    """A buffer that would fuse its next turn, and has a step waiting."""
+    monkeypatch.setattr(live, "_TURNS_BEFORE_FUSING", 1)
+    replay = ReplayBuffer(Buffer(1000, view=view), batch_size=8, transform=transform)
+    replay.extend({"reward": np.full(100, np.nan, np.float32)}, terminated=False)
+    for _ in range(5):
+        jax.block_until_ready(replay.sample(gamma=0.5))
+        replay.add({"reward": np.float32(np.nan)}, terminated=False)
+    return replay
+
+
+@pytest.mark.parametrize("where", ["transform", "reward"])
+def test_a_callback_that_fails_once_loses_no_step(where, monkeypatch):
+    faults = []
+
+    def through_host(reward):
+        def on_host(values):
+            if faults:
+                raise faults.pop()
+            return values
+
+        return jax.pure_callback(on_host, reward, reward, vmap_method="expand_dims")
+
+    if where == "transform":
+        replay = warmed_up(monkeypatch, transform=lambda data: through_host(data.reward))
+    else:
+        view = jaxbuf.Transitions(gamma=0.5, reward=lambda step: through_host(step["reward"]))
+        replay = warmed_up(monkeypatch, view)
+    faults.append(OSError("one bad batch"))
+    with pytest.raises(Exception, match="one bad batch"):
+        jax.block_until_ready(replay.sample(gamma=0.5))
+    assert replay.size() == 105
+
+
+def test_debugging_nans_and_taking_gradients_lose_no_step(monkeypatch):
+    replay = warmed_up(monkeypatch)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        replay.sample(gamma=0.5)
+    replay.add({"reward": np.float32(1)}, terminated=False)
+    assert jax.grad(lambda gamma: replay.sample(gamma=gamma).data.discount.sum())(0.5) == 8
+    assert replay.size() == 106
 
 
 def test_a_fused_loop_refuses_a_transformation_and_a_state_that_was_taken(monkeypatch):

@@ -169,7 +169,7 @@ int receive(Store *store, const Call *call, void *const *buffers) {
   if (!source) return 0;
   const int empties_a_chunk = count_dropped(store, buffers, -1, NULL) > 0;
   if (empties_a_chunk) {
-    count_dropped(store, buffers, +1, NULL);
+    count_dropped(store, buffers, +1, NULL);  // Python is to find the store as it was.
   } else {
     forget_dropped(store, buffers);
     jaxbuf_append(store, call, buffers, 0, source);

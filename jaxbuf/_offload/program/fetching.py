@@ -127,7 +127,9 @@ class Fetcher:
                 spans.append(rows if fetch.stack is None else _each_frame(rows, picks[fetch.stack]))
             if fetch.stack is not None:
                 stacks = picks[fetch.stack]
-                piece = frames.piece_bytes(self._leaves[fetch.leaf], fetch.axis) % read.width
+                piece = frames.piece_bytes(self._leaves[fetch.leaf], fetch.axis)
+                if piece == read.width:  # Whole frames follow each other, and need no interleaving.
+                    piece = 0
                 read = read._replace(rows=stacks.size, frames=stacks.shape[2], piece=piece)
             reads.append(read._replace(begin=begins[span]))
         wanted = wanted._replace(rows=jnp.concatenate(spans, axis=1))
