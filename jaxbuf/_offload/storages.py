@@ -174,7 +174,7 @@ class InPlace(Host):
     block_rows: int
     chunk_blocks: int
     joined: bool = True
-    """Whether large leaves share their files with others, as in formats 1 and 2 and their pickles."""
+    """Whether large leaves share their files, as in formats 1 and 2, whose pickles lack this."""
 
     def _grouped(self, spec: Spec, columns: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         return [sum(columns, ())] if self.joined else super()._grouped(spec, columns)

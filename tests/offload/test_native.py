@@ -220,17 +220,18 @@ def test_a_forked_child_gets_an_error_and_an_exit_handler_its_rows():
 import atexit, os
 atexit.register(lambda: print(run.advance(ROWS).check() and "handled"))
 from tests.support.disk_rig import *
-run = Run(HOST).advance(ROWS).check()
+from tests.offload.test_native import two_groups
+run, bare = Run(HOST).advance(ROWS), two_groups(None)
 
-def draws():
+def gathers():
     try:
-        return bool(run.draw())
-    except Exception as error:
+        return bare.gather(bare.wanted_rows([5]))[0].item() == 5
+    except RuntimeError as error:
         return "not in this process" not in str(error)
 
 if not (child := os.fork()):
-    os._exit(draws())
-print(os.waitpid(child, 0)[1], draws())
+    os._exit(gathers())
+print(os.waitpid(child, 0)[1], gathers())
 """
     with start("-c", program) as process:
         assert process.communicate(timeout=300)[0].split() == ["0", "True", "handled"]
