@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxbuf._arrays.geometry import Geometry
 from jaxbuf._arrays.table import SMALL_LEAF_BYTES, Table, arrange
+from jaxbuf._offload import opt_in, trial
 from jaxbuf._offload.door import Door
 from jaxbuf._offload.host import run_folder
 from jaxbuf._offload.plan import COMPRESSED, RAW, WRITABLE, ChunkPlan
@@ -68,8 +69,11 @@ class _Offloading(Storage):
             if max(share, plan.device_rows) < geometry.rows:
                 short = Geometry(geometry.streams, plan.device_rows, time_major=False)
                 recent = Table(short, spec, columns, spare=1)
-                return TieredStorage(geometry, Door(plan, recent, self._folder))
+                return TieredStorage(geometry, Door(plan, recent, self._folder), self._uses_card)
         return ShardStorage(geometry, spec, kinds)  # Nothing would ever move.
+
+    def _uses_card(self) -> bool:
+        return opt_in.uses_cuda_handler(_passes_trial)
 
     def _grouped(self, spec: Spec, columns: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         """Returns the leaves of each file: all the small ones, and then each large one alone.
@@ -187,3 +191,19 @@ class InPlace(Host):
     def _describe(self) -> dict[str, Any]:
         own = {"type": "Host", "block_rows": self.block_rows, "joined": self.joined}
         return super()._describe() | own
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OnTrial(Host):
+    """A `Host` that is told whether to use the handler for CUDA."""
+
+    on_card: bool
+
+    def _uses_card(self) -> bool:
+        return self.on_card
+
+
+def _passes_trial() -> bool:
+    """Returns whether the handler for CUDA gives the same batches as the portable path."""
+    natively, portably = (_OnTrial(**trial.STORAGE_OPTIONS, on_card=x) for x in (True, False))
+    return trial.batches(natively) == trial.batches(portably)

@@ -6,7 +6,7 @@ Everything here is traced, and takes inputs that have been checked.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import chex
@@ -18,14 +18,14 @@ from jax import Array, lax
 from jaxbuf import _xla
 from jaxbuf._arrays import entries
 from jaxbuf._arrays.fifo import Fifo
-from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._runtime.adding import NewSteps
-from jaxbuf._runtime.gathering import Gatherer
+from jaxbuf._runtime.gathering import Gatherer, requests_of, stop_at_gather
 from jaxbuf._samplers.base import DrawRequest, Picks, Sampler, SamplerContext, SamplerState, one_in
 from jaxbuf._state import StateArrays
 from jaxbuf._step.spec import Leaves, Spec
-from jaxbuf._storage.base import Storage
+from jaxbuf._storage.base import DrawnRows, Storage
 from jaxbuf._timeline import future
 from jaxbuf._timeline import ring as rings
 from jaxbuf._timeline.cuts import EpisodeCuts
@@ -222,7 +222,13 @@ class Engine:
             earlier = jnp.broadcast_to(picks.valid[:, None], (len(picks.valid), lookback))
             return reader.rows(0, span, lookback)._replace(mask=jnp.hstack([earlier, covered]))
 
-        if (zero := self.storage.prefetch(arrays.storage, arrays.ring, needed)) is not None:
+        def requests() -> Sequence[RowRequest]:
+            starts, stacks = Rows(*picks[:3]), self.view.stack
+            reader = ItemReader(self.geometry, arrays.ring, self.spec, stacks, stop_at_gather, starts)
+            return requests_of(lambda: self.view._read(reader, Overrides()))
+
+        zero = self.storage.prefetch(arrays.storage, arrays.ring, DrawnRows(needed, requests))
+        if zero is not None:
             wait_for(zero)  # The compiler keeps the call if the state or the items are kept.
             picks = picks._replace(slot=picks.slot + zero)
         drawn = Draw(self._index(arrays, picks), picks.probability, picks.epoch_end)

@@ -1,7 +1,7 @@
 """Gathers the rows that a view asks for as one read, in the form that compiles best."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import chex
 import jax.numpy as jnp
@@ -88,6 +88,27 @@ class Gatherer:
         stacked = frames.stacked_leaf(leaf, request.picks[0].shape[2], axis)
         pairs = zip(early, request.picks, strict=True)
         return tuple(_shaped(stacked, stacks, picks.shape[:2]) for stacks, picks in pairs)
+
+
+class _Gathers(Exception):
+    """Carries a view's requests out of its read."""
+
+
+def stop_at_gather(requests: Sequence[RowRequest], marked: Rows | None) -> NoReturn:
+    """Stands for `Gatherer.gather` in the reader that `requests_of` is to run."""
+    raise _Gathers(requests)
+
+
+def requests_of(read: Callable[[], object]) -> Sequence[RowRequest]:
+    """Traces a view's read up to its gather, and returns what it asks for there.
+
+    The rest of the read, which may have the user's own functions, is not traced.
+    """
+    try:
+        read()
+    except _Gathers as gather:
+        return gather.args[0]
+    return []
 
 
 def _typed(leaf: Leaf, words: Array) -> Array:

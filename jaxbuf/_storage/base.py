@@ -3,7 +3,7 @@
 import abc
 import pathlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -48,6 +48,15 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def _describe(self) -> dict[str, Any]:
         """Returns the type, and the arguments that decide the state's layout, as JSON values."""
+
+
+class DrawnRows(NamedTuple):
+    """What a `read` of some drawn items will need. Each is traced only if it is asked for."""
+
+    rows: Callable[[], Rows]
+    """Returns all the rows that the items cover."""
+    requests: Callable[[], Sequence[RowRequest]]
+    """Returns what `gather` will be asked."""
 
 
 class ShardStorage:
@@ -102,7 +111,7 @@ class ShardStorage:
             results.append(empty | self.resident.gather(state["columns"], rows, leaves, unbroken))
         return results
 
-    def prefetch(self, state: StorageState, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
+    def prefetch(self, state: StorageState, ring: Ring, drawn: DrawnRows) -> Array | None:
         """Starts to fetch some rows if that helps, and then returns a zero that must be used."""
         return None
 

@@ -18,7 +18,8 @@ def pretend(platform, monkeypatch):
     monkeypatch.setattr(core, "_programs", functools.cache(core._programs.__wrapped__))
     if platform != "cpu":
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *, cpu, default: default())
-        monkeypatch.setattr(library, "get", lambda: None)
-        monkeypatch.setattr(registry, "_blank_names", {})
         monkeypatch.setattr(_xla, "tiled", lambda: platform == "tpu")
         monkeypatch.setattr(transfer, "SMALL_BYTES", 0)
+    if platform in ("gpu", "tpu"):  # "cuda" is for the stand-in driver, which needs the library.
+        monkeypatch.setattr(library, "get", lambda: None)
+        monkeypatch.setattr(registry, "_blank_names", {})

@@ -125,6 +125,11 @@ def gather_packed(reads: Sequence[LeafRead], call: HostCall) -> None:
         gather(reads, HostCall([handle, *wanted], np.split(packed.view(np.uint8), ends[:-1])))
 
 
+def gather_for_card(reads: Sequence[LeafRead], call: HostCall) -> None:
+    """Runs `gather` for the CUDA handler, which has filled the last result itself."""
+    gather(reads, call._replace(results=call.results[:-1]))
+
+
 def prefetch(call: HostCall) -> None:
     """Starts to fetch rows. The operands are the handle and `WantedRows`, and the result is 0."""
     call.results[0][...] = 0

@@ -27,8 +27,8 @@ def load() -> ctypes.CDLL:
         command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
     except ValueError as error:
         raise OSError(f"CC is no command ({error})") from None
-    sources = sorted(_HERE.glob("*.c"))
-    headers = [_HERE / "jaxbuf.h", include / "xla/ffi/api/c_api.h"]
+    sources = sorted(_HERE.rglob("*.c"))
+    headers = [*sorted(_HERE.rglob("*.h")), include / "xla/ffi/api/c_api.h"]
     text = b"".join(path.read_bytes() for path in (*sources, *headers))
     system = repr((command, platform.system(), platform.machine(), platform.libc_ver()))
     digest = hashlib.sha256(text + system.encode()).hexdigest()[:16]
@@ -37,7 +37,7 @@ def load() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError:
-        _build([*command, f"-I{include}", *map(str, sources)], path)
+        _build([*command, f"-I{include}", *map(str, sources), "-ldl"], path)
         return ctypes.CDLL(str(path))
 
 

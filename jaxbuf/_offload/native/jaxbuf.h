@@ -1,6 +1,8 @@
 // The native library moves rows into and out of a store's chunks, with no Python involved.
 //
-//   handler.c  takes the calls from XLA, and passes those that C cannot serve on to Python.
+//   handler.c  takes the calls of a program on the CPU.
+//   cuda/      takes those of a program on a CUDA card. Its card.h lists its files.
+//   serve.c    serves a call in C, or passes it on to Python.
 //   stores.c   finds a store by its name, and rows in its index.
 //   gather.c   copies rows into a batch.
 //   decode.c   decodes compressed rows.
@@ -123,8 +125,24 @@ typedef struct {
 enum { HANDLE, ROWS, HEAD, FRESH, HANDED, COLUMNS };
 // In a hand-over, the three counts of each stream follow, and then the columns.
 enum { COUNTS = 1, GIVEN_COLUMNS };
+enum { GIVES, KEEPS, BEGINS };
 // A handle's words.
 enum { NAME_HIGH, NAME_LOW, VERSION, HANDLE_WORDS };
+
+// serve.c
+
+// One call from XLA, for all the lanes of the caller's vmaps.
+typedef struct {
+  const Call *call;
+  void **buffers;
+  int64_t buffer_count, operands, lanes;
+  const int64_t *offsets;  // [lanes, buffer_count]: where each lane's part of each buffer begins.
+  int64_t served;          // How many lanes C has served.
+  char message[4096];
+} Request;
+
+const char *serve(Request *request);
+int serve_without_python(Request *request);
 
 // stores.c
 
@@ -192,6 +210,7 @@ typedef struct Lender {
 } Lender;
 
 void borrow_from(Lender *threads);
+int start_thread(void *(*function)(void *), void *argument);
 void size_pool(int cpus);
 void forget_pool(void);
 int run_job(Job *job, int64_t bytes, int64_t most_tasks);
@@ -229,6 +248,7 @@ long disk_reads(void);
 void request_if_cold(Store *store, const Call *call, const Place *places);
 void note_disk_reads(Store *store, long before);
 int seems_cached(Store *store, const Call *call, void *const *buffers);
+EXPORT void jaxbuf_fetch(const Call *call, void *const *buffers);
 
 // Each of these returns 1 if it has served the call, and 0 if Python must.
 

@@ -34,6 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "drop": (_NUMBER, [_POINTER] * 3),
     "count_kept": (_NUMBER, [_POINTER] * 2),
     "end_hand_over": (None, [_POINTER] * 2),
+    "load_driver": (ctypes.c_char_p, [ctypes.c_char_p, _NUMBER]),
     "append": (_NUMBER, [*[_POINTER] * 3, _NUMBER, _POINTER]),
 }
 _loading = threading.Lock()

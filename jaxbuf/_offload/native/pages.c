@@ -123,7 +123,7 @@ int seems_cached(Store *store, const Call *call, void *const *buffers) {
 
 // Brings a call's rows into memory. It takes the store's lock itself, and does not hold it while it
 // waits. Nothing is read through the addresses, and advice on one that has gone does no harm.
-EXPORT void jaxbuf_fetch(const Call *call, void *const *buffers) {
+void jaxbuf_fetch(const Call *call, void *const *buffers) {
   const uint64_t name = name_in(buffers[HANDLE]);
   Entry *entry;
   Store *store = lock_store(name, &entry);

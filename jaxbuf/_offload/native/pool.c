@@ -66,14 +66,14 @@ static void help_if_invited(void *unused) {
 }
 
 // Returns whether it has started a thread. Signals such as Ctrl-C are left to Python's threads.
-static int start_helper(void) {
+int start_thread(void *(*function)(void *), void *argument) {
   sigset_t blocked, before;
   sigfillset(&blocked);
   sigdelset(&blocked, SIGSEGV);  // A fault of the thread's own must still reach its handler.
   sigdelset(&blocked, SIGBUS);
   pthread_sigmask(SIG_SETMASK, &blocked, &before);
   pthread_t thread;
-  const int started = !pthread_create(&thread, NULL, help_for_ever, NULL);
+  const int started = !pthread_create(&thread, NULL, function, argument);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   if (started) pthread_detach(thread);
   return started;
@@ -84,7 +84,7 @@ static int invite(Job *job, int helpers) {
   pthread_mutex_lock(&pool.lock);
   const int is_free = !pool.job;
   if (is_free) {
-    while (!lender && pool.helpers < helpers && start_helper()) pool.helpers++;
+    while (!lender && pool.helpers < helpers && start_thread(help_for_ever, NULL)) pool.helpers++;
     pool.job = job;
     pool.invited = helpers;
   }

@@ -8,8 +8,6 @@
 
 #include <stdlib.h>
 
-enum { GIVES, KEEPS, BEGINS };
-
 static int64_t count_of(const Store *store, void *const *buffers, int which, int64_t stream) {
   return ((const int32_t *)buffers[COUNTS])[which * store->streams + stream];
 }

@@ -1,10 +1,11 @@
 """Calls from a compiled program to the host.
 
-There are two ways there. The *native* one is a handler in C that works on XLA's own buffers. It
-serves programs that are compiled for the CPU. The *portable* one is `jax.pure_callback`, which
-copies its operands. It serves all others, and all programs if the handler cannot be built.
+There are three *routes* there. The *native* one is a handler in C that works on XLA's own buffers,
+for programs that are compiled for the CPU. The one *on a card* is its counterpart for CUDA, which
+`card.py` calls. The *portable* one is `jax.pure_callback`, which copies its operands. It serves all
+other programs, and every program if the handlers cannot be built.
 
-Neither has an effect, since any effect slows every call of the program from Python and one failed
+None has an effect, since any effect slows every call of the program from Python and one failed
 ordered callback breaks all later ones. Callers order them through their operands and results.
 """
 
@@ -13,7 +14,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend
@@ -30,14 +31,24 @@ from jaxbuf._offload.requests import HostCall, HostFunction, Shapes
 from jaxbuf._xla.order import after_reads, wait_for
 
 TARGET = "jaxbuf_reader"
+CARD_TARGET = "jaxbuf_cuda"
+CARD_PLATFORM = "cuda"
 # On the CPU, `pure_callback` of JAX 0.10.2 can deadlock on an operand above 100 KiB.
 _SAFE_OPERAND_BYTES = 96 << 10
 
 Route = Callable[..., Sequence[Array]]
 
 
-def either(natively: Route, portably: Route, results: Shapes, *operands: Array) -> list[Array]:
-    """Calls one of two equivalent functions of `operands`, chosen when the program is compiled.
+class Routes(NamedTuple):
+    """Equivalent functions of some operands. Without `on_card`, a card takes the portable one."""
+
+    natively: Route
+    portably: Route
+    on_card: Route | None = None
+
+
+def either(routes: Routes, results: Shapes, *operands: Array) -> list[Array]:
+    """Takes one of the routes, which is chosen when the program is compiled.
 
     Only then are its platform and its devices known.
     """
@@ -45,15 +56,15 @@ def either(natively: Route, portably: Route, results: Shapes, *operands: Array) 
 
     @jax.custom_batching.custom_vmap
     def call(*operands: Array) -> list[Array]:
-        outputs = _either.bind(*operands, natively=natively, portably=portably, shapes=shapes)
+        outputs = _either.bind(*operands, routes=routes, shapes=shapes)
         return _xla.vary(outputs, like=operands)  # In here, so that `mapped` gives the same type.
 
     @call.def_vmap
     def mapped(size: int, batched: list[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
         axes = tuple(0 if x else None for x in batched)
-        natively_mapped, portably_mapped = (jax.vmap(x, axes) for x in (natively, portably))
+        mapped_routes = Routes._make(route and jax.vmap(route, axes) for route in routes)
         wide = lanes.shapes((size,), results)
-        return either(natively_mapped, portably_mapped, wide, *operands), [True] * len(results)
+        return either(mapped_routes, wide, *operands), [True] * len(results)
 
     return call(*operands)
 
@@ -88,13 +99,10 @@ def change(call: Callable[[Array], Array], handle: Array, when: Array | None = N
     return changed
 
 
-def call_host(
-    function: HostFunction, name: str, results: Shapes, *operands: Array, **call: Any
-) -> list[Array]:
-    """Runs `function` on the host, by whichever way there is. See `call_natively`."""
+def host_routes(function: HostFunction, name: str, results: Shapes, **call: Any) -> Routes:
+    """Returns the native and the portable route to `function`. See `call_natively`."""
     natively = functools.partial(call_natively, function, name, results, **call)
-    portably = functools.partial(call_portably, function, results)
-    return either(natively, portably, results, *operands)
+    return Routes(natively, functools.partial(call_portably, function, results))
 
 
 def call_natively(
@@ -113,7 +121,7 @@ def call_natively(
     def in_lanes(sizes: Lanes, *operands: Array) -> Sequence[Array]:
         given = [(x.shape, x.dtype) for x in operands]
         wide = lanes.shapes(sizes, results)
-        key = library.expose(_logged(function), name, given, wide)
+        key = library.expose(logged(function), name, given, wide)
         target = jax.ffi.ffi_call(TARGET, [jax.ShapeDtypeStruct(*result) for result in wide])
         offsets = lanes.offsets(sizes, [*given, *wide]).reshape(-1)
         return target(*operands, call=library.describe(key, kind, **call), offsets=offsets)
@@ -144,7 +152,7 @@ def _pure_callback(function: HostFunction, results: Shapes, operands: Sequence[A
                 parts = list(itertools.islice(arrays, count))
                 inputs.append((parts[0] if count == 1 else np.concatenate(parts)).reshape(shape))
             outputs = [np.empty(x.shape, x.dtype) for x in shapes]
-            _logged(function)(HostCall(inputs, outputs))
+            logged(function)(HostCall(inputs, outputs))
             return outputs
 
         return jax.pure_callback(on_host, shapes, *itertools.chain(*pieces))
@@ -168,8 +176,10 @@ def _pieces(operand: Array) -> list[Array]:
     return jnp.array_split(operand.reshape(-1), count) if count > 1 else [operand]
 
 
-def _logged(function: HostFunction) -> HostFunction:
-    def logged(call: HostCall) -> None:
+def logged(function: HostFunction) -> HostFunction:
+    """Returns the same function, but one that also logs its errors."""
+
+    def with_log(call: HostCall) -> None:
         try:
             function(call)
         except Exception as error:
@@ -177,28 +187,40 @@ def _logged(function: HostFunction) -> HostFunction:
             logging.getLogger("jaxbuf").error("%s", error)
             raise
 
-    return logged
+    return with_log
 
 
 @functools.cache
-def _register(loaded: library.Library) -> None:
-    handler = jax.ffi.pycapsule(loaded.slow.jaxbuf_handler)
-    jax.ffi.register_ffi_target(TARGET, handler, platform="cpu")
+def _register(loaded: library.Library, target: str) -> None:
+    on_cpu = target == TARGET
+    handler = loaded.slow.jaxbuf_handler if on_cpu else loaded.slow.jaxbuf_cuda_handler
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), "cpu" if on_cpu else "CUDA")
 
 
-def _lower(
-    context: Any, *operands: Any, cpu: bool, natively: Route, portably: Route, **_: Any
-) -> Any:
-    # Where XLA partitions a program, it runs a handler on every device, but a callback only once.
+def _runs_once(context: Any) -> bool:
+    """Returns False where XLA partitions the program. It would run a handler on every device."""
     axes = context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
-        once = axes.manual_axes == frozenset(axes.mesh.axis_names)
+        return axes.manual_axes == frozenset(axes.mesh.axis_names)
+    return getattr(axes, "num_devices", 1) == 1
+
+
+def _route(context: Any, platform: str | None, routes: Routes) -> Route:
+    if platform == CARD_PLATFORM and routes.on_card:
+        route, target = routes.on_card, CARD_TARGET
+    elif platform == "cpu":
+        route, target = routes.natively, TARGET
     else:
-        once = getattr(axes, "num_devices", 1) == 1
-    loaded = library.get() if cpu and once else None
-    if loaded:
-        _register(loaded)
-    route = natively if loaded else portably
+        return routes.portably
+    loaded = library.get() if _runs_once(context) else None
+    if loaded is None:
+        return routes.portably
+    _register(loaded, target)
+    return route
+
+
+def _lower(context: Any, *operands: Any, platform: str | None, routes: Routes, **_: Any) -> Any:
+    route = _route(context, platform, routes)
     return mlir.lower_fun(route, multiple_results=True)(context, *operands)
 
 
@@ -212,5 +234,6 @@ _either.multiple_results = True
 _either.def_abstract_eval(lambda *_, shapes, **__: shapes)
 _either.def_impl(_run)
 # On a TPU each callback needs a channel of its own, so a lowering must not be used twice.
-mlir.register_lowering(_either, functools.partial(_lower, cpu=False), cacheable=False)
-mlir.register_lowering(_either, functools.partial(_lower, cpu=True), "cpu", cacheable=False)
+for _platform in (None, "cpu", "cuda"):
+    _rule = functools.partial(_lower, platform=_platform)
+    mlir.register_lowering(_either, _rule, _platform, cacheable=False)

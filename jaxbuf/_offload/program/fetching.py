@@ -15,12 +15,17 @@ from jaxbuf._arrays.table import Table
 from jaxbuf._offload import handles
 from jaxbuf._offload.host import calls
 from jaxbuf._offload.native import library
-from jaxbuf._offload.plan import ChunkPlan
+from jaxbuf._offload.plan import WRITABLE
 from jaxbuf._offload.program import callback, refusal, transfer
+from jaxbuf._offload.program.callback import Routes
+from jaxbuf._offload.program.card import CardRead
+from jaxbuf._offload.program.routing import Router
 from jaxbuf._offload.requests import LeafRead, WantedRows
 from jaxbuf._step.spec import Leaves
 from jaxbuf._storage.base import HANDLE, Gathered, StorageState
 from jaxbuf._timeline.ring import Ring
+
+_ZERO = [((), np.int32)]
 
 
 class _Fetch(NamedTuple):
@@ -38,14 +43,15 @@ class _Fetch(NamedTuple):
 class Fetcher:
     """Reads and updates older rows for a `TieredStorage`, whose short ring is `recent`."""
 
-    def __init__(self, geometry: Geometry, plan: ChunkPlan, recent: Table) -> None:
+    def __init__(self, geometry: Geometry, router: Router, recent: Table) -> None:
         self._geometry = geometry
-        self._plan = plan
+        self._router = router
+        self._plan = router.plan
         self._recent = recent
         self._leaves = recent.spec.leaves
         self._group = {
             i: group
-            for group, record in enumerate(plan.records)
+            for group, record in enumerate(self._plan.records)
             for i in record.leaves
             if self._leaves[i].nbytes
         }
@@ -58,9 +64,13 @@ class Fetcher:
         fetches, asked, picks = self._fetches(requests)
         if not fetches:
             return found
-        fetched = callback.either(
+        routes = Routes(
             functools.partial(self._natively, fetches),
             functools.partial(self._portably, fetches),
+            functools.partial(self._on_card, fetches) if self._router.uses_card() else None,
+        )
+        fetched = callback.either(
+            routes,
             [(self._result_shape(x, picks), self._leaves[x.leaf].word) for x in fetches],
             state[HANDLE],
             *self._wanted(state, ring, asked),
@@ -154,25 +164,48 @@ class Fetcher:
         return [lax.bitcast_convert_type(x, y.word) for x, y in zip(typed, leaves, strict=True)]
 
     def _portably(self, fetches: list[_Fetch], handle: Array, *operands: Array) -> list[Array]:
-        """Reads the chunks on the host and the short ring here. Each gives zeros for the other.
+        wanted, _, _ = self._split(operands)
+        stream, age = wanted.rows
+        far = (stream >= 0) & (age > self._recent.geometry.rows)
+        words = self._words(fetches)
+        found = transfer.fetch(handle, wanted, far, list(words), list(words.values()))
+        return self._with_near_rows(fetches, dict(zip(words, found, strict=True)), operands)
 
-        Each frame crosses to the device once, and the stacks are built there.
+    def _on_card(self, fetches: list[_Fetch], handle: Array, *operands: Array) -> list[Array]:
+        wanted, _, _ = self._split(operands)
+        fixed, writable = (read.fetch(handle, wanted) for read in self._card_reads(fetches))
+        return self._with_near_rows(fetches, fixed | writable, operands)
+
+    def _card_reads(self, fetches: list[_Fetch]) -> tuple[CardRead, CardRead]:
+        """Returns the read of the leaves that never change, and that of the writable ones.
+
+        They are apart since a draw can start only the first.
+        """
+        writable = [x for x in fetches if self._plan.kinds[x.read.group] == WRITABLE]
+        fixed = [x for x in fetches if x not in writable]
+        return CardRead(self._plan, self._words(fixed)), CardRead(self._plan, self._words(writable))
+
+    def _words(self, fetches: list[_Fetch]) -> dict[LeafRead, np.dtype]:
+        """Returns the reads of the chunks that some fetches need, each with its result's dtype."""
+        return {_without_ring(x.read): self._leaves[x.leaf].word for x in fetches}
+
+    def _with_near_rows(
+        self, fetches: list[_Fetch], from_chunks: dict[LeafRead, Array], operands: Sequence[Array]
+    ) -> list[Array]:
+        """Fills in the rows of the short ring, for which the host has given zeros.
+
+        Each frame has crossed to the device once, and the stacks are built here.
         """
         wanted, arrays, picks = self._split(operands)
         short = self._recent.geometry
         stream, age = wanted.rows
-        far = (stream >= 0) & (age > short.rows)
-        leaf_of = {fetch.read: fetch.leaf for fetch in fetches}
-        without_ring = [LeafRead(*read[:5]) for read in leaf_of]
-        words = [self._leaves[leaf].word for leaf in leaf_of.values()]
-        from_chunks = transfer.fetch(handle, wanted, far, without_ring, words)
         row = short.address(stream, short.back(_xla.take(wanted.head, stream), age))
-        row = jnp.where((stream >= 0) & ~far, row, short.capacity)
+        row = jnp.where((stream >= 0) & (age <= short.rows), row, short.capacity)
         rows_of = {}
-        for (read, leaf), far_rows in zip(leaf_of.items(), from_chunks, strict=True):
+        for read, leaf in {fetch.read: fetch.leaf for fetch in fetches}.items():
             column = self._recent.columns[read.column]
             near_rows = column.leaf(column.take(arrays[read.column], row[read.span]), leaf)
-            rows_of[read] = far_rows | near_rows
+            rows_of[read] = from_chunks[_without_ring(read)] | near_rows
         return [
             rows_of[x.read]
             if x.stack is None
@@ -188,7 +221,7 @@ class Fetcher:
         # The scatter into the short ring takes this shape too, so XLA computes the values once.
         values = [words[:, None] for words in leaves.values()]
         may_refuse = refusal.allowed()
-        (next_handle,) = callback.call_host(
+        (next_handle,) = self._router.call(
             functools.partial(calls.update, reads, may_refuse),
             f"update {reads} {may_refuse}",
             [handles.TYPE],
@@ -203,16 +236,26 @@ class Fetcher:
     def prefetch(self, state: StorageState, ring: Ring, rows: Rows) -> Array:
         """Has the host start to fetch some rows. Returns a zero that must be used."""
         wanted = self._wanted(state, ring, [rows])
-        (zero,) = callback.call_host(
-            calls.prefetch,
-            "prefetch",
-            [((), np.int32)],
-            *(state[HANDLE], *wanted),
-            kind=library.PREFETCH,
-            rows=rows.slot.size,
-            reads=self._plan.whole_rows(rows.slot.size),
+        return callback.either(self._prefetching(wanted), _ZERO, state[HANDLE], *wanted)[0]
+
+    def start_gather(
+        self, state: StorageState, ring: Ring, requests: Sequence[RowRequest]
+    ) -> Array | None:
+        """Is `prefetch` for the rows of a `gather` that is to come. On a card it uploads them."""
+        fetches, asked, _ = self._fetches(requests)
+        if not fetches:
+            return None
+        wanted = self._wanted(state, ring, asked)
+        fixed, _ = self._card_reads(fetches)
+        routes = self._prefetching(wanted)._replace(on_card=fixed.start)
+        return callback.either(routes, _ZERO, state[HANDLE], *wanted)[0]
+
+    def _prefetching(self, wanted: WantedRows) -> Routes:
+        rows = wanted.rows.shape[1]
+        reads = self._plan.whole_rows(rows)
+        return callback.host_routes(
+            calls.prefetch, "prefetch", _ZERO, kind=library.PREFETCH, rows=rows, reads=reads
         )
-        return zero
 
     def column_places(self) -> tuple[LeafRead, ...]:
         """Returns where each column of the short ring belongs in a chunk's rows."""
@@ -245,6 +288,10 @@ class Fetcher:
             column_width=in_ring.nbytes,
             column_offset=in_ring.offset(leaf),
         )
+
+
+def _without_ring(read: LeafRead) -> LeafRead:
+    return LeafRead(*read[:5])
 
 
 def _each_frame(rows: Array, picks: Array) -> Array:

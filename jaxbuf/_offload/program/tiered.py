@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._offload import handles
 from jaxbuf._offload.door import Door
 from jaxbuf._offload.host import calls
-from jaxbuf._offload.native import library
-from jaxbuf._offload.program import callback, refusal
+from jaxbuf._offload.program import callback
 from jaxbuf._offload.program.fetching import Fetcher
+from jaxbuf._offload.program.handing import BlockSender
+from jaxbuf._offload.program.routing import Router
 from jaxbuf._step.spec import Leaves
-from jaxbuf._storage.base import HANDLE, Gathered, ShardStorage, StorageState
+from jaxbuf._storage.base import HANDLE, DrawnRows, Gathered, ShardStorage, StorageState
 from jaxbuf._timeline.ring import Ring
 
 
@@ -37,7 +38,7 @@ class TieredStorage(ShardStorage):
 
     offload: Door
 
-    def __init__(self, geometry: Geometry, door: Door) -> None:
+    def __init__(self, geometry: Geometry, door: Door, uses_card: Callable[[], bool]) -> None:
         callback.require_cpu()
         spec = door.recent.spec
         resident = (i for i in range(len(spec.leaves)) if i not in door.recent.holder)
@@ -46,7 +47,8 @@ class TieredStorage(ShardStorage):
         self.max_rows = door.plan.write_rows
         self._plan = door.plan
         self._recent = door.recent
-        self._fetcher = Fetcher(geometry, door.plan, door.recent)
+        self._router = Router(door.plan, uses_card)
+        self._fetcher = Fetcher(geometry, self._router, door.recent)
 
     def empty(self) -> StorageState:
         begin = functools.partial(self.offload.begin_family, jax.local_device_count())
@@ -77,7 +79,8 @@ class TieredStorage(ShardStorage):
         most = -(-sum(len(rows.slot) for rows, _ in writes) // block_rows)
         staying = jnp.minimum(ring.size, self.geometry.rows - count)
         hand_over = functools.partial(self._hand_over, state, staying, gives, most)
-        handle = callback.change(hand_over, state[HANDLE], when=due > 0)
+        when = None if self._router.uses_card() else due > 0
+        handle = callback.change(hand_over, state[HANDLE], when)
         recent = state["recent"]
         for rows, leaves in writes:
             offset = self.geometry.back(rows.slot, ring.cursor[None])
@@ -104,33 +107,8 @@ class TieredStorage(ShardStorage):
         keeps = jnp.where(on_host > 0, _xla.quotient(on_host - 1, block_rows) + 1, 0)
         begins = short.back(state["head"], state["fresh"])
         counts = jnp.stack([gives, keeps + self._plan.grace_blocks, begins])
-        may_refuse = refusal.allowed()
-        places = self._fetcher.column_places()
-        receive = functools.partial(calls.receive, places, may_refuse)
-
-        def portably(handle: Array, counts: Array, *arrays: Array) -> Sequence[Array]:
-            # The host gets just these blocks, not the whole ring, so they begin at row 0.
-            slot = short.forward(counts[2][:, None], _xla.iota(most * block_rows)[None])
-            address = short.address(lax.broadcasted_iota(np.int32, slot.shape, 0), slot)
-            pairs = zip(self._recent.columns, arrays, strict=True)
-            blocks = [column.take(array, address).reshape(slot.size, -1) for column, array in pairs]
-            operands = (handle, counts.at[2].set(0), *blocks)
-            return callback.call_portably(receive, [handles.TYPE], *operands)
-
-        def natively(handle: Array, counts: Array, *arrays: Array) -> Sequence[Array]:
-            return callback.call_natively(
-                receive,
-                f"receive {places} {may_refuse}",
-                [handles.TYPE],
-                *(handle, counts, *self._recent.matrices(arrays)),
-                kind=library.RECEIVE,
-                rows=short.rows,
-                columns=len(arrays),
-                reads=places,
-            )
-
-        operands = (handle, counts, *state["recent"])
-        return callback.either(natively, portably, [handles.TYPE], *operands)[0]
+        sender = BlockSender(self._router, self._recent, self._fetcher.column_places(), most)
+        return sender.send(handle, counts, state["recent"])
 
     def gather(
         self, state: StorageState, ring: Ring, requests: Sequence[RowRequest], unbroken: bool
@@ -139,10 +117,12 @@ class TieredStorage(ShardStorage):
         moved = self._fetcher.gather(state, ring, requests)
         return [{**x, **y} for x, y in zip(residents, moved, strict=True)]
 
-    def prefetch(self, state: StorageState, ring: Ring, rows: Callable[[], Rows]) -> Array | None:
+    def prefetch(self, state: StorageState, ring: Ring, drawn: DrawnRows) -> Array | None:
+        if self._router.uses_card():
+            return self._fetcher.start_gather(state, ring, drawn.requests())
         if self.offload.rows_are_in_memory:
             return None
-        return self._fetcher.prefetch(state, ring, rows())
+        return self._fetcher.prefetch(state, ring, drawn.rows())
 
     def overwrite(
         self, state: StorageState, ring: Ring, rows: Rows, leaves: Leaves
@@ -163,13 +143,13 @@ class TieredStorage(ShardStorage):
 
     def stored_bytes(self, state: StorageState) -> Array:
         size = [((), np.float32)]
-        return callback.call_host(calls.stored_bytes, "stored_bytes", size, state[HANDLE])[0]
+        return self._router.call(calls.stored_bytes, "stored_bytes", size, state[HANDLE])[0]
 
     def cleared(self, state: StorageState) -> StorageState:
         # The counters go on: no read reaches beyond the ring's size, which is now 0.
         def keep_nothing(handle: Array) -> Array:
             counts = jnp.zeros((3, self.geometry.streams), np.int32)
             receive = functools.partial(calls.receive, (), False)
-            return callback.call_host(receive, "clear", [handles.TYPE], handle, counts)[0]
+            return self._router.call(receive, "clear", [handles.TYPE], handle, counts)[0]
 
         return state | {HANDLE: callback.change(keep_nothing, state[HANDLE])}

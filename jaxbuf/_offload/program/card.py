@@ -1,0 +1,107 @@
+"""Calls from a program on a CUDA card to the handler in `native/cuda/`.
+
+That handler decides at run time which bytes cross the bus, so these calls need no conditional.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbuf import _xla
+from jaxbuf._offload.host import calls
+from jaxbuf._offload.native import library
+from jaxbuf._offload.plan import ChunkPlan
+from jaxbuf._offload.program import callback, lanes
+from jaxbuf._offload.program.lanes import Lanes
+from jaxbuf._offload.requests import HostFunction, LeafRead, Shapes, WantedRows
+
+
+class CardCall(NamedTuple):
+    """One kind of call. `library.describe` takes the `fields`."""
+
+    plan: ChunkPlan
+    function: HostFunction
+    name: str
+    fields: dict[str, Any]
+
+    def __call__(
+        self,
+        results: Shapes,
+        *operands: Array,
+        on_host: Shapes | None = None,
+        device_rows: int | None = None,
+    ) -> Sequence[Array]:
+        """Makes the call.
+
+        `on_host` has the operands and results as the host is to see them, where that differs.
+        `device_rows` is the field of `Layout` in `card.h`, where that is not the plan's.
+        """
+        given = [(x.shape, x.dtype) for x in operands]
+        seen = [*given, *results] if on_host is None else on_host
+        on_card = [*given, *seen[len(given) :]]
+        plan = self.plan
+        sizes = [plan.streams, plan.block_rows, device_rows or plan.device_rows]
+        sizes += [len(operands), len(seen)]
+        sizes += [_bytes(*x) for pair in zip(seen, on_card, strict=True) for x in pair]
+
+        def in_lanes(each: Lanes, *operands: Array) -> Sequence[Array]:
+            wide = lanes.shapes(each, seen)
+            function = callback.logged(self.function)
+            key = library.expose(function, self.name, wide[: len(given)], wide[len(given) :])
+            types = [jax.ShapeDtypeStruct(*result) for result in lanes.shapes(each, results)]
+            return jax.ffi.ffi_call(callback.CARD_TARGET, types)(
+                *(jnp.broadcast_to(x, each + x.shape[len(each) :]) for x in operands),
+                call=library.describe(key, **self.fields),
+                layout=np.array([math.prod(each), *sizes], np.int64),
+            )
+
+        return lanes.together(in_lanes, *operands)
+
+
+def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+class CardRead:
+    """Brings the far rows of some leaves to the card. `fetch.c` says in which form."""
+
+    def __init__(self, plan: ChunkPlan, words: dict[LeafRead, np.dtype]) -> None:
+        """`words` has the dtype of each read's result."""
+        self._plan = plan
+        self._words = words
+
+    def fetch(self, handle: Array, wanted: WantedRows) -> dict[LeafRead, Array]:
+        """Returns each read's `[rows, words]`, with zeros in the rows that are not far."""
+        if not self._words:
+            return {}
+        call = self._call(library.GATHER, wanted)
+        *packed, places = call(self._results(wanted), handle, *wanted)
+        return {
+            read: _xla.where_rows(places[read.span] >= 0, _xla.take(rows, places[read.span]))
+            for read, rows in zip(self._words, packed, strict=True)
+        }
+
+    def start(self, handle: Array, *rows_and_counters: Array) -> Sequence[Array]:
+        """Starts what `fetch` will do. Its one result is a zero."""
+        if not self._words:
+            return [jnp.zeros((), np.int32)]
+        wanted = WantedRows(*rows_and_counters)
+        on_host = [*((x.shape, x.dtype) for x in (handle, *wanted)), *self._results(wanted)]
+        call = self._call(library.PREFETCH, wanted)
+        return call([((), np.int32)], handle, *wanted, on_host=on_host)
+
+    def _results(self, wanted: WantedRows) -> Shapes:
+        packed = [((x.rows, x.width // word.itemsize), word) for x, word in self._words.items()]
+        return [*packed, ((wanted.rows.shape[1],), np.int32)]
+
+    def _call(self, kind: int, wanted: WantedRows) -> CardCall:
+        reads = list(self._words)
+        fields = {"kind": kind, "rows": wanted.rows.shape[1], "reads": reads}
+        gather = functools.partial(calls.gather_for_card, reads)
+        return CardCall(self._plan, gather, f"gather for a card {reads}", fields)
