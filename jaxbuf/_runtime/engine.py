@@ -224,7 +224,9 @@ class Engine:
 
         def requests() -> Sequence[RowRequest]:
             starts, stacks = Rows(*picks[:3]), self.view.stack
-            reader = ItemReader(self.geometry, arrays.ring, self.spec, stacks, stop_at_gather, starts)
+            reader = ItemReader(
+                self.geometry, arrays.ring, self.spec, stacks, stop_at_gather, starts
+            )
             return requests_of(lambda: self.view._read(reader, Overrides()))
 
         zero = self.storage.prefetch(arrays.storage, arrays.ring, DrawnRows(needed, requests))

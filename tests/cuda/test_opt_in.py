@@ -101,7 +101,9 @@ def test_without_a_card_it_is_lowered_unchecked_and_only_for_cuda(platform, unde
     buffer = jaxbuf.Buffer(33, storage=BUFFER.storage)
     traced = jax.jit(program).trace(jax.eval_shape(buffer.init, 0))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    targets = {x: text.count(f"@{x}(") for x in (callback.CARD_TARGET, callback.TARGET, "a_callback")}
+    targets = {
+        x: text.count(f"@{x}(") for x in (callback.CARD_TARGET, callback.TARGET, "a_callback")
+    }
     expected = {"cuda": callback.CARD_TARGET, "cpu": callback.TARGET}.get(platform, "a_callback")
     assert targets == dict.fromkeys(targets, 0) | {expected: 3}
 

@@ -136,7 +136,7 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
 
 CUresult cuCtxPushCurrent_v2(CUcontext context) {
   ENTER("cuCtxPushCurrent");
-  if (depth) return misuse("a context was left current");
+  if (depth > 1) return misuse("a context was left current");
   contexts[depth++] = context;
   return 0;
 }
