@@ -40,7 +40,7 @@ IN_GPU_VENV = $(MAKE) --no-print-directory VENV=$(GPU_VENV) GPU_VENV=$(GPU_VENV)
 GPU_INSTALLED = $(GPU_VENV)/installed-gpu-compiler
 ifeq ($(VENV),$(GPU_VENV))
 test-gpu-compiler: $(call needs,gpu-compiler)
-	JAX_PLATFORMS=cpu $(PYTEST) -m gpu_compiler tests/xla/test_gpu_compiler.py $(ARGS)
+	JAX_PLATFORMS=cpu $(PYTEST) -m gpu_compiler tests/xla $(ARGS)
 else
 test-gpu-compiler:
 	$(IN_GPU_VENV) $@
@@ -49,9 +49,10 @@ endif
 SANITIZED = $(RUN) -m pytest -q -s --full tests/offload/test_native.py tests/offload/test_offload.py \
 	tests/offload/test_random_operations.py tests/offload/test_moved_directory.py \
 	tests/offload/test_decoder.py tests/offload/test_hot_paths.py tests/offload/test_stacks.py \
-	tests/offload/test_writable.py \
+	tests/offload/test_writable.py tests/cuda \
 	-k "(race or any_numbers or warm or group or wrap or dropped or background or moved or 0-80 \
-	or fuzzed or any_order or last or among_threads or half_written) and not (portable or 100)"
+	or fuzzed or any_order or last or among_threads or half_written or test_faults or test_transfers \
+	or draws_ahead or two_cards) and not (portable or 100)"
 sanitize: $(call needs,test)
 	JAXBUF_NATIVE=1 CC="gcc -g -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" $(SANITIZED)

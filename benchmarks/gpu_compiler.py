@@ -6,7 +6,10 @@ Nothing is run. It needs the `gpu-compiler` extra, and a process with `JAX_PLATF
 import contextlib
 import functools
 import importlib.util
+import itertools
+import pathlib
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -35,6 +38,8 @@ _H100 = {
     "device_memory_size": 84_929_347_584,
     "memory_bandwidth": 3_352_320_000_000,
     "cuda_compute_capability": {"major": 9},
+    "driver_version": "12.9.0",  # Without these two, XLA makes no command buffers.
+    "runtime_version": "12.9.0",
 }
 _TARGET = {
     "platform_name": "CUDA",
@@ -45,6 +50,7 @@ _TARGET = {
 }
 _OPTIONS = {"xla_gpu_autotune_level": 0}  # Autotuning would run kernels.
 _CALLBACK = "xla_ffi_python_gpu_callback"
+_HANDLER = "jaxbuf_cuda"
 # These name, group or order buffers, and so launch nothing.
 _NO_KERNEL = frozenset(
     ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
@@ -96,7 +102,11 @@ def _callbacks_as_custom_calls() -> Iterator[None]:
 
 
 def compiled(
-    function: Callable, *arguments: Any, shardings: Any = None, **options: Any
+    function: Callable,
+    *arguments: Any,
+    shardings: Any = None,
+    dump_to: str | None = None,
+    **options: Any,
 ) -> Compiled:
     """`jax.jit(function, **options)` for arguments of these shapes.
 
@@ -110,15 +120,29 @@ def compiled(
 
     shardings = shardings or [SingleDeviceSharding(devices()[0])] * len(arguments)
     shapes = [placed(*pair) for pair in zip(arguments, shardings, strict=True)]
+    dumping = {"xla_dump_to": dump_to} if dump_to else {}
     with _callbacks_as_custom_calls():
-        return jax.jit(function, **options).lower(*shapes).compile(_OPTIONS)
+        return jax.jit(function, **options).lower(*shapes).compile(_OPTIONS | dumping)
+
+
+def loop_body(function: Callable, *arguments: Any, **options: Any) -> list[str]:
+    """The kind of each piece of work that XLA's runtime starts in an iteration of a loop.
+
+    A `kCommandBuffer` is a CUDA graph, which launches many kernels at once.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        compiled(function, *arguments, dump_to=folder, **options)
+        (dump,) = pathlib.Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+        body = re.search(r"^  body:\n((?:    .*\n|\n)+)", dump.read_text(), re.MULTILINE)[1]
+    return re.findall(r"^    \d+: (\w+)", body, re.MULTILINE)
 
 
 class Counts(NamedTuple):
     """Kernel launches, and the times that the device and the host wait for each other.
 
-    A callback is a wait. So are a conditional and a loop of unknown length, whose predicates the
-    host must read. A conditional's branches are not counted, and such a loop's body counts once.
+    A callback is a wait, and a call of jaxbuf's handler is too. So are a conditional and a loop of
+    unknown length, whose predicates the host must read. A conditional's branches are not counted,
+    and such a loop's body counts once.
     """
 
     launches: int
@@ -128,6 +152,11 @@ class Counts(NamedTuple):
 class _Instruction(NamedTuple):
     opcode: str
     text: str
+
+    @property
+    def target(self) -> str | None:
+        found = re.search(r'custom_call_target="([^"]+)"', self.text)
+        return found and found[1]
 
     def callee(self) -> str:
         return re.search(r"\b(?:body|to_apply)=%([\w.-]+)", self.text)[1]
@@ -163,9 +192,15 @@ class _Module:
             if known := _TRIPS.search(instruction.text):
                 return Counts(launches * int(known[1]), waits * int(known[1]))
             return Counts(launches, waits + 1)
-        if instruction.opcode == "conditional" or _CALLBACK in instruction.text:
+        if instruction.opcode == "conditional" or instruction.target in (_CALLBACK, _HANDLER):
             return Counts(0, 1)
         return Counts(int(instruction.opcode not in _NO_KERNEL), 0)
+
+
+def operations(program: Compiled) -> set[str]:
+    """The program's opcodes, with each custom call by the name of its target."""
+    every = itertools.chain(*_Module(program).computations.values())
+    return {instruction.target or instruction.opcode for instruction in every}
 
 
 def per_call(program: Compiled) -> Counts:

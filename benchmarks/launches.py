@@ -1,6 +1,7 @@
 """What one iteration launches when it is compiled for an H100. These are counts, not times."""
 
 import tempfile
+from unittest import mock
 
 import jax
 from jax import lax
@@ -11,6 +12,7 @@ from benchmarks.compiled import KINDS
 from benchmarks.gpu_compiler import Counts
 from benchmarks.harness import Row, case
 from benchmarks.loops import Loop
+from jaxbuf._offload import opt_in
 
 
 def counted(loop: Loop) -> Counts:
@@ -50,6 +52,16 @@ def storages() -> list[Row]:
         return against_default("storage", "Device", others, None)
 
 
+def cuda_handler() -> list[Row]:
+    work = KINDS["steps"]
+    storage = jaxbuf.Host(device_steps=work.load.capacity // 20 + 1)  # It shares no program.
+    with mock.patch.object(opt_in, "uses_cuda_handler", lambda _: True):
+        ours = counted(loops.ours(work, storage=storage))
+    return [
+        _row("vector: `Host`, `JAXBUF_CUDA=1`", ours, "`Device`", counted(loops.ours(work)), None)
+    ]
+
+
 for _kind, _title, _target in (
     ("steps", "vector: add 128, sample 256", 1),
     ("transitions", "vector: 256 transitions", 1),
@@ -60,3 +72,4 @@ for _kind, _title, _target in (
 _SAMPLERS = [jaxbuf.WithoutReplacement(), jaxbuf.Online()]
 case("launches/samplers", against_default, "sampler", "Uniform", _SAMPLERS, 0.5)
 case("launches/storages", storages)
+case("launches/cuda-handler", cuda_handler)

@@ -7,7 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-STORAGE_OPTIONS = {"device_steps": 64, "compress": ["frame"], "writable": ["latent"]}
+STORAGE_OPTIONS: dict[str, Any] = {
+    "device_steps": 64,
+    "compress": ["frame"],
+    "writable": ["latent"],
+}
 _STREAMS = 4
 _ROWS = 64
 

@@ -223,7 +223,8 @@ class Engine:
             return reader.rows(0, span, lookback)._replace(mask=jnp.hstack([earlier, covered]))
 
         def requests() -> Sequence[RowRequest]:
-            starts, stacks = Rows(*picks[:3]), self.view.stack
+            starts = Rows(*picks[:3])
+            stacks = self.view.stack
             reader = ItemReader(
                 self.geometry, arrays.ring, self.spec, stacks, stop_at_gather, starts
             )

@@ -58,6 +58,11 @@ LOOPS += [
 ]
 
 
+ONE_GRAPH = [
+    x for x in QUICK if x[2:4] == ("device", "plain") and x[4] in (ADD_FIRST, SAMPLE_FIRST)
+]
+
+
 def cases(every, quick):
     assert set(quick) <= set(every)
     return [
@@ -162,6 +167,20 @@ def test_an_array_that_memory_leaves_out_is_seen():
 def test_a_buffers_waits_are_seen(directory):
     assert waits(large.make(), "plain", "add?") > 0
     assert waits(make(directory, "steps", "uniform", "host", "plain"), "plain", "sample") > 0
+
+
+@pytest.mark.parametrize(
+    "case", cases([x for x in LOOPS if x[2:4] == ("device", "plain")], ONE_GRAPH)
+)
+def test_a_device_loops_body_is_one_command_buffer(case, directory):
+    *parts, order = case
+    scan, *arguments = large.loop(make(directory, *parts), *order.split())
+    assert gpu_compiler.loop_body(scan, *arguments, donate_argnums=0) == ["kCommandBuffer"]
+
+
+def test_a_body_that_calls_the_host_is_not(directory):
+    scan, *arguments = large.loop(make(directory, "steps", "uniform", "host", "plain"), "sample")
+    assert "kCustomCall" in gpu_compiler.loop_body(scan, *arguments, donate_argnums=0)
 
 
 def shuffled(x):

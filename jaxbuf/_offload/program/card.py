@@ -3,10 +3,11 @@
 That handler decides at run time which bytes cross the bus, so these calls need no conditional.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,8 @@ from jaxbuf._offload.program.lanes import Lanes
 from jaxbuf._offload.requests import HostFunction, LeafRead, Shapes, WantedRows
 
 
-class CardCall(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class CardCall:
     """One kind of call. `library.describe` takes the `fields`."""
 
     plan: ChunkPlan

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +74,7 @@ class BlockSender:
         on_host = [handles.TYPE, (counts.shape, counts.dtype), *blocks, handles.TYPE]
         return call([handles.TYPE], handle, counts, *rings, on_host=on_host)
 
-    def _fields(self, rows: int) -> dict[str, object]:
+    def _fields(self, rows: int) -> dict[str, Any]:
         """Describes a hand-over whose columns have so many rows of each stream."""
         columns = len(self._recent.columns)
         return {"kind": library.RECEIVE, "rows": rows, "columns": columns, "reads": self._places}
