@@ -103,9 +103,10 @@ def _q_values(weights: list[jax.Array], frames: jax.Array) -> jax.Array:
 
 
 def pixel(capacity: int = 2**17, envs: int = 16, items: int = 32) -> list[Row]:
-    """An iteration acts, adds, samples and takes a gradient step. The frames are noise.
+    """An iteration acts, adds, reads a batch that was drawn ahead and takes a gradient step.
 
-    No environment runs, so the buffer's share of the time is larger than in real training.
+    No environment runs, so the buffer's share of the time is larger than in real training. The
+    frames are noise, which does not compress.
     """
     load = dataclasses.replace(ATARI, capacity=capacity)
     view = jaxbuf.Transitions(gamma=0.99, stack={"obs": 4})
@@ -121,15 +122,16 @@ def pixel(capacity: int = 2**17, envs: int = 16, items: int = 32) -> list[Row]:
         buffer = jaxbuf.Buffer(capacity, streams=envs, view=view, storage=storage)
 
         def body(carry, key):
-            state, weights, target, frames, pool, clock = carry
+            state, drawn, weights, target, frames, pool, clock = carry
             step = pick(pool, clock)
             frames = jnp.concatenate([frames[..., 1:], step["obs"][..., None]], -1)
             step["action"] = _q_values(weights, frames).argmax(-1)
             state = buffer.add(state, step, terminated=episode_ends(clock, envs))
-            state, batch = buffer.sample(state, key, items)
+            state, following = buffer.draw(state, key, items)
+            state, batch = buffer.read(state, drawn)
             gradients = jax.grad(loss)(weights, target, batch.data)
             weights = jax.tree.map(lambda x, slope: x - 1e-4 * slope, weights, gradients)
-            return state, weights, target, frames, pool, clock + 1
+            return state, following, weights, target, frames, pool, clock + 1
 
         def network():
             shapes = (*(shape for shape, _ in _CONVOLUTIONS), *_DENSE)
@@ -137,7 +139,7 @@ def pixel(capacity: int = 2**17, envs: int = 16, items: int = 32) -> list[Row]:
 
         frames = jnp.zeros((envs, 84, 84, 4), jnp.uint8)
         carry = (
-            loops.fill(buffer, load),
+            *buffer.draw(loops.fill(buffer, load), jax.random.key(0), items),
             network(),
             network(),
             frames,
@@ -146,9 +148,17 @@ def pixel(capacity: int = 2**17, envs: int = 16, items: int = 32) -> list[Row]:
         )
         return scanned(body, carry, 3 if jax.default_backend() == "cpu" else 500)
 
-    storages = jaxbuf.Host(device_steps=capacity // 20), jaxbuf.Device()
-    times = race({type(x).__name__: training(x) for x in storages}, 5)
-    return [Row("pixel DQN, `Host`", times["Host"], "`Device`", times["Device"], 1 / 1.2)]
+    with tempfile.TemporaryDirectory() as directory:
+        storages = {
+            "`Host`": jaxbuf.Host(device_steps=capacity // 20),
+            "compressed `Disk`": jaxbuf.Disk(
+                directory, device_steps=capacity // 20, compress="obs"
+            ),
+            "`Device`": jaxbuf.Device(),
+        }
+        times = race({name: training(storage) for name, storage in storages.items()}, 5)
+    on_device = times.pop("`Device`")
+    return [Row(f"pixel DQN, {x}", times[x], "`Device`", on_device, 1 / 1.1) for x in times]
 
 
 case("training/demo", demo)

@@ -59,7 +59,7 @@ def test_the_model_holds(view, sampler, storage, rows, streams, calls, tmp_path,
 
 @pytest.mark.full
 @pytest.mark.parametrize("view", test_stacks.VIEWS)
-def test_stacks(view, card):
+def test_stacks_on_any_axis(view, card):
     test_stacks.test_stacks_equal_the_devices(view, "packed", None)
     assert card.uploaded
 

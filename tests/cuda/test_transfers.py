@@ -1,5 +1,6 @@
 """Only the bytes that are due cross the stand-in's bus, and a draw moves them ahead of its read."""
 
+import dataclasses
 import time
 
 import jax
@@ -138,6 +139,24 @@ def test_a_draw_of_another_state_or_before_an_update_is_never_taken(filled, card
     state, drawn = WRITABLE.draw(filled(WRITABLE, ROWS), jax.random.key(0), ITEMS)
     state = WRITABLE.update(state, drawn.index, steps(-names))
     assert_same(WRITABLE.read(state, drawn)[1].data, steps(-names))
+
+
+def test_a_read_with_another_n_fetches_only_the_rows_that_differ(card):
+    view = jaxbuf.Transitions(3, gamma=0.5)
+    buffer = dataclasses.replace(FIXED, view=view)
+    numbers = np.arange(ROWS)[:, None] + [0, 1000]
+    data = steps(numbers) | {"reward": np.ones((ROWS, STREAMS), np.float32)}
+    state = buffer.init(jax.tree.map(lambda x: x[0, 0], data))
+    state = buffer.extend(state, data, terminated=False)
+    state, drawn = buffer.draw(state, jax.random.key(0), ITEMS)
+    jax.block_until_ready(state)
+    card.reset()
+    state, batch = jax.block_until_ready(buffer.read(state, drawn, n=2))
+    names = drawn.index.slot + 1000 * drawn.index.stream
+    assert_same(batch.data.first["wide"], steps(names)["wide"])
+    assert_same(batch.data.next["wide"], steps(names + 2)["wide"])
+    assert card.uploaded // WIDTH == far_items(drawn.index, ROWS - 2) > 0
+    buffer.close(state)
 
 
 def test_a_warm_loop_pins_no_more_memory(filled, card):

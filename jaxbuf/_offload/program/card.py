@@ -37,16 +37,17 @@ class CardCall:
         results: Shapes,
         *operands: Array,
         on_host: Shapes | None = None,
+        on_card: Shapes | None = None,
         device_rows: int | None = None,
     ) -> Sequence[Array]:
         """Makes the call.
 
-        `on_host` has the operands and results as the host is to see them, where that differs.
-        `device_rows` is the field of `Layout` in `card.h`, where that is not the plan's.
+        The keywords are for a `Layout` (see `card.h`) that is not simply that of the call and the
+        plan. `on_host` and `on_card` have the operands and the results, as each side keeps them.
         """
-        given = [(x.shape, x.dtype) for x in operands]
-        seen = [*given, *results] if on_host is None else on_host
-        on_card = [*given, *seen[len(given) :]]
+        given = _shapes(*operands)
+        seen = on_host or [*given, *results]
+        on_card = on_card or [*given, *results]
         plan = self.plan
         sizes = [plan.streams, plan.block_rows, device_rows or plan.device_rows]
         sizes += [len(operands), len(seen)]
@@ -66,6 +67,10 @@ class CardCall:
         return lanes.together(in_lanes, *operands)
 
 
+def _shapes(*arrays: Array) -> list[Any]:
+    return [(array.shape, array.dtype) for array in arrays]
+
+
 def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
     return math.prod(shape) * np.dtype(dtype).itemsize
 
@@ -83,7 +88,8 @@ class CardRead:
         if not self._words:
             return {}
         call = self._call(library.GATHER, wanted)
-        *packed, places = call(self._results(wanted), handle, *wanted)
+        on_host = _shapes(handle, *wanted) + self._results(wanted)
+        *packed, places = call(self._results(wanted, room=2), handle, *wanted, on_host=on_host)
         return {
             read: _xla.where_rows(places[read.span] >= 0, _xla.take(rows, places[read.span]))
             for read, rows in zip(self._words, packed, strict=True)
@@ -94,12 +100,14 @@ class CardRead:
         if not self._words:
             return [jnp.zeros((), np.int32)]
         wanted = WantedRows(*rows_and_counters)
-        on_host = [*((x.shape, x.dtype) for x in (handle, *wanted)), *self._results(wanted)]
+        buffers = _shapes(handle, *wanted) + self._results(wanted)
         call = self._call(library.PREFETCH, wanted)
-        return call([((), np.int32)], handle, *wanted, on_host=on_host)
+        return call([((), np.int32)], handle, *wanted, on_host=buffers, on_card=buffers)
 
-    def _results(self, wanted: WantedRows) -> Shapes:
-        packed = [((x.rows, x.width // word.itemsize), word) for x, word in self._words.items()]
+    def _results(self, wanted: WantedRows, room: int = 1) -> list[Any]:
+        """Returns the shapes of the packed rows, with `room` times their number, and the places."""
+        reads = self._words.items()
+        packed = [((room * x.rows, x.width // word.itemsize), word) for x, word in reads]
         return [*packed, ((wanted.rows.shape[1],), np.int32)]
 
     def _call(self, kind: int, wanted: WantedRows) -> CardCall:

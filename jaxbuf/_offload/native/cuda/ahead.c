@@ -127,14 +127,25 @@ void fetch_ahead(Crossing *crossing, Failure *failure) {
   if (oldest) end_crossing(oldest, failure);
 }
 
+// Returns the position of the draw with the most of a read's rows, or -1. It needs the lock.
+static int best_draw(const Crossing *read) {
+  int best = -1;
+  int64_t most = 0;
+  for (int i = 0; i < read->card->ahead_count; i++) {
+    const int64_t shared = shared_rows(read, read->card->ahead[i]);
+    if (shared > most) best = i;
+    most = larger(most, shared);
+  }
+  return best;
+}
+
 // Returns the draw that has fetched a read's batch, or NULL. The read's stream then waits for the
 // draw's upload, and the caller ends the draw's crossing.
 Crossing *take_drawn(Crossing *read) {
   Card *card = read->card;
-  Crossing *drawn = NULL;
   pthread_mutex_lock(&card->lock);
-  for (int i = 0; !drawn && i < card->ahead_count; i++)
-    if (is_same_batch(read, card->ahead[i])) drawn = unlist(card, i);
+  const int position = best_draw(read);
+  Crossing *drawn = position < 0 ? NULL : unlist(card, position);
   if (drawn && drawn->stage == WAITING) advance_draw(card, drawn);
   if (drawn) wait_for_thread(card, drawn);
   pthread_mutex_unlock(&card->lock);

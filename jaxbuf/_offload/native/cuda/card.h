@@ -141,7 +141,7 @@ void cross_update(Crossing *crossing);
 // fetch.c
 
 int download_wanted_rows(Crossing *crossing);
-int is_same_batch(const Crossing *read, const Crossing *drawn);
+int64_t shared_rows(const Crossing *read, const Crossing *drawn);
 int64_t pack_rows(Crossing *crossing, const Crossing *drawn, Call *trimmed);
 void upload_rows(Crossing *crossing, const Crossing *drawn);
 void cross_read(Crossing *crossing);

@@ -45,7 +45,8 @@ static int is_due(Crossing *crossing) {
     const int32_t *begins = counts_of(crossing, lane, BEGINS);
     for (int64_t stream = 0; stream < layout->streams; stream++) {
       if (!gives[stream]) continue;
-      const int fits = gives[stream] > 0 && gives[stream] * layout->block_rows <= crossing->call->rows;
+      const int64_t rows = gives[stream] * layout->block_rows;
+      const int fits = rows > 0 && rows <= crossing->call->rows;
       if (!fits || begins[stream] < 0 || begins[stream] >= layout->device_rows)
         return fail(&crossing->failure, "The counters of this Host or Disk state are damaged.");
       due = 1;

@@ -1,11 +1,13 @@
 // Serves reads. Only the *far* rows cross: those that the card's ring no longer has.
 //
 // Each result holds its far rows *packed*, from its first row on, and its other rows are not
-// written. One more result gives each wanted row's *place* among the packed ones, or -1. The program
-// takes the rows from there.
+// written. One more result gives each wanted row's *place* among the packed ones, or -1. The
+// program takes the rows from there.
 //
-// If the batch was drawn ahead, most of its rows are on the card already, packed in the same way.
-// They come first. Behind them come the rows that have left the ring since the draw.
+// If the batch was drawn ahead, its rows are on the card already, packed in the same way, and they
+// come first. Behind them come the rows that the draw lacks: those that have left the ring since,
+// or that the read asks for instead, as with another `n`. So on the card a result has room for
+// twice its rows.
 
 #include "card.h"
 
@@ -47,21 +49,27 @@ static int is_same_call(const Crossing *first, const Crossing *second) {
          !memcmp(first->layout, second->layout, sizeof(Layout));
 }
 
-// Returns whether a draw has fetched some of a read's rows, and never another row in one's stead.
-// A draw fetches no writable leaf, so a row of one store with one name always has the same bytes.
-int is_same_batch(const Crossing *read, const Crossing *drawn) {
+// Returns whether a draw of the same call has asked for the very row that a read wants at some
+// position. A draw fetches no writable leaf, so one name in one store always has the same bytes.
+static int was_drawn(const Crossing *read, const Crossing *drawn, int64_t lane, int64_t position) {
+  const int64_t i = lane * read->call->rows + position;
+  return read->row_names[i] != NOT_FAR && read->row_names[i] == drawn->row_names[i] &&
+         name_in(lane_on_host(read, lane, HANDLE)) == name_in(lane_on_host(drawn, lane, HANDLE));
+}
+
+// Returns how many of a read's rows a draw has asked for. A few in common are mere chance, and
+// count as none, which leaves that draw to its own read.
+int64_t shared_rows(const Crossing *read, const Crossing *drawn) {
   if (!is_same_call(read, drawn)) return 0;
-  int shares_a_row = 0;
+  const int64_t rows = read->call->rows;
+  int64_t shared = 0, far = 0;
   for (int64_t lane = 0; lane < read->layout->lanes; lane++) {
-    const int is_same_store = name_in(lane_on_host(read, lane, HANDLE)) ==
-                              name_in(lane_on_host(drawn, lane, HANDLE));
-    for (int64_t i = lane * read->call->rows; i < (lane + 1) * read->call->rows; i++) {
-      if (read->row_names[i] == NOT_FAR || drawn->row_names[i] == NOT_FAR) continue;
-      if (!is_same_store || read->row_names[i] != drawn->row_names[i]) return 0;
-      shares_a_row = 1;
+    for (int64_t i = 0; i < rows; i++) {
+      shared += was_drawn(read, drawn, lane, i);
+      far += drawn->row_names[lane * rows + i] != NOT_FAR;
     }
   }
-  return shares_a_row;
+  return 4 * shared >= far ? shared : 0;
 }
 
 // Returns how many rows of one result a draw has brought to the card.
@@ -76,12 +84,11 @@ static int64_t pack_read(Crossing *crossing, const Crossing *drawn, int64_t lane
   const int64_t rows = crossing->call->rows;
   int32_t *streams = lane_on_host(crossing, lane, ROWS), *ages = streams + rows;
   int32_t *places = places_of(crossing, lane);
-  const int32_t *drawn_places = drawn ? places_of(drawn, lane) : NULL;
   int64_t missing = 0;
   for (int64_t i = read->begin; i < read->begin + read->rows; i++) {
     if (crossing->row_names[lane * rows + i] == NOT_FAR) continue;
-    if (drawn_places && drawn_places[i] >= 0) {
-      places[i] = drawn_places[i];
+    if (drawn && was_drawn(crossing, drawn, lane, i)) {
+      places[i] = places_of(drawn, lane)[i];
       continue;
     }
     places[i] = already_packed(drawn, lane, number) + missing;

@@ -42,7 +42,8 @@ static Staging *free_piece(const Card *card, int64_t fewest_bytes, int64_t most_
 static Staging *pin(Card *card, int64_t bytes, Failure *failure) {
   Staging made = {.bytes = bytes, .is_taken = 1};
   Staging *piece = malloc(sizeof *piece);
-  const int is_made = piece && DRIVE(failure, cuEventCreate, &made.last_use, EVENT_WITHOUT_TIMING) &&
+  const int is_made = piece &&
+                      DRIVE(failure, cuEventCreate, &made.last_use, EVENT_WITHOUT_TIMING) &&
                       DRIVE(failure, cuMemHostAlloc, (void **)&made.host, bytes, 0);
   pthread_mutex_lock(&card->lock);
   if (is_made) {
@@ -81,7 +82,8 @@ Staging *take_staging(Card *card, int64_t bytes, Failure *failure) {
 // driver cannot say when that is, the memory is never used again.
 void give_back(Card *card, Staging *staging, CUstream stream, Failure *failure) {
   if (!staging->last_use) {
-    if (succeeded(failure, "cuStreamSynchronize", driver.cuStreamSynchronize(stream))) free(staging);
+    const CUresult result = driver.cuStreamSynchronize(stream);
+    if (succeeded(failure, "cuStreamSynchronize", result)) free(staging);
     return;
   }
   if (!succeeded(failure, "cuEventRecord", driver.cuEventRecord(staging->last_use, stream))) return;
