@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxbuf import _display
+from jaxbuf import _display, _xla
 
 
 @struct.dataclass
@@ -110,6 +110,7 @@ class Batch:
     probability: Array
     epoch_end: Array
 
+    @_xla.explicit_transfers
     def weights(self, beta: chex.Numeric) -> Array:
         """Importance weights `probability ** -beta`, scaled so that each batch's largest is 1.
 

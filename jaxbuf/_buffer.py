@@ -371,6 +371,7 @@ class Buffer:
         programs, arrays = Core.of(self).open(state)
         return programs.stat(arrays, "num_items", bool(per_stream))
 
+    @_xla.explicit_transfers
     def can_sample(self, state: State, min_items: ArrayLike = 1) -> Array:
         """Whether `num_items(state) >= min_items`."""
         return self.num_items(state) >= min_items
@@ -491,7 +492,7 @@ def _relabel(
     in_place = dataclasses.replace(buffer, donate=True)
     shards = core.mesh.shards.count
     shard_streams = core.streams // shards
-    longest = int(in_place.size(state, per_stream=True).max())
+    longest = int(jax.device_get(in_place.size(state, per_stream=True)).max())
     shard_rows = shard_streams * longest
     piece_rows = whole.piece_rows(programs.spec, shard_rows)
 

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxbuf import _xla
 from jaxbuf._batch import Batch, Index
 from jaxbuf._step.spec import path_of, show
 
 
+@_xla.explicit_transfers
 def mix(trees: Sequence[Any]) -> Any:
     """Joins pytrees of rows so that every aligned block has the same proportions.
 

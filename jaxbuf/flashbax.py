@@ -1,7 +1,7 @@
 """Flashbax's interface on a jaxbuf `Buffer`: `import jaxbuf.flashbax as fbx`.
 
-The factories take Flashbax's arguments, and a keyword `storage`. This module uses only jaxbuf's
-public API.
+The factories take Flashbax's arguments, and a keyword `storage`. This module reaches the buffer
+only through jaxbuf's public API.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxbuf import Buffer, Device, Disk, Host, Prioritized, Slices, State, Steps, Uniform
+from jaxbuf._xla import explicit_transfers
 
 if TYPE_CHECKING:
     from dataclasses import dataclass as mappable
@@ -123,6 +124,7 @@ class TrajectoryBuffer:
         """Frees the chunks of `Host` or `Disk`, in all of the state's lanes."""
         self.wrapped.close(state.wrapped)
 
+    @explicit_transfers
     def wrap(self, state: State) -> TrajectoryBufferState:
         """Turns a state of `wrapped` into one of this buffer. Its streams must advance together."""
         buffer = self.wrapped
@@ -184,9 +186,11 @@ class _Functions:
             return PrioritisedTrajectoryBuffer(*common, self.set_priorities)
         return TrajectoryBuffer(*common)
 
+    @explicit_transfers
     def init(self, experience: Any) -> TrajectoryBufferState:
         return TrajectoryBufferState(self.buffer.init(experience), jnp.int32(0), jnp.bool_(False))
 
+    @explicit_transfers
     def add(self, state: TrajectoryBufferState, batch: Any) -> TrajectoryBufferState:
         steps, rows = jax.tree.map_with_path(self._time_first, batch), _rows(self.buffer)
         try:
@@ -217,6 +221,7 @@ class _Functions:
             return leaf.swapaxes(0, 1)
         return leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])
 
+    @explicit_transfers
     def sample(self, state: TrajectoryBufferState, rng_key: chex.PRNGKey) -> Any:
         buffer, wrapped = self.buffer, _unwrapped(state)
         prioritised = isinstance(buffer.sampler, Prioritized)
@@ -241,10 +246,12 @@ class _Functions:
             probabilities=batch.probability,
         )
 
+    @explicit_transfers
     def can_sample(self, state: TrajectoryBufferState) -> Array:
         _unwrapped(state)
         return state.is_full | (state.current_index >= self.min_rows)
 
+    @explicit_transfers
     def set_priorities(
         self, state: TrajectoryBufferState, indices: Array, priorities: Array
     ) -> TrajectoryBufferState:

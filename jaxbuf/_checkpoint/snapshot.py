@@ -46,7 +46,7 @@ class Snapshot:
         alone = getattr(cursor, "is_fully_addressable", True) and jax.process_count() > 1
         self.process = finding.process_folder() if alone else ""
         """The subfolder to write to if each process has a state of its own, and otherwise empty."""
-        local = jax.tree.map(np.asarray, programs.mesh.local_shards(shard))
+        local = jax.device_get(programs.mesh.local_shards(shard))
         self._shards = {
             number * programs.mesh.shards.count + i: jax.tree.map(operator.itemgetter(lane), arrays)
             for number, lane in enumerate(np.ndindex(cursor.shape[:-1]))

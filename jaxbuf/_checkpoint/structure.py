@@ -45,8 +45,10 @@ def like(leaf: dict[str, Any]) -> jax.ShapeDtypeStruct:
             f"The checkpoint's leaf '{show(leaf['path'])}' holds {leaf['dtype']}, which is not one "
             "of JAX's own kinds of key. Use jaxbuf.restore, with an example that has such a key."
         )
-    dtype = jax.random.key(0, impl=kind).dtype if kind else jnp.dtype(leaf["dtype"])
-    return jax.ShapeDtypeStruct(tuple(leaf["shape"]), dtype)
+    if kind is None:
+        return jax.ShapeDtypeStruct(tuple(leaf["shape"]), jnp.dtype(leaf["dtype"]))
+    key = jax.eval_shape(lambda: jax.random.key(0, impl=kind))
+    return jax.ShapeDtypeStruct(tuple(leaf["shape"]), key.dtype)
 
 
 def describe_nesting(spec: Spec) -> Any:

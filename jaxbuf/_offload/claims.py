@@ -59,6 +59,6 @@ def _wait_for_programs() -> None:
     jax.block_until_ready([_trivial_program(token) for token in tokens])
 
 
-@jax.jit
+@_xla.jit
 def _trivial_program(token: jax.Array) -> jax.Array:
     return ~token

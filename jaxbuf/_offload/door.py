@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbuf import _interrupts
+from jaxbuf import _interrupts, _xla
 from jaxbuf._arrays.table import Table
 from jaxbuf._files.exchange import PendingFile, SavedSteps
 from jaxbuf._offload import handles
@@ -188,7 +188,7 @@ def _families(own: np.ndarray) -> frozenset[int]:
     return frozenset(map(handles.number, blank))
 
 
-@jax.jit
+@_xla.jit
 def _in_family(handle: Array, family: Array) -> Array:
     """Moves the blank handles in an array to another family. The array stays on its devices."""
     is_number = jnp.broadcast_to(np.array([False, False, True]), handle.shape)

@@ -44,21 +44,21 @@ class Programs:
         self.offload = engine.storage.offload
         self._donate = donate
         writing = self._compile_write
-        self.init = jax.jit(self._init)
+        self.init = _xla.jit(self._init)
         self.clear = writing(self._clear)
         self.add = writing(self._add)
         self.extend = writing(self._extend)
         self.truncate = writing(self._truncate)
         self.update = writing(self._update, static_argnums=4)
         self.update_priorities = writing(self._update_priorities)
-        self.sample = jax.jit(self._sample, static_argnums=(3, 4))
-        self.draw = jax.jit(self._draw, static_argnums=(2, 3))
-        self.read = jax.jit(self._read, static_argnums=3)
-        self.index = jax.jit(self._index, static_argnums=3)
-        self.shard_rows = jax.jit(self._shard_rows)
-        self.sample_future = jax.jit(self._sample_future)
-        self.stats = jax.jit(self._stats)
-        self.stat = jax.jit(self._stat, static_argnums=(1, 2))
+        self.sample = _xla.jit(self._sample, static_argnums=(3, 4))
+        self.draw = _xla.jit(self._draw, static_argnums=(2, 3))
+        self.read = _xla.jit(self._read, static_argnums=3)
+        self.index = _xla.jit(self._index, static_argnums=3)
+        self.shard_rows = _xla.jit(self._shard_rows)
+        self.sample_future = _xla.jit(self._sample_future)
+        self.stats = _xla.jit(self._stats)
+        self.stat = _xla.jit(self._stat, static_argnums=(1, 2))
 
     def _compile_write(
         self, write: Callable[..., StateArrays], **options: Any
@@ -68,12 +68,12 @@ class Programs:
         Only the second donates, since an uncompiled `jax.grad` may hand back as a result an array
         that it has also donated. And the disk never refuses the second: call `check_room` first.
         """
-        transformed = jax.jit(write, **options)
+        transformed = _xla.jit(write, **options)
         if not self._donate and self.offload is None:
             return transformed
         if self.offload is not None:
             write = self.offload.never_refused(write)
-        from_python = jax.jit(write, donate_argnums=(0,) if self._donate else (), **options)
+        from_python = _xla.jit(write, donate_argnums=(0,) if self._donate else (), **options)
 
         def call(*arguments: Any) -> StateArrays:
             traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))

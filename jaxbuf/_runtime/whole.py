@@ -66,9 +66,8 @@ def rows(
         programs, arrays = open_untraced("iter_rows", core, state)
         found: dict[int, range] = {}
         for shard, local in sorted(core.mesh.local_shards(arrays).items()):
-            lap, cursor, size = (
-                np.int64(getattr(local.ring, x)) for x in ("lap", "cursor", "size")
-            )
+            counters = jax.device_get([local.ring.lap, local.ring.cursor, local.ring.size])
+            lap, cursor, size = (x.astype(np.int64) for x in counters)
             ends: Any = (lap + 2**32) * core.rows + cursor  # Laps wrap, so row 0 is as good as any.
             spans = map(range, (ends - size).tolist(), ends.tolist())
             found |= dict(enumerate(spans, shard * len(ends)))
@@ -104,11 +103,11 @@ def rows(
 
 
 def _on_host(array: Any) -> Any:
-    return array if is_key(array.dtype) else np.asarray(array)  # NumPy has no dtype for keys.
+    return array if is_key(array.dtype) else jax.device_get(array)  # NumPy has no dtype for keys.
 
 
 def _part(batch: Batch, begin: int, end: int) -> Batch:
-    return jax.tree.map(lambda x: x[begin:end], batch)
+    return _xla.part(batch, slice(begin, end))
 
 
 def episodes(pieces: Iterable[Batch], rows: int) -> Iterator[Batch]:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -135,8 +136,8 @@ class Prioritized(Sampler):
         highest = jnp.float32(priority)
         # As NumPy values, they can be combined with a state on any devices.
         return {
-            "max_priority": jnp.maximum(state["max_priority"], np.asarray(highest)),
-            "max_mass": jnp.maximum(state["max_mass"], np.asarray(self._mass(highest))),
+            "max_priority": jnp.maximum(state["max_priority"], jax.device_get(highest)),
+            "max_mass": jnp.maximum(state["max_mass"], jax.device_get(self._mass(highest))),
         }
 
 

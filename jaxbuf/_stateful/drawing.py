@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbuf import _xla
 from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
@@ -44,10 +45,10 @@ class ReadPrograms:
         self._tree = tree
         self._transform = transform
         self.has_transform = transform is not None
-        self.sample = jax.jit(self._sample, static_argnums=(3, 4))
-        self.draw = jax.jit(self._draw, static_argnums=(2, 3))
-        self.read = jax.jit(self._read, static_argnums=4)
-        self.sample_future = jax.jit(self._sample_future)
+        self.sample = _xla.jit(self._sample, static_argnums=(3, 4))
+        self.draw = _xla.jit(self._draw, static_argnums=(2, 3))
+        self.read = _xla.jit(self._read, static_argnums=4)
+        self.sample_future = _xla.jit(self._sample_future)
 
     @staticmethod
     def of(buffer: Buffer, tree: Any, transform: Transform | None) -> "ReadPrograms":

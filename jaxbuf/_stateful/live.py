@@ -150,7 +150,8 @@ class LiveState:
         leading = shape[: len(shape) - len(self.spec.leaves[0].shape)]
         if given.mask is None:
             return math.prod(leading)
-        return int(np.count_nonzero(np.broadcast_to(given.mask, leading)))
+        mask = given.mask if isinstance(given.mask, np.ndarray) else jax.device_get(given.mask)
+        return int(np.count_nonzero(np.broadcast_to(mask, leading)))
 
     def _stream_axis(self, stream: int | None) -> tuple[int, ...]:
         return self._core.stream_shape if stream is None else ()
@@ -242,7 +243,7 @@ class LiveState:
         if not self._exact:
             count = self.buffer.num_items(self.written)
             self._refuse_tracer([count])
-            self._fewest_items = int(count)
+            self._fewest_items = int(jax.device_get(count))
             self._exact = True
         return self._fewest_items
 

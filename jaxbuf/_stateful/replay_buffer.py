@@ -281,7 +281,7 @@ class ReplayBuffer:
         while True:
             batch = self._next()
             yield batch
-            if epochs and np.asarray(batch.epoch_end).any():
+            if epochs and jax.device_get(batch.epoch_end).any():
                 return
 
     @property
@@ -306,7 +306,7 @@ class ReplayBuffer:
         """Returns whether to draw the batch after `drawn` now. That draw must not have to wait."""
         if not self._prefetch:
             return False
-        if self._has_epochs and np.asarray(drawn.epoch_end).any():
+        if self._has_epochs and jax.device_get(drawn.epoch_end).any():
             return False  # The next epoch is to begin with the items that exist when it is due.
         if self._pace and not self._pace.allows_sample:
             return False
@@ -400,7 +400,7 @@ class ReplayBuffer:
         """A picklable snapshot of all steps and the key, in memory whatever the storage."""
         with self._lock, Deferred():
             if self._spec is None:
-                key = np.asarray(self._key).tolist()
+                key = jax.device_get(self._key).tolist()
                 return {"format": format.VERSION, "files": {}, "key": key}
             snapshot, nesting = self._take(), self._spec.positions()
         snapshot.write(folder := DictFolder({}))
@@ -470,7 +470,8 @@ class ReplayBuffer:
     def _count(self, method: Callable[..., Array], per_stream: bool) -> Any:
         counts = np.zeros(self._buffer.streams or 1, np.int32)
         if self._spec is not None:
-            counts = self._with_state(lambda state: np.array(method(state, per_stream=True)))
+            on_device = self._with_state(lambda state: method(state, per_stream=True))
+            counts = np.array(jax.device_get(on_device))
         return counts if per_stream else int(counts.sum())
 
     def _size(self, num_items: Size | None) -> tuple[int, ...]:

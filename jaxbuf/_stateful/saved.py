@@ -18,9 +18,9 @@ _FILE = "replay.json"
 
 def take(buffer: Buffer, state: State, key: Any, ahead: Draw | None) -> Snapshot:
     """Returns a snapshot of a state, a key and the draw made ahead, to be written later."""
-    document = {"format": format.VERSION, "key": np.asarray(key).tolist()}
+    document = {"format": format.VERSION, "key": jax.device_get(key).tolist()}
     if ahead is not None:
-        document["ahead"] = [np.asarray(x).tolist() for x in jax.tree.leaves(ahead)]
+        document["ahead"] = [x.tolist() for x in jax.device_get(jax.tree.leaves(ahead))]
     return Snapshot(buffer, state, {_FILE: document})
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxbuf import _xla
 from jaxbuf._buffer import Buffer
 from jaxbuf._runtime.adding import NewSteps
 from jaxbuf._runtime.core import Core
@@ -32,7 +33,7 @@ class WritePrograms:
         self._programs = programs
         self._tree = tree
         self._donated = (0,) if buffer.donate else ()
-        self.write = jax.jit(self._write, static_argnums=3, donate_argnums=self._donated)
+        self.write = _xla.jit(self._write, static_argnums=3, donate_argnums=self._donated)
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -67,4 +68,4 @@ class WritePrograms:
         item = self._core.item
         batch_bytes = math.prod(size) * (item.lookback + item.span) * spec.nbytes
         options = _ON_ONE_THREAD if batch_bytes <= _SMALL_BATCH_BYTES else None
-        return jax.jit(write_and_sample, donate_argnums=self._donated, compiler_options=options)
+        return _xla.jit(write_and_sample, donate_argnums=self._donated, compiler_options=options)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbuf import _xla
 from jaxbuf._batch import Draw, Index
 from jaxbuf._step.spec import Leaf, Spec, as_dicts, is_key, is_numeric, path_of, show, x64
 
@@ -251,6 +252,7 @@ def priorities(value: Any, shape: Shape, argument: str, hint: str) -> Any:
     return array if array.shape == shape else spread(array, shape)
 
 
+@_xla.explicit_transfers
 def integers(value: Any, argument: str) -> Any:
     """Returns int32s. A value beyond their range becomes the nearest one, which names nothing."""
     array, _ = _as_array(value, argument)

@@ -12,4 +12,5 @@ from jaxbuf._xla.arithmetic import (
 )
 from jaxbuf._xla.platforms import choose, scan, tiled, together
 from jaxbuf._xla.rows import prefetch, put, take, take_few, take_runs, take_transposed
+from jaxbuf._xla.transfers import explicit_transfers, jit, part
 from jaxbuf._xla.transforms import everywhere, manual_axes, switch, tracing, vary

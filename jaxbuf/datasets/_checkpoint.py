@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbuf import _xla
 from jaxbuf._buffer import Buffer
 from jaxbuf._checkpoint import load, nesting
 from jaxbuf._checkpoint.folder import Directory
@@ -124,6 +125,7 @@ def _placing(loader: Loader, saved: SavedRows, overwrite: bool) -> Placing:
     return placing
 
 
+@_xla.explicit_transfers
 def _prepared(buffer: Buffer, placing: Placing, max_priority: float | None, state: State) -> State:
     """Returns the state with what `extend` cannot give it: lost beginnings, and a past maximum."""
     core = Core.of(buffer)

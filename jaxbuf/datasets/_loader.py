@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbuf import _display, _interrupts
+from jaxbuf import _display, _interrupts, _xla
 from jaxbuf._buffer import Buffer
 from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.custody import AS_IT_WAS, Custody
@@ -59,7 +59,7 @@ class Loader:
         self.sizes = [0] * self.streams
         if state is not None:
             _, arrays = self.core.open(state)
-            self.sizes = np.asarray(arrays.ring.size).tolist()
+            self.sizes = jax.device_get(arrays.ring.size).tolist()
 
     def load_timelines(self, timelines: Sequence[EpisodeRun]) -> State:
         """Loads one timeline per stream if their numbers agree, and else episode by episode."""
@@ -234,7 +234,7 @@ class Loader:
         self._stop_if_asked()
         buffer = self._buffer
         if buffer.streams is None:
-            arguments = jax.tree.map(lambda x: x[:, 0], arguments)
+            arguments = _xla.part(arguments, np.s_[:, 0])
         self._truncate_given()
         # Waiting for the piece before keeps pieces from piling up in the device's queue.
         custody = self._custody
@@ -252,5 +252,5 @@ def _one_row(rows: Any) -> Any:
             f"returned a leaf of shape {np.shape(rows)}."
         )
     if isinstance(rows, jax.Array) and is_key(rows.dtype):
-        return rows[0]
-    return np.asarray(rows)[0, ...]
+        return _xla.part(rows, 0)
+    return np.asarray(jax.device_get(rows))[0, ...]

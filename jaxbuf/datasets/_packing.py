@@ -201,7 +201,9 @@ class _Padded:
         where = self._as_index(places)
         for i, leaf in enumerate(leaves):
             values = jax.random.key_data(leaf) if i in self._keys else leaf
-            self._columns[i][where] = np.asarray(values)[rows]
+            if not isinstance(values, np.ndarray):
+                values = jax.device_get(values)
+            self._columns[i][where] = values[rows]
 
     def _as_index(self, places: np.ndarray) -> np.ndarray | slice:
         """Returns `places` as a slice, which is faster, if they follow each other in one stream."""
@@ -219,5 +221,6 @@ class _Padded:
             for column in self._columns
         ]
         for i in self._keys:
-            leaves[i] = jax.random.wrap_key_data(leaves[i], dtype=self._spec.leaves[i].dtype)
+            data = jax.device_put(leaves[i])
+            leaves[i] = jax.random.wrap_key_data(data, dtype=self._spec.leaves[i].dtype)
         return self._spec.tree.unflatten(leaves)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbuf import _xla
 from jaxbuf._step.spec import path_of, show
 from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
 from jaxbuf.datasets._episodes import RowReader
@@ -103,7 +104,7 @@ class BlockReader:
             return
         end = min(max(end, begin + self.block_rows), self.rows)
         try:
-            block = [np.asarray(x[max(begin, self._end) : end]) for x in self._columns]
+            block = [_on_host(x, slice(max(begin, self._end), end)) for x in self._columns]
         except OSError as error:  # This is what h5py raises.
             raise_if_machine_failed(self._what, error)
             raise damaged(self._what, error) from error
@@ -111,6 +112,12 @@ class BlockReader:
             kept = (x[begin - self._begin :] for x in self._block)
             block = [np.concatenate(pair) for pair in zip(kept, block, strict=True)]
         self._block, self._begin, self._end = block, begin, end
+
+
+def _on_host(array: Any, rows: slice) -> np.ndarray:
+    if isinstance(array, jax.Array):
+        return jax.device_get(_xla.part(array, rows))
+    return np.asarray(array[rows])
 
 
 def _fork(array: Any) -> Any:

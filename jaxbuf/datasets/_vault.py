@@ -135,7 +135,7 @@ class _Vault:
         if flag is None or flag is False:
             return np.zeros((steps, 1), bool)
         if callable(flag):
-            values = [np.asarray(flag(self.read(self.stores, row, block)))]
+            values = [np.asarray(jax.device_get(flag(self.read(self.stores, row, block))))]
         else:
             path = self.find(argument, flag)
             stores = [x for leaf, x in self.leaves.items() if leaf[: len(path)] == path]
