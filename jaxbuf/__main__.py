@@ -1,19 +1,20 @@
-"""`python -m jaxbuf`: inspects and verifies checkpoints, and cleans `Disk` directories."""
+"""`python -m jaxbuf`: the commands for checkpoints, `Disk` directories and a device's check."""
 
 import argparse
+import math
 import pathlib
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jaxbuf import _display, _offload
+from jaxbuf import _check, _display, _offload
 from jaxbuf._checkpoint import finding, format
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint
 from jaxbuf._display import show_bytes
 from jaxbuf._step.spec import show
 
-_SUMMARY = "Inspects and verifies checkpoints, and cleans Disk directories."
+_SUMMARY = "Inspects and verifies checkpoints, cleans Disk directories, and checks a device."
 
 
 def _checkpoints(path: str) -> list[Directory]:
@@ -104,6 +105,26 @@ def _clean(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _check_device(arguments: argparse.Namespace) -> int:
+    if not 0 < arguments.timeout < math.inf:
+        raise ValueError(f"--timeout must be a positive number; got {arguments.timeout:g}.")
+    return 0 if _check.check(quick=arguments.quick, timeout=arguments.timeout) else 1
+
+
+def _add_check(commands: Any) -> None:
+    summary = "compare every storage on JAX's default device with the CPU, and time the main loops"
+    command = commands.add_parser("check", help=summary, description=summary)
+    command.add_argument("--quick", action="store_true", help="run one scenario, and time nothing")
+    command.add_argument(
+        "--timeout",
+        type=float,
+        default=600,
+        metavar="seconds",
+        help="the time after which one of its processes is taken to hang (default: %(default)s)",
+    )
+    command.set_defaults(run=_check_device)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m jaxbuf", description=_SUMMARY)
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -120,6 +141,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_true",
         help="also those of other hosts, unless they hold their lock",
     )
+    _add_check(commands)
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)
