@@ -16,12 +16,15 @@ NEEDS = {
     "03_sequences": ("optax",),
     "04_maddpg": ("jaxmarl", "optax"),
     "05_offline_to_online": ("gymnax", "optax", "minari", "h5py"),
+    "06_check_your_device": (),
 }
+# Its report is about the reader's device, so a stored one would mislead.
+WITHOUT_OUTPUTS = "06_check_your_device"
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
-def check_outputs(notebook):
+def check_outputs(path, notebook):
     """Each `plt.show()` gave a picture, and nothing failed or warned."""
     plots = 0
     for cell in notebook["cells"]:
@@ -32,7 +35,7 @@ def check_outputs(notebook):
             assert not [x for x in cell["outputs"] if x["output_type"] == "error"]
             assert not [x for x in cell["outputs"] if "Warning" in "".join(x.get("text", ""))]
             plots += pictures
-    assert plots
+    assert plots or path.stem == WITHOUT_OUTPUTS
 
 
 def test_every_notebook_is_listed():
@@ -41,14 +44,19 @@ def test_every_notebook_is_listed():
 
 @each_notebook
 def test_it_is_stored_with_its_plots(path):
-    check_outputs(json.loads(path.read_text(encoding="utf-8")))
+    notebook = json.loads(path.read_text(encoding="utf-8"))
+    if path.stem == WITHOUT_OUTPUTS:
+        assert not [cell for cell in notebook["cells"] if cell.get("outputs")]
+    else:
+        check_outputs(path, notebook)
 
 
 @pytest.mark.notebook
 @pytest.mark.optimized
 @each_notebook
 def test_it_runs(path, tmp_path, monkeypatch):
-    for name in ("nbclient", "ipykernel", "matplotlib", *NEEDS[path.stem]):
+    plotting = () if path.stem == WITHOUT_OUTPUTS else ("matplotlib",)
+    for name in ("nbclient", "ipykernel", *plotting, *NEEDS[path.stem]):
         if importlib.util.find_spec(name) is None:
             pytest.skip(f"{name} is not installed")
     if "gymnax" in NEEDS[path.stem] and importlib.metadata.version("gymnax").startswith("0."):
@@ -72,4 +80,4 @@ def test_it_runs(path, tmp_path, monkeypatch):
     nbclient.NotebookClient(
         notebook, timeout=900, kernel_name="test", resources=resources
     ).execute()
-    check_outputs(notebook)
+    check_outputs(path, notebook)
