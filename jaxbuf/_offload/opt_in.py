@@ -47,11 +47,13 @@ def _decide(passes_trial: Callable[[], bool]) -> bool:
 
 
 def first_card() -> Any:
-    """Returns this process's first CUDA device, or None."""
+    """Returns the default device if that is a CUDA card, or else any such card, or None."""
     try:
-        return jax.local_devices(backend="cuda")[0]
+        cards = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
+    default = jax.default_device.value
+    return default if default in cards else cards[0]
 
 
 def _objection(loaded: library.Library, card: Any, passes_trial: Callable[[], bool]) -> str | None:

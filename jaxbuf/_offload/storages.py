@@ -197,13 +197,13 @@ class InPlace(Host):
 class _OnTrial(Host):
     """A `Host` that is told whether to use the handler for CUDA."""
 
-    on_card: bool
+    uses_card: bool
 
     def _uses_card(self) -> bool:
-        return self.on_card
+        return self.uses_card
 
 
 def _passes_trial() -> bool:
     """Returns whether the handler for CUDA gives the same batches as the portable path."""
-    natively, portably = (_OnTrial(**trial.STORAGE_OPTIONS, on_card=x) for x in (True, False))
+    natively, portably = (_OnTrial(**trial.STORAGE_OPTIONS, uses_card=x) for x in (True, False))
     return trial.batches(natively) == trial.batches(portably)

@@ -55,6 +55,7 @@ def test_a_loop_that_draws_ahead_and_writes_back(storage, packs, card, monkeypat
 )
 def test_the_model_holds(view, sampler, storage, rows, streams, calls, tmp_path, card):
     hold_to_model(tmp_path, view, sampler, storage, rows, streams, calls, EVERYTHING, runs=3)
+    assert card.calls
 
 
 @pytest.mark.full
@@ -67,13 +68,16 @@ def test_stacks_on_any_axis(view, card):
 @pytest.mark.full
 def test_updates_at_every_chunk_edge(card):
     test_writable.test_batches_equal_the_devices_at_every_chunk_edge(test_writable.ON_DISK, None)
+    assert card.calls
 
 
 def test_clear_and_stored_bytes(card):
     buffer = make(jaxbuf.Host(device_steps=128, compress=True))
     run = Run(buffer).advance(ROWS)
     run.store.drain()
+    card.reset()
     assert buffer.stats(run.state)["stored_bytes"] == run.store.stored_bytes() > 0
+    assert card.uploaded == 4
     run = run.copy(state=buffer.clear(run.state), taken=run.taken * 0, tag=1)
     assert len(run.store.chunks) <= 1
     run.advance(ROWS + 3).check()

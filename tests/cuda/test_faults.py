@@ -58,6 +58,13 @@ def test_a_draw_without_room_on_the_card_leaves_the_work_to_its_read(card):
     assert card.failed and not card.uploaded_ahead
 
 
+def test_a_host_that_can_pin_no_memory_is_asked_once_and_gives_the_same_batches(card):
+    card.failing, card.error = b"cuMemHostAlloc", OUT_OF_MEMORY
+    assert scenario() and card.failed
+    card.reset()
+    assert scenario() and card.unpinned_copies and not card.pinned_bytes
+
+
 def is_right():
     try:
         return scenario()
@@ -73,11 +80,22 @@ def test_a_missing_wait_is_caught(wait, card):
 
 
 def test_memory_that_is_reused_too_early_is_caught(card):
-    card.has_rival = True  # It takes the memory of a read whose upload is still queued.
-    assert is_right()
+    # A rival takes the host's or the card's memory of a read whose copies are still queued. Which
+    # of the two it gets changes from one run to the next.
+    card.has_rival = True
+    assert all(is_right() for _ in range(3))
     card.reset(new_cards=True).has_rival = True
     card.skipped = b"cuEventSynchronize"
     assert not is_right()
+
+
+def test_a_closed_state_cannot_read_the_batch_that_it_drew(card):
+    state = BUFFER.extend(BUFFER.init(EXAMPLE), dict.fromkeys(EXAMPLE, NUMBERS))
+    state, drawn = jax.block_until_ready(BUFFER.draw(state, jax.random.key(0), 64))
+    fixed = jax.jit(lambda state: BUFFER.read(state, drawn)[1].data["fixed"])
+    BUFFER.close(state)
+    with pytest.raises(Exception, match="it was closed"):
+        jax.block_until_ready(fixed(state))
 
 
 def test_the_hosts_own_errors_arrive(card):

@@ -11,6 +11,7 @@ import jaxbuf
 from jaxbuf._offload import opt_in, trial
 from jaxbuf._offload.program import callback
 from tests.support import cuda
+from tests.support.disk_rig import WORK
 from tests.support.native import needs_library, on_cpu
 
 pytestmark = [needs_library, on_cpu]
@@ -47,8 +48,11 @@ def uses_the_driver(controls):
 
 
 def test_a_handler_that_passes_its_trial_is_used(untried, caplog):
-    with jax.transfer_guard("disallow"):
+    jax.config.update("jax_transfer_guard", "disallow")  # So the trial's own thread has it too.
+    try:
         assert BUFFER.storage._uses_card()
+    finally:
+        jax.config.update("jax_transfer_guard", None)
     assert untried.copied_on_card and uses_the_driver(untried) and not caplog.messages
 
 
@@ -98,7 +102,7 @@ def test_without_a_card_it_is_lowered_unchecked_and_only_for_cuda(platform, unde
         return buffer.read(state, drawn)
 
     monkeypatch.setattr(jax, "pure_callback", stand_in)
-    buffer = jaxbuf.Buffer(33, storage=BUFFER.storage)
+    buffer = jaxbuf.Buffer(33, storage=jaxbuf.Disk(WORK, device_steps=8))
     traced = jax.jit(program).trace(jax.eval_shape(buffer.init, 0))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     targets = {

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxbuf
+from tests.support import cuda
 from tests.support.disk_rig import assert_same
 from tests.support.native import needs_library
 
@@ -76,7 +77,9 @@ def test_a_stream_without_a_whole_block_sends_nothing(filled, card):
 
 @pytest.mark.parametrize("count", [SHARE, SHARE + 20, ROWS])
 def test_a_sample_uploads_only_its_far_rows(count, filled, card):
-    _, batch = jax.block_until_ready(FIXED.sample(filled(FIXED, count), jax.random.key(0), ITEMS))
+    state, _ = jax.block_until_ready(FIXED.sample(filled(FIXED, count), jax.random.key(1), ITEMS))
+    card.reset()
+    _, batch = jax.block_until_ready(FIXED.sample(state, jax.random.key(0), ITEMS))
     assert_same(batch.data, steps(batch.index.slot + 1000 * batch.index.stream))
     assert about(card.uploaded, far_items(batch.index, count) * WIDTH)
     assert about(card.downloaded, 0) and card.waits == 1
@@ -126,6 +129,26 @@ def test_draws_may_be_read_in_any_order_twice_or_never_in_bounded_memory(filled,
         _, batch = FIXED.read(state, drawn := draws[number])
         assert_same(batch.data, steps(drawn.index.slot + 1000 * drawn.index.stream))
         assert (card.copied_on_card > before) == was_kept
+
+
+def test_each_of_many_buffers_keeps_its_own_draws(filled, card):
+    states = [filled(FIXED, 2 * SHARE) for _ in range(5)]
+    draws = [[FIXED.draw(x, jax.random.key(i), ITEMS)[1] for x in states] for i in range(2)]
+    for state, drawn in zip(2 * states, jax.block_until_ready(draws[0] + draws[1]), strict=True):
+        card.reset()
+        jax.block_until_ready(FIXED.read(state, drawn))
+        assert card.copied_on_card and about(card.uploaded, 0)
+
+
+@pytest.mark.parametrize("count", [SHARE, ROWS], ids=["all_near", "too_large"])
+def test_a_draw_with_nothing_to_fetch_or_too_much_keeps_no_memory(count, filled, card):
+    state = filled(FIXED, count)
+    if count == ROWS:
+        cuda.limit_pinned_memory(7 * ITEMS * WIDTH)
+    for seed in range(6):
+        state, _ = jax.block_until_ready(FIXED.draw(state, jax.random.key(seed), ITEMS))
+    assert card.pinned_bytes <= (2 * ITEMS * WIDTH if count == SHARE else 0)
+    assert not card.uploaded_ahead
 
 
 def test_a_draw_of_another_state_or_before_an_update_is_never_taken(filled, card):

@@ -182,6 +182,7 @@ static inline Cell *cell_of(const Store *store, int64_t stream, uint32_t number)
   return &store->index[stream * store->cells + (number & (store->cells - 1))];
 }
 
+int is_open(uint64_t name);
 Store *lock_store(uint64_t name, Entry **entry);
 EXPORT void jaxbuf_unlock(Entry *entry);
 void forget_all_stores(void);

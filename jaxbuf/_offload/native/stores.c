@@ -26,6 +26,14 @@ EXPORT void jaxbuf_lock(Entry *entry) { pthread_mutex_lock(&entry->lock); }
 EXPORT int jaxbuf_try_lock(Entry *entry) { return !pthread_mutex_trylock(&entry->lock); }
 void jaxbuf_unlock(Entry *entry) { pthread_mutex_unlock(&entry->lock); }
 
+// Returns whether a store has not been closed, without waiting for its lock.
+int is_open(uint64_t name) {
+  pthread_mutex_lock(&buckets_lock);
+  const int found = name && first_named(buckets[name % BUCKETS], name);
+  pthread_mutex_unlock(&buckets_lock);
+  return found;
+}
+
 // Returns the store with a name, and sets `entry` to its lock, which it has taken. Or returns NULL.
 Store *lock_store(uint64_t name, Entry **entry) {
   pthread_mutex_lock(&buckets_lock);

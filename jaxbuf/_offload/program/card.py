@@ -36,25 +36,25 @@ class CardCall:
         self,
         results: Shapes,
         *operands: Array,
-        on_host: Shapes | None = None,
-        on_card: Shapes | None = None,
+        host_shapes: Shapes | None = None,
+        card_shapes: Shapes | None = None,
         device_rows: int | None = None,
     ) -> Sequence[Array]:
         """Makes the call.
 
         The keywords are for a `Layout` (see `card.h`) that is not simply that of the call and the
-        plan. `on_host` and `on_card` have the operands and the results, as each side keeps them.
+        plan. The shapes are those of the operands and the results, as each side keeps them.
         """
         given = _shapes(*operands)
-        seen = on_host or [*given, *results]
-        on_card = on_card or [*given, *results]
+        host_shapes = host_shapes or [*given, *results]
+        card_shapes = card_shapes or [*given, *results]
         plan = self.plan
         sizes = [plan.streams, plan.block_rows, device_rows or plan.device_rows]
-        sizes += [len(operands), len(seen)]
-        sizes += [_bytes(*x) for pair in zip(seen, on_card, strict=True) for x in pair]
+        sizes += [len(operands), len(host_shapes)]
+        sizes += [_bytes(*x) for pair in zip(host_shapes, card_shapes, strict=True) for x in pair]
 
         def in_lanes(each: Lanes, *operands: Array) -> Sequence[Array]:
-            wide = lanes.shapes(each, seen)
+            wide = lanes.shapes(each, host_shapes)
             function = callback.logged(self.function)
             key = library.expose(function, self.name, wide[: len(given)], wide[len(given) :])
             types = [jax.ShapeDtypeStruct(*result) for result in lanes.shapes(each, results)]
@@ -65,6 +65,11 @@ class CardCall:
             )
 
         return lanes.together(in_lanes, *operands)
+
+
+def nothing_to_start(*_: Array) -> Sequence[Array]:
+    """Is the route of a draw that has no work for the host."""
+    return [jnp.zeros((), np.int32)]
 
 
 def _shapes(*arrays: Array) -> list[Any]:
@@ -88,8 +93,10 @@ class CardRead:
         if not self._words:
             return {}
         call = self._call(library.GATHER, wanted)
-        on_host = _shapes(handle, *wanted) + self._results(wanted)
-        *packed, places = call(self._results(wanted, room=2), handle, *wanted, on_host=on_host)
+        host_shapes = _shapes(handle, *wanted) + self._results(wanted)
+        *packed, places = call(
+            self._results(wanted, room=2), handle, *wanted, host_shapes=host_shapes
+        )
         return {
             read: _xla.where_rows(places[read.span] >= 0, _xla.take(rows, places[read.span]))
             for read, rows in zip(self._words, packed, strict=True)
@@ -98,11 +105,11 @@ class CardRead:
     def start(self, handle: Array, *rows_and_counters: Array) -> Sequence[Array]:
         """Starts what `fetch` will do. Its one result is a zero."""
         if not self._words:
-            return [jnp.zeros((), np.int32)]
+            return nothing_to_start()
         wanted = WantedRows(*rows_and_counters)
         buffers = _shapes(handle, *wanted) + self._results(wanted)
         call = self._call(library.PREFETCH, wanted)
-        return call([((), np.int32)], handle, *wanted, on_host=buffers, on_card=buffers)
+        return call([((), np.int32)], handle, *wanted, host_shapes=buffers, card_shapes=buffers)
 
     def _results(self, wanted: WantedRows, room: int = 1) -> list[Any]:
         """Returns the shapes of the packed rows, with `room` times their number, and the places."""

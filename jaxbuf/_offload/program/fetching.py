@@ -18,7 +18,7 @@ from jaxbuf._offload.native import library
 from jaxbuf._offload.plan import WRITABLE
 from jaxbuf._offload.program import callback, refusal, transfer
 from jaxbuf._offload.program.callback import Routes
-from jaxbuf._offload.program.card import CardRead
+from jaxbuf._offload.program.card import CardRead, nothing_to_start
 from jaxbuf._offload.program.routing import Router
 from jaxbuf._offload.requests import LeafRead, WantedRows
 from jaxbuf._step.spec import Leaves
@@ -239,7 +239,7 @@ class Fetcher:
         return callback.either(self._prefetching(wanted), _ZERO, state[HANDLE], *wanted)[0]
 
     def start_gather(
-        self, state: StorageState, ring: Ring, requests: Sequence[RowRequest]
+        self, state: StorageState, ring: Ring, requests: Sequence[RowRequest], has_files: bool
     ) -> Array | None:
         """Is `prefetch` for the rows of a `gather` that is to come. On a card it uploads them."""
         fetches, asked, _ = self._fetches(requests)
@@ -247,7 +247,8 @@ class Fetcher:
             return None
         wanted = self._wanted(state, ring, asked)
         fixed, _ = self._card_reads(fetches)
-        routes = self._prefetching(wanted)._replace(on_card=fixed.start)
+        idle = Routes(nothing_to_start, nothing_to_start)
+        routes = (self._prefetching(wanted) if has_files else idle)._replace(on_card=fixed.start)
         return callback.either(routes, _ZERO, state[HANDLE], *wanted)[0]
 
     def _prefetching(self, wanted: WantedRows) -> Routes:

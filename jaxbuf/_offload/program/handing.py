@@ -71,8 +71,8 @@ class BlockSender:
             return call([handles.TYPE], handle, *packed, device_rows=self._rows)
         rings = self._recent.matrices(arrays)
         blocks = [((streams * self._rows, ring.shape[1]), ring.dtype) for ring in rings]
-        on_host = [handles.TYPE, (counts.shape, counts.dtype), *blocks, handles.TYPE]
-        return call([handles.TYPE], handle, counts, *rings, on_host=on_host)
+        shapes = [handles.TYPE, (counts.shape, counts.dtype), *blocks, handles.TYPE]
+        return call([handles.TYPE], handle, counts, *rings, host_shapes=shapes)
 
     def _fields(self, rows: int) -> dict[str, Any]:
         """Describes a hand-over whose columns have so many rows of each stream."""

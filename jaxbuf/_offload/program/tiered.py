@@ -118,11 +118,10 @@ class TieredStorage(ShardStorage):
         return [{**x, **y} for x, y in zip(residents, moved, strict=True)]
 
     def prefetch(self, state: StorageState, ring: Ring, drawn: DrawnRows) -> Array | None:
+        has_files = not self.offload.rows_are_in_memory
         if self._router.uses_card():
-            return self._fetcher.start_gather(state, ring, drawn.requests())
-        if self.offload.rows_are_in_memory:
-            return None
-        return self._fetcher.prefetch(state, ring, drawn.rows())
+            return self._fetcher.start_gather(state, ring, drawn.requests(), has_files)
+        return self._fetcher.prefetch(state, ring, drawn.rows()) if has_files else None
 
     def overwrite(
         self, state: StorageState, ring: Ring, rows: Rows, leaves: Leaves

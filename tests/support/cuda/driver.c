@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { INVALID_VALUE = 1, UNKNOWN_ERROR = 999, GARBAGE = 0xA5 };
 static const CUdeviceptr FIRST_ADDRESS = 0x5A5A000000000000;
@@ -52,6 +53,7 @@ typedef struct Allocation {
 Controls controls;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Allocation *allocations;
+static CUstream newest_side_stream;
 static CUdeviceptr next_address = FIRST_ADDRESS;
 static _Thread_local CUcontext contexts[8];
 static _Thread_local int depth;
@@ -200,7 +202,8 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned int value, size_t count, CUst
 CUresult cuStreamCreate(CUstream *stream, unsigned int flags) {
   ENTER("cuStreamCreate");
   if (!depth) return misuse("no context is current");
-  *stream = calloc(1, sizeof **stream);
+  if (flags != NON_BLOCKING_STREAM) return misuse("a stream would wait for the default stream");
+  *stream = newest_side_stream = calloc(1, sizeof **stream);
   (*stream)->context = contexts[depth - 1];
   return 0;
 }
@@ -247,6 +250,16 @@ CUstream new_xla_stream(CUstream beside) {
   stream->context = beside ? beside->context : malloc(sizeof *stream->context);
   stream->is_xlas = 1;
   return stream;
+}
+
+void finish_draws_upload(int64_t uploaded_before) {
+  for (int tries = 0; tries < 10000; tries++) {
+    usleep(100);
+    LOCKED;
+    if (controls.uploaded_ahead == uploaded_before) continue;
+    run_until(newest_side_stream, newest_side_stream->queued);
+    return;
+  }
 }
 
 CUdeviceptr put_on_card(CUstream stream, const void *contents, size_t bytes) {

@@ -22,6 +22,8 @@ extern Controls controls;
 
 // Returns a stream on the card of another, or with NULL on a new card.
 CUstream new_xla_stream(CUstream beside);
+// Waits up to a second until a draw has queued an upload, and has that done at once.
+void finish_draws_upload(int64_t uploaded_before);
 // Allocates memory on a card, and queues the copy of any contents into it.
 CUdeviceptr put_on_card(CUstream stream, const void *contents, size_t bytes);
 // Waits for the stream, copies the memory to `contents` if that is given, and frees it.

@@ -6,9 +6,11 @@
 #include "card.h"
 
 // Draws that are never read must leave half of the pinned memory to the other calls.
-int may_fetch_ahead(const Layout *layout) {
-  return staged_bytes(layout) <= most_pinned_bytes / (2 * MOST_AHEAD);
-}
+static int64_t most_bytes_ahead(void) { return most_pinned_bytes / 2; }
+
+static int fits_ahead(int64_t bytes) { return bytes <= most_bytes_ahead() / MOST_AHEAD_PER_STORE; }
+
+int may_fetch_ahead(const Layout *layout) { return fits_ahead(staged_bytes(layout)); }
 
 // Brings the rows from the disk first, since a gather holds the store's lock while it waits.
 static void wait_for_disk(const Crossing *crossing, const Call *trimmed) {
@@ -84,8 +86,8 @@ static void wait_for_thread(Card *card, const Crossing *crossing) {
   while (crossing->stage == FETCHING) pthread_cond_wait(&card->progress, &card->lock);
 }
 
-// Returns whether the card has a stream and a thread for draws, after starting what is missing.
-static int is_prepared(Card *card, Failure *failure) {
+// Starts the card's stream and thread for draws, unless it has them. Returns whether it now has.
+static int prepare(Card *card, Failure *failure) {
   pthread_mutex_lock(&card->lock);
   if (!card->side_stream) DRIVE(failure, cuStreamCreate, &card->side_stream, NON_BLOCKING_STREAM);
   if (card->side_stream && !card->has_thread) card->has_thread = start_thread(fetch_for_ever, card);
@@ -94,37 +96,62 @@ static int is_prepared(Card *card, Failure *failure) {
   return has_thread;
 }
 
-// Points the crossing's results at memory of its own on the card. Returns 0 if there is none.
-static int has_room_on_card(Crossing *crossing) {
+// Points the crossing's results at memory of its own on the card. Returns 0 if it can get none.
+static int redirect_results(Crossing *crossing) {
   Staging *staging = crossing->staging;
-  if (!staging->last_use) return 0;
-  if (!staging->on_card) {
+  if (!staging->last_use || !fits_ahead(staging->bytes)) return 0;
+  if (!staging->twin) {
     CUdeviceptr address;
     const CUresult result = driver.cuMemAlloc(&address, staging->bytes);
     if (result == OUT_OF_MEMORY || !succeeded(&crossing->failure, "cuMemAlloc", result)) return 0;
-    staging->on_card = address;
+    staging->twin = address;
   }
   for (int64_t i = COLUMNS; i < crossing->layout->buffers; i++)
-    crossing->on_card[i] = staging->on_card + ((char *)crossing->host[i] - staging->host);
+    crossing->on_card[i] = staging->twin + ((char *)crossing->host[i] - staging->host);
   return 1;
 }
 
-// Gives a draw's crossing to the card's thread, or ends it. Too many draws push out the oldest.
+// Returns the position of a draw that the card should no longer keep, or -1. It needs the lock.
+static int surplus_draw(const Card *card, uint64_t newest_store) {
+  int64_t bytes = 0;
+  int of_that_store = 0;
+  for (int i = card->ahead_count - 1; i >= 0; i--) {
+    const uint64_t store = store_name(card->ahead[i], 0);
+    bytes += card->ahead[i]->staging->bytes;
+    of_that_store += store == newest_store;
+    if (!is_open(store) || of_that_store > MOST_AHEAD_PER_STORE) return i;
+  }
+  return bytes > most_bytes_ahead() ? 0 : -1;
+}
+
+// Ends the oldest draws that are too many, and those of closed stores. It needs the lock, and lets
+// go of it meanwhile. Whenever it does, the list has room for one more.
+static void drop_surplus(Card *card, uint64_t newest_store, Failure *failure) {
+  for (;;) {
+    const int position = card->ahead_count == MOST_AHEAD ? 0 : surplus_draw(card, newest_store);
+    if (position < 0) return;
+    Crossing *dropped = unlist(card, position);
+    wait_for_thread(card, dropped);
+    pthread_mutex_unlock(&card->lock);
+    end_crossing(dropped, failure);
+    pthread_mutex_lock(&card->lock);
+  }
+}
+
+// Gives a draw's crossing to the card's thread, or ends it.
 void fetch_ahead(Crossing *crossing, Failure *failure) {
   Card *card = crossing->card;
-  if (!download_wanted_rows(crossing) || !has_room_on_card(crossing) ||
-      !is_prepared(card, &crossing->failure)) {
+  const int has_work = download_wanted_rows(crossing) && far_rows(crossing);
+  if (!has_work || !redirect_results(crossing) || !prepare(card, &crossing->failure)) {
     end_crossing(crossing, failure);
     return;
   }
   pthread_mutex_lock(&card->lock);
-  Crossing *oldest = card->ahead_count == MOST_AHEAD ? unlist(card, 0) : NULL;
   crossing->stream = card->side_stream;
   card->ahead[card->ahead_count++] = crossing;
   pthread_cond_broadcast(&card->progress);
-  if (oldest) wait_for_thread(card, oldest);
+  drop_surplus(card, store_name(crossing, 0), failure);
   pthread_mutex_unlock(&card->lock);
-  if (oldest) end_crossing(oldest, failure);
 }
 
 // Returns the position of the draw with the most of a read's rows, or -1. It needs the lock.
@@ -132,7 +159,8 @@ static int best_draw(const Crossing *read) {
   int best = -1;
   int64_t most = 0;
   for (int i = 0; i < read->card->ahead_count; i++) {
-    const int64_t shared = shared_rows(read, read->card->ahead[i]);
+    const Crossing *drawn = read->card->ahead[i];
+    const int64_t shared = is_open(store_name(drawn, 0)) ? shared_rows(read, drawn) : 0;
     if (shared > most) best = i;
     most = larger(most, shared);
   }

@@ -50,12 +50,13 @@ struct Staging {
   Staging *next;
   int64_t bytes;
   char *host;
-  CUdeviceptr on_card;  // As much memory on the card, once a draw has needed it.
-  CUevent last_use;     // It is NULL if the memory is not pinned, and serves only one crossing.
+  CUdeviceptr twin;  // As much memory on the card, once a draw has needed it.
+  CUevent last_use;  // It is NULL if the memory is not pinned, and serves only one crossing.
   int is_taken;
 };
 
-enum { MOST_AHEAD = 4 };
+// How many draws that have not been read a card keeps: of one store, and of all together.
+enum { MOST_AHEAD_PER_STORE = 4, MOST_AHEAD = 64 };
 
 typedef struct Card {
   struct Card *next;
@@ -63,6 +64,7 @@ typedef struct Card {
   pthread_mutex_t lock;  // It guards all that follows.
   Staging *stagings;
   int64_t pinned_bytes;
+  int may_pin_more;
   // For ahead.c.
   CUstream side_stream;
   int has_thread, ahead_count;
@@ -73,7 +75,8 @@ typedef struct Card {
 extern int64_t most_pinned_bytes;  // For each card.
 
 Card *card_of(CUcontext context);
-Staging *take_staging(Card *card, int64_t bytes, Failure *failure);
+int has_several_cards(void);
+Staging *take_staging(Card *card, int64_t bytes, CUstream stream, Failure *failure);
 void give_back(Card *card, Staging *staging, CUstream stream, Failure *failure);
 
 // crossing.c
@@ -115,6 +118,11 @@ static inline CUdeviceptr lane_on_card(const Crossing *crossing, int64_t lane, i
   return crossing->on_card[buffer] + lane * crossing->layout->lane_bytes[buffer].card;
 }
 
+// Returns the name of a lane's store, once its handle has been downloaded.
+static inline uint64_t store_name(const Crossing *crossing, int64_t lane) {
+  return name_in(lane_on_host(crossing, lane, HANDLE));
+}
+
 static inline size_t size_of_call(const Call *call) {
   return sizeof *call + call->reads * sizeof *call->read;
 }
@@ -141,6 +149,7 @@ void cross_update(Crossing *crossing);
 // fetch.c
 
 int download_wanted_rows(Crossing *crossing);
+int64_t far_rows(const Crossing *crossing);
 int64_t shared_rows(const Crossing *read, const Crossing *drawn);
 int64_t pack_rows(Crossing *crossing, const Crossing *drawn, Call *trimmed);
 void upload_rows(Crossing *crossing, const Crossing *drawn);

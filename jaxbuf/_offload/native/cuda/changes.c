@@ -37,7 +37,7 @@ static int32_t *counts_of(const Crossing *crossing, int64_t lane, int which) {
 }
 
 // Returns whether any stream gives a block. Counts that would lead a copy astray are a failure.
-static int is_due(Crossing *crossing) {
+static int check_counts(Crossing *crossing) {
   const Layout *layout = crossing->layout;
   int due = 0;
   for (int64_t lane = 0; lane < layout->lanes; lane++) {
@@ -80,7 +80,7 @@ void cross_hand_over(Crossing *crossing) {
   const Call *call = crossing->call;
   download(crossing, HANDLE, GIVEN_COLUMNS);
   if (!wait_for_downloads(crossing)) return;
-  if (is_due(crossing)) {
+  if (check_counts(crossing)) {
     for (int64_t lane = 0; lane < layout->lanes; lane++) {
       for (int64_t i = 0; i < call->reads; i++) download_blocks(crossing, lane, &call->read[i]);
       memset(counts_of(crossing, lane, BEGINS), 0, layout->streams * sizeof(int32_t));

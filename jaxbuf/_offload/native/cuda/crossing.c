@@ -41,7 +41,7 @@ static Crossing *allocate(const Call *call, const Layout *layout) {
 Crossing *begin_crossing(Card *card, CUstream stream, const Call *call, const Layout *layout,
                          Failure *failure) {
   Crossing *crossing = allocate(call, layout);
-  Staging *staging = crossing ? take_staging(card, staged_bytes(layout), failure) : NULL;
+  Staging *staging = crossing ? take_staging(card, staged_bytes(layout), stream, failure) : NULL;
   if (!staging) {
     fail(failure, "The host has no memory for the rows that cross to or from the card.");
     free(crossing);

@@ -38,5 +38,7 @@ int succeeded(Failure *failure, const char *function, CUresult result) {
            "cause may be an earlier operation on the card. To run without that handler, set "
            "JAXBUF_CUDA=0.",
            function, name ? name : "an unknown error", result);
+  // The other cards may be waiting for this one in a collective, and then no error reaches Python.
+  if (has_several_cards()) fprintf(stderr, "%s\n", text);
   return fail(failure, text);
 }

@@ -12,6 +12,7 @@
 #include "card.h"
 
 static const int64_t NOT_FAR = INT64_MIN;
+static const double MOST_SHARED_BY_CHANCE = 0.25;
 
 static int32_t *places_of(const Crossing *crossing, int64_t lane) {
   return lane_on_host(crossing, lane, crossing->layout->buffers - 1);
@@ -42,6 +43,13 @@ int download_wanted_rows(Crossing *crossing) {
   return 1;
 }
 
+int64_t far_rows(const Crossing *crossing) {
+  int64_t far = 0;
+  for (int64_t i = 0; i < crossing->layout->lanes * crossing->call->rows; i++)
+    far += crossing->row_names[i] != NOT_FAR;
+  return far;
+}
+
 static int is_same_call(const Crossing *first, const Crossing *second) {
   const Call *call = first->call;
   return call->reads == second->call->reads && call->rows == second->call->rows &&
@@ -54,22 +62,17 @@ static int is_same_call(const Crossing *first, const Crossing *second) {
 static int was_drawn(const Crossing *read, const Crossing *drawn, int64_t lane, int64_t position) {
   const int64_t i = lane * read->call->rows + position;
   return read->row_names[i] != NOT_FAR && read->row_names[i] == drawn->row_names[i] &&
-         name_in(lane_on_host(read, lane, HANDLE)) == name_in(lane_on_host(drawn, lane, HANDLE));
+         store_name(read, lane) == store_name(drawn, lane);
 }
 
 // Returns how many of a read's rows a draw has asked for. A few in common are mere chance, and
 // count as none, which leaves that draw to its own read.
 int64_t shared_rows(const Crossing *read, const Crossing *drawn) {
   if (!is_same_call(read, drawn)) return 0;
-  const int64_t rows = read->call->rows;
-  int64_t shared = 0, far = 0;
-  for (int64_t lane = 0; lane < read->layout->lanes; lane++) {
-    for (int64_t i = 0; i < rows; i++) {
-      shared += was_drawn(read, drawn, lane, i);
-      far += drawn->row_names[lane * rows + i] != NOT_FAR;
-    }
-  }
-  return 4 * shared >= far ? shared : 0;
+  int64_t shared = 0;
+  for (int64_t lane = 0; lane < read->layout->lanes; lane++)
+    for (int64_t i = 0; i < read->call->rows; i++) shared += was_drawn(read, drawn, lane, i);
+  return shared >= MOST_SHARED_BY_CHANCE * far_rows(drawn) ? shared : 0;
 }
 
 // Returns how many rows of one result a draw has brought to the card.

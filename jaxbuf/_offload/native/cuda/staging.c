@@ -1,8 +1,8 @@
 // Keeps each card's pinned memory, in pieces whose sizes are powers of two.
 //
 // Pinning takes milliseconds, and freeing makes the whole card wait. So a piece is kept for as long
-// as the process lives, and reused. Once a card has reached its limit, a crossing that finds no
-// piece gets ordinary memory, which the driver copies through small buffers of its own.
+// as the process lives, and reused. Once a card has reached its limit, or the system allows no
+// more, a crossing that finds no piece gets ordinary memory. The driver copies that more slowly.
 
 #include "card.h"
 
@@ -21,11 +21,19 @@ Card *card_of(CUcontext context) {
   Card *card = cards;
   while (card && card->context != context) card = card->next;
   if (!card && (card = malloc(sizeof *card))) {
-    *card = (Card){cards, context, PTHREAD_MUTEX_INITIALIZER, .progress = PTHREAD_COND_INITIALIZER};
+    *card = (Card){cards, context, PTHREAD_MUTEX_INITIALIZER, .may_pin_more = 1,
+                   .progress = PTHREAD_COND_INITIALIZER};
     cards = card;
   }
   pthread_mutex_unlock(&cards_lock);
   return card;
+}
+
+int has_several_cards(void) {
+  pthread_mutex_lock(&cards_lock);
+  const int several = cards && cards->next;
+  pthread_mutex_unlock(&cards_lock);
+  return several;
 }
 
 // Returns the smallest free piece with a size between two bounds, or NULL. It needs the lock.
@@ -38,13 +46,20 @@ static Staging *free_piece(const Card *card, int64_t fewest_bytes, int64_t most_
   return best;
 }
 
+// Pins memory for a piece. Returns 0 after a failure, or if the system allows no more.
+static int pin(Staging *piece, CUstream stream, Failure *failure) {
+  // Pinning may wait for the card while it holds up others. So no collective may be running.
+  if (!DRIVE(failure, cuStreamSynchronize, stream)) return 0;
+  const CUresult result = driver.cuMemHostAlloc((void **)&piece->host, piece->bytes, 0);
+  if (result == OUT_OF_MEMORY || !succeeded(failure, "cuMemHostAlloc", result)) return 0;
+  return DRIVE(failure, cuEventCreate, &piece->last_use, EVENT_WITHOUT_TIMING);
+}
+
 // Returns a new piece that is taken, or NULL. Its bytes have been counted already.
-static Staging *pin(Card *card, int64_t bytes, Failure *failure) {
+static Staging *new_piece(Card *card, int64_t bytes, CUstream stream, Failure *failure) {
   Staging made = {.bytes = bytes, .is_taken = 1};
   Staging *piece = malloc(sizeof *piece);
-  const int is_made = piece &&
-                      DRIVE(failure, cuEventCreate, &made.last_use, EVENT_WITHOUT_TIMING) &&
-                      DRIVE(failure, cuMemHostAlloc, (void **)&made.host, bytes, 0);
+  const int is_made = piece && pin(&made, stream, failure);
   pthread_mutex_lock(&card->lock);
   if (is_made) {
     made.next = card->stagings;
@@ -52,6 +67,7 @@ static Staging *pin(Card *card, int64_t bytes, Failure *failure) {
     card->stagings = piece;
   } else {
     card->pinned_bytes -= bytes;
+    card->may_pin_more = has_failed(failure);  // The system is asked only until it has refused.
   }
   pthread_mutex_unlock(&card->lock);
   if (!is_made) free(piece);
@@ -65,17 +81,18 @@ static Staging *unpinned(int64_t bytes) {
 }
 
 // Returns host memory that no copy is still using, or NULL.
-Staging *take_staging(Card *card, int64_t bytes, Failure *failure) {
+Staging *take_staging(Card *card, int64_t bytes, CUstream stream, Failure *failure) {
   int64_t size = SMALLEST_PIECE;
   while (size < bytes) size *= 2;
   pthread_mutex_lock(&card->lock);
-  const int may_pin = card->pinned_bytes + size <= most_pinned_bytes;
+  const int may_pin = card->may_pin_more && card->pinned_bytes + size <= most_pinned_bytes;
   Staging *piece = free_piece(card, size, may_pin ? size : INT64_MAX);
   if (piece) piece->is_taken = 1;
   if (!piece && may_pin) card->pinned_bytes += size;
   pthread_mutex_unlock(&card->lock);
-  if (!piece) return may_pin ? pin(card, size, failure) : unpinned(bytes);
-  return DRIVE(failure, cuEventSynchronize, piece->last_use) ? piece : NULL;
+  if (piece) return DRIVE(failure, cuEventSynchronize, piece->last_use) ? piece : NULL;
+  if (may_pin) piece = new_piece(card, size, stream, failure);
+  return piece || has_failed(failure) ? piece : unpinned(bytes);
 }
 
 // Lets other crossings have the memory, once `stream` has done all that is queued on it now. If the
