@@ -79,7 +79,7 @@ bench: $(call needs,$(filter-out gpu-compiler,$(PEERS)))
 ROWS ?= loop/vector loop/vector-prioritized loop/vector-transitions loop/vector-slices \
 	loop/samplers training/offloaded-pixel
 CORE ?= tests/runtime/test_model.py tests/samplers/test_priorities.py tests/views/test_episodes.py \
-	tests/runtime/test_draw.py \
+	tests/runtime/test_draw.py tests/xla/test_transfers.py \
 	tests/runtime/test_no_copy.py::test_a_training_loop_copies_nothing \
 	tests/runtime/test_no_copy.py::test_offloading_copies_nothing
 # Most of the tests' time goes to compiling, so they share the device if pytest-xdist is there.
