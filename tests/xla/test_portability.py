@@ -111,7 +111,7 @@ def test_no_loop_runs_over_the_batch(view, sampler):
 def test_the_portable_callback_gives_the_same_batches(shards, monkeypatch, tmp_path):
     mesh = mesh_of() if shards > 1 else None
     expected = trained(make(mesh=mesh))[1]
-    monkeypatch.setattr(callback, "either", lambda _, portably, shapes, *x: list(portably(*x)))
+    monkeypatch.setattr(callback, "either", lambda routes, _, *x: list(routes.portably(*x)))
     monkeypatch.setattr(callback, "_SAFE_OPERAND_BYTES", 1000)  # Blocks then travel in pieces.
     pretend("cpu", monkeypatch)
     buffer = make("steps", "uniform", jaxbuf.Disk(tmp_path, device_steps=8), mesh)
