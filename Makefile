@@ -19,7 +19,8 @@ needs = $(if $(VENV),$(addprefix $(VENV)/installed-,$(1)))
 # The tests start many interpreters, and without bytecode each would compile the sources again.
 PYTEST = PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
 
-.PHONY: demo test test-all test-portable test-gpu-compiler sanitize notebooks lint bench accelerator api
+.PHONY: demo test test-all test-portable test-without-posix test-gpu-compiler sanitize notebooks
+.PHONY: lint bench accelerator api
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -35,6 +36,12 @@ test-all: $(call needs,test-peers)
 test-portable: $(call needs,test)
 	JAXBUF_NATIVE=0 $(PYTEST) tests/step/test_dtypes.py tests/checkpoint/test_checkpoint.py \
 		-k "host or disk" $(ARGS)
+
+# Device and Host, with the modules and functions hidden that Windows lacks. The rest use Disk.
+test-without-posix: $(call needs,test)
+	$(PYTEST) -p tests.machines.without_posix tests/step/test_dtypes.py \
+		tests/checkpoint/test_checkpoint.py tests/checkpoint/test_format.py \
+		-k "(device or host) and not (disk or elsewhere or no_chunks or again or no_path)" $(ARGS)
 
 IN_GPU_VENV = $(MAKE) --no-print-directory VENV=$(GPU_VENV) GPU_VENV=$(GPU_VENV) PINS=
 GPU_INSTALLED = $(GPU_VENV)/installed-gpu-compiler

@@ -14,6 +14,7 @@ import jax
 import jaxbuf
 from jaxbuf._check import jobs, loops, scenarios, timing
 from jaxbuf._check.journal import CheckJournal
+from jaxbuf._files import system
 
 
 class _JournalHandler(logging.Handler):
@@ -86,8 +87,10 @@ def _time_vectors(journal: CheckJournal, name: str) -> None:
 def _time_frames(journal: CheckJournal, offload: bool) -> None:
     storages: dict[str, Any] = {"Device": jaxbuf.Device()}
     if offload:
+        storages = {"Host": jaxbuf.Host(**loops.FRAME_OPTIONS)}
+    if offload and system.IS_POSIX:
         disk = jaxbuf.Disk(journal.folder / "chunks", compress=["obs"], **loops.FRAME_OPTIONS)
-        storages = {"Host": jaxbuf.Host(**loops.FRAME_OPTIONS), "compressed Disk": disk}
+        storages["compressed Disk"] = disk
     warm = {name: timing.WarmLoop(loops.frames(x)) for name, x in storages.items()}
     _record_times(journal, "frames", warm)
 
@@ -110,7 +113,8 @@ def main() -> None:
     journal = CheckJournal(arguments.folder)
     logging.getLogger("jaxbuf").addHandler(_JournalHandler(journal))
     _describe_device(journal)
-    _run_scenarios(journal, ("Host", "Disk") if arguments.offload else ("Device",), arguments.quick)
+    offloading = ("Host", "Disk") if system.IS_POSIX else ("Host",)
+    _run_scenarios(journal, offloading if arguments.offload else ("Device",), arguments.quick)
     if arguments.time:
         _time_loops(journal, arguments.offload)
     journal.write("finished")

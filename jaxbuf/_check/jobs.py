@@ -3,6 +3,8 @@
 import os
 from typing import NamedTuple
 
+from jaxbuf._files import system
+
 CPU_HANDLER = "the CPU handler"
 CUDA_HANDLER = "the CUDA handler"
 CALLBACKS = "Python callbacks"
@@ -44,6 +46,8 @@ def reference(devices: int) -> CheckJob:
 
 def host_paths(platform: str) -> list[CheckJob]:
     """Returns a job for each host path that a platform has."""
+    if not system.IS_POSIX:
+        return [WITHOUT_LIBRARY]
     faster = {"cpu": [_NATIVE], "cuda": [_CUDA, _PORTABLE]}.get(platform, [_PORTABLE])
     return [*faster, WITHOUT_LIBRARY]
 

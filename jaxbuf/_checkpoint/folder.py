@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import errno
 import os
 import pathlib
 import shutil
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from jaxbuf._files import mapping
+from jaxbuf._files import mapping, system
 
 _COPY_BYTES = 1 << 22
 
@@ -86,7 +85,8 @@ class Directory(Folder):
             yield self.path / name
         except OSError as error:
             raise type(error)(
-                f"Cannot save {self.describe(name)}: {error}. Earlier checkpoints are untouched."
+                f"Cannot save {self.describe(name)}: {system.reason(error)}. Earlier checkpoints "
+                "are untouched."
             ) from error
 
     @contextlib.contextmanager
@@ -105,15 +105,13 @@ class Directory(Folder):
                 file.write(bytes(part) if self.remote else part)
 
     def sync(self, name: str) -> None:
-        if self.remote or os.name != "posix":
+        if self.remote or not system.IS_POSIX:
             return
         with self._saving(name) as path:
             descriptor = os.open(path, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # A filesystem without it.
-                    raise
+                # A save ends with the folder itself, so the drive is flushed once for all files.
+                system.sync(descriptor, flush_drive=not name)
             finally:
                 os.close(descriptor)
 
@@ -122,7 +120,7 @@ class Directory(Folder):
         size = 0 if path is None else path.stat().st_size
         if path is None or not size:
             return np.frombuffer((self.path / name).read_bytes(), np.uint8)
-        if os.name != "posix":
+        if not system.IS_POSIX:
             return np.asarray(np.memmap(path, np.uint8, "r"))
         # A `memmap` holds a descriptor, and the traceback of a failed restore would keep it open.
         with path.open("rb", buffering=0) as file:

@@ -95,8 +95,6 @@ class Compressor:
     def _plain_frames(self, rows: np.ndarray) -> list[Any]:
         settings = _settings(level=1, source_size=self._plain_rows * rows.shape[1])
         dictionary = self._dictionary.as_dictionary()
-        if dictionary is not None:
-            dictionary.precompute_compress(compression_params=settings)
         compressor = zstandard.ZstdCompressor(dict_data=dictionary, compression_params=settings)
         return _frames(compressor, _cut(rows, self._plain_rows))
 
@@ -142,6 +140,8 @@ def _settings(level: int, **more: int) -> zstandard.ZstdCompressionParameters:
 
 
 def _frames(compressor: Any, contents: Sequence[Any]) -> list[Any]:
+    if "multi_compress_to_buffer" not in zstandard.backend_features:  # As in conda-forge's build.
+        return [compressor.compress(content) for content in contents]
     # One call for all gives up the GIL once. Each time can cost a switch interval to get it back.
     found = compressor.multi_compress_to_buffer(list(contents))
     return [found[i] for i in range(len(found))]

@@ -9,7 +9,9 @@ import weakref
 
 import numpy as np
 
-if sys.platform != "win32":  # `Host` works there, and maps nothing.
+from jaxbuf._files import system
+
+if system.IS_POSIX:
     import resource
 
 _REQUEST_BYTES = 1 << 17

@@ -7,6 +7,7 @@ from typing import Self
 import jax
 
 from jaxbuf import _interrupts
+from jaxbuf._files import system
 from jaxbuf._runtime.core import Core
 from jaxbuf._state import State
 from jaxbuf._step.spec import Spec
@@ -88,6 +89,7 @@ class Custody:
             if error is None:
                 self._let_interrupt_through()
             else:
+                system.add_advice(error)
                 self._settle(error)
         finally:
             self._deferred.__exit__()

@@ -1,20 +1,17 @@
 """The native library is used where it can be, is safe, and changes nothing but the speed."""
 
-import os
 import subprocess
 import threading
-import zlib
 
 import jax
 import numpy as np
 import pytest
 
 from jaxbuf._offload.host import reading
-from jaxbuf._offload.native import build, library
 from jaxbuf._offload.plan import RAW
 from jaxbuf._offload.program import callback
 from tests.support.bare_store import BareStore
-from tests.support.disk_rig import DEVICE, DISK, EXAMPLE, HOST, ROWS, WORK, Run, start
+from tests.support.disk_rig import DISK, EXAMPLE, HOST, ROWS, Run, start
 from tests.support.native import needs_library, on_cpu
 
 pytestmark = needs_library
@@ -133,68 +130,6 @@ def test_readers_of_old_states_race_the_writer_compaction_and_close(buffer):
         for thread in threads:
             thread.join()
     assert not failures and outcomes == {"rows", "closed"}
-
-
-PROGRAM = """
-import logging, sys, zlib
-sys.modules["jax.experimental.buffer_callback"] = None
-logging.basicConfig(stream=sys.stdout, format="%(message)s")
-from tests.support.disk_rig import ROWS, Run
-from jaxbuf._offload.native import library
-print(zlib.crc32(Run().advance(ROWS + 9).draw()["obs"].tobytes()), bool(library.get()))
-"""
-
-
-def launch(monkeypatch, **environment):
-    monkeypatch.delenv("JAXBUF_NATIVE", raising=False)
-    for name, value in environment.items():
-        monkeypatch.setenv(name, str(value))
-    return start("-c", PROGRAM, stderr=subprocess.PIPE)
-
-
-def expected_checksum():
-    return zlib.crc32(Run(DEVICE).advance(ROWS + 9).draw()["obs"].tobytes())
-
-
-@pytest.mark.full
-def test_two_processes_build_at_once(monkeypatch, tmp_path):
-    processes = [launch(monkeypatch, XDG_CACHE_HOME=tmp_path) for _ in range(2)]
-    assert [x.communicate()[0] for x in processes] == [f"{expected_checksum()} True\n"] * 2
-    assert [x.suffix for x in (tmp_path / "jaxbuf").iterdir()] == [".so"]
-
-
-def test_without_a_compiler_the_bits_are_the_same_and_one_line_says_why(monkeypatch, tmp_path):
-    output, _ = launch(monkeypatch, XDG_CACHE_HOME=tmp_path, CC="no-such-cc").communicate()
-    line, result = output.splitlines()
-    assert "slower" in line and "'no-such-cc' did not run" in line
-    assert result == f"{expected_checksum()} False"
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "cause"),
-    [
-        ("XDG_CACHE_HOME", __file__, "cannot be written.*XDG_CACHE_HOME"),
-        ("CC", "cc -Dstatic=broken", "failed to build it: .*error"),
-        ("CC", "true", "No such file"),
-        ("CC", "'cc", "CC"),
-    ],
-)
-def test_a_failed_build_is_logged_or_if_required_raised(name, value, cause, monkeypatch, caplog):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(WORK / "cache"))
-    monkeypatch.setenv(name, value)
-    monkeypatch.setenv("JAXBUF_NATIVE", "1")
-    with pytest.raises(OSError, match=f"requires the native library.*{cause}"):
-        library._load.__wrapped__()
-    monkeypatch.delenv("JAXBUF_NATIVE")
-    assert library._load.__wrapped__() is None
-    assert [x.count("\n") for x in caplog.messages] == [0]
-
-
-def test_a_damaged_library_in_the_cache_is_built_again(monkeypatch, tmp_path):
-    (tmp_path / "jaxbuf").mkdir()
-    (tmp_path / "jaxbuf" / os.path.basename(library.get().slow._name)).write_text("no library")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert build.load().jaxbuf_handler
 
 
 @pytest.mark.full

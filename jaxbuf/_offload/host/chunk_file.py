@@ -17,6 +17,7 @@ import numpy as np
 from jaxbuf._files import mapping, npy
 from jaxbuf._files.encodings import FileContents
 from jaxbuf._files.exchange import SealedFile
+from jaxbuf._files.system import reason
 
 
 class _Damaged(Exception):
@@ -153,8 +154,3 @@ def _write_all(file: BinaryIO, head: bytes, body: np.ndarray) -> os.stat_result:
         while len(remaining):
             remaining = remaining[file.write(remaining) :]
     return os.fstat(file.fileno())
-
-
-def reason(error: BaseException) -> str:
-    """Returns the cause of an error, without the number and the path that an `OSError` adds."""
-    return getattr(error, "strerror", None) or str(error)

@@ -14,13 +14,17 @@ import warnings
 from typing import BinaryIO, NamedTuple
 
 from jaxbuf._display import show_bytes
-from jaxbuf._offload.host.chunk_file import reason
+from jaxbuf._files import system
+from jaxbuf._files.system import reason
 
 _FOLDER = re.compile(r"jaxbuf-[0-9a-f]{16}")
 _CHUNK = re.compile(r"chunk-\d+(-\d+)?\.(npy|partial)")
 _OWNER = "owner.json"
 _DRAFT = "owner.json.partial"
+_IN_MEMORY = ("tmpfs", "ramfs")
+_REMOTE = ("nfs", "nfs4", "lustre", "cifs", "smb3", "gpfs", "beegfs", "ceph", "wekafs")
 _reported: set[pathlib.Path] = set()
+_looked_at: set[pathlib.Path] = set()
 
 
 class RunFolder:
@@ -65,9 +69,9 @@ class RunFolder:
                 owner.close()
 
     def remove(self) -> None:
+        self.unlock()  # A network filesystem keeps a deleted file for as long as it is open.
         with contextlib.suppress(OSError):
             remove_run(self.path)
-        self.unlock()
 
 
 def _lock(descriptor: int, exclusive: bool) -> bool:
@@ -89,17 +93,19 @@ def cannot_write(directory: pathlib.Path, error: OSError) -> OSError:
 
 def prepare(directory: pathlib.Path) -> None:
     """Makes sure that `directory` can be written, and warns once of each dead run's chunks."""
-    if os.name != "posix":
+    if not system.IS_POSIX:
         raise OSError("Disk needs a POSIX system, such as Linux, macOS or WSL. Use Host instead.")
     with contextlib.ExitStack() as cleanup:
         probe = RunFolder(directory, secrets.randbits(64))
         cleanup.callback(probe.remove)
         try:
             probe.make()
+            probe.unlock()
             remove_run(probe.path)
             dead = [x for x in leftovers(directory) if x.nbytes and x.path not in _reported]
         except OSError as error:
             raise cannot_write(directory, error) from None
+    _warn_of_filesystem(directory)
     _reported.update(x.path for x in dead)
     for certain, whose, flag in ((True, "ended", ""), (False, "may have ended", " --force")):
         if sizes := [x.nbytes for x in dead if x.certain == certain]:
@@ -108,6 +114,28 @@ def prepare(directory: pathlib.Path) -> None:
                 f"run(s) that {whose}. To remove them: python -m jaxbuf clean{flag} {directory}",
                 stacklevel=2,
             )
+
+
+def _warn_of_filesystem(directory: pathlib.Path) -> None:
+    """Warns once if a directory is not on a local disk."""
+    if directory in _looked_at:
+        return
+    _looked_at.add(directory)
+    kind = system.filesystem_of(directory) or ""
+    if kind in _IN_MEMORY:
+        consequence = "so its chunks take the host's memory, as with Host, and no disk"
+    elif kind in _REMOTE or kind.partition(".")[0] == "fuse":
+        consequence = (
+            "so a batch that is not cached may take far longer than from a local disk, and a lost "
+            "connection can kill the process"
+        )
+    else:
+        return
+    warnings.warn(
+        f"Disk's directory {directory} is on a filesystem of type {kind}, {consequence}. Choose a "
+        "folder on a local disk. Checkpoints can be saved anywhere.",
+        stacklevel=3,
+    )
 
 
 class Leftover(NamedTuple):

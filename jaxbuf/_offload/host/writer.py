@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from jaxbuf._files.system import reason
 from jaxbuf._offload import plan
 from jaxbuf._offload.host import workers
 from jaxbuf._offload.host.chunk import Body, Chunk, InMemory, Unmapped
-from jaxbuf._offload.host.chunk_file import reason
 from jaxbuf._offload.host.groups import DeadPart, LeafGroup
 from jaxbuf._offload.host.run_folder import RunFolder
 

@@ -4,8 +4,10 @@ XLA refuses a handler that was built for a later jaxlib than its own, so no one 
 every supported JAX. Building here also keeps the wheel pure.
 """
 
+import contextlib
 import ctypes
 import hashlib
+import itertools
 import os
 import pathlib
 import platform
@@ -14,56 +16,94 @@ import subprocess
 import tempfile
 
 import jax
+import xxhash
 
 _HERE = pathlib.Path(__file__).parent
 _FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
 _PATIENCE_SECONDS = 120
+_LIBRARY = "native.so"
+_CHECKSUM = "checksum"
 
 
 def load() -> ctypes.CDLL:
     """Loads the library, building it unless it is cached. Raises an `OSError` that says why not."""
-    include = pathlib.Path(jax.ffi.include_dir())
     try:
-        command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+        compiler = shlex.split(os.environ.get("CC") or "cc")
     except ValueError as error:
         raise OSError(f"CC is no command ({error})") from None
+    try:
+        return ctypes.CDLL(str(_cached(compiler)))
+    except OSError:  # The cache may be read-only or full, or no code may be run from it.
+        with tempfile.TemporaryDirectory(prefix="jaxbuf-", ignore_cleanup_errors=True) as folder:
+            return ctypes.CDLL(str(_build(compiler, pathlib.Path(folder))))
+
+
+def arguments() -> list[str]:
+    """Returns all that the compiler is given, but for the name of its output."""
     sources = sorted(_HERE.rglob("*.c"))
-    headers = [*sorted(_HERE.rglob("*.h")), include / "xla/ffi/api/c_api.h"]
-    text = b"".join(path.read_bytes() for path in (*sources, *headers))
-    system = repr((command, platform.system(), platform.machine(), platform.libc_ver()))
-    digest = hashlib.sha256(text + system.encode()).hexdigest()[:16]
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = pathlib.Path(cache, "jaxbuf", f"reader-{digest}.so").absolute()
+    return [*_FLAGS, f"-I{jax.ffi.include_dir()}", *map(str, sources), "-ldl"]
+
+
+def _cached(compiler: list[str]) -> pathlib.Path:
+    """Returns a whole library in the cache, which it builds if there is none.
+
+    Other processes, perhaps on other machines, may have any library there mapped. So none is ever
+    replaced: each has a folder, which a rename cannot overwrite, and a damaged one is passed over.
+    """
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = pathlib.Path(home, "jaxbuf").absolute()
+    digest = _digest(compiler)
+    for attempt in itertools.count():
+        folder = cache / f"native-{digest}-{attempt}"
+        if not os.path.lexists(folder):
+            break
+        if _is_whole(folder):
+            return folder / _LIBRARY
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        draft = pathlib.Path(scratch, "draft")
+        draft.mkdir()
+        _build(compiler, draft)
+        with contextlib.suppress(OSError):  # Another process was first.
+            draft.rename(folder)
+    if not _is_whole(folder):
+        raise OSError(f"{folder} cannot be written")
+    return folder / _LIBRARY
+
+
+def _digest(compiler: list[str]) -> str:
+    """Returns a name for everything that the library depends on."""
+    xla_header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    text = b"".join(path.read_bytes() for path in (*sorted(_HERE.rglob("*.[ch]")), xla_header))
+    system = repr((compiler, _FLAGS, platform.system(), platform.machine(), platform.libc_ver()))
+    return hashlib.sha256(text + system.encode()).hexdigest()[:16]
+
+
+def _checksum(folder: pathlib.Path) -> bytes:
+    return xxhash.xxh3_64_hexdigest((folder / _LIBRARY).read_bytes()).encode()
+
+
+def _is_whole(folder: pathlib.Path) -> bool:
+    """Returns whether a library is as it was built. Loading a damaged one can crash."""
     try:
-        return ctypes.CDLL(str(path))
+        return _checksum(folder) == (folder / _CHECKSUM).read_bytes()
     except OSError:
-        _build([*command, f"-I{include}", *map(str, sources), "-ldl"], path)
-        return ctypes.CDLL(str(path))
+        return False
 
 
-def _build(command: list[str], path: pathlib.Path) -> None:
-    """Compiles the library to `path` atomically, so any number of processes may build at once."""
+def _build(compiler: list[str], folder: pathlib.Path) -> pathlib.Path:
+    """Writes the library and its checksum into a folder, and returns the library's path."""
+    command = [*compiler, *arguments(), "-o", str(folder / _LIBRARY)]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=path.parent)
-    except OSError as error:
+        result = subprocess.run(
+            command, capture_output=True, check=False, timeout=_PATIENCE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
         raise OSError(
-            f"its cache {path.parent} cannot be written ({error.strerror}). Set XDG_CACHE_HOME to "
-            "a folder that can"
+            f"the C compiler {compiler[0]!r} did not run ({error}). Install one, or set CC"
         ) from None
-    with scratch:
-        draft = pathlib.Path(scratch.name, path.name)
-        try:
-            result = subprocess.run(
-                [*command, "-o", draft], capture_output=True, check=False, timeout=_PATIENCE_SECONDS
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise OSError(
-                f"the C compiler {command[0]!r} did not run ({error}). Install one, or set CC"
-            ) from None
-        if result.returncode:
-            said = " ".join(result.stderr.decode(errors="replace").split())
-            raise OSError(f"{command[0]!r} failed to build it: {said or result.returncode!s:.300}")
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())  # Loading a library that a power cut left short can crash.
-        draft.replace(path)
+    if result.returncode:
+        said = " ".join(result.stderr.decode(errors="replace").split())
+        raise OSError(f"{compiler[0]!r} failed to build it: {said or result.returncode!s:.300}")
+    (folder / _CHECKSUM).write_bytes(_checksum(folder))
+    return folder / _LIBRARY

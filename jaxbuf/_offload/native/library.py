@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbuf._files import system
 from jaxbuf._offload import cpus
 from jaxbuf._offload.native import build, zstd
 from jaxbuf._offload.requests import HostCall, HostFunction, LeafRead, Shapes
@@ -66,7 +67,11 @@ def _load() -> Library | None:
     setting = os.environ.get("JAXBUF_NATIVE", "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"JAXBUF_NATIVE must be 0, 1 or unset; got {setting!r}.")
+    if not system.IS_POSIX and setting != "1":
+        return None  # No compiler would help, so there is nothing to say.
     try:
+        if not system.IS_POSIX:
+            raise OSError("it needs a POSIX system, such as Linux, macOS or WSL")
         if setting == "0":
             raise OSError("JAXBUF_NATIVE is 0")
         built = build.load()
