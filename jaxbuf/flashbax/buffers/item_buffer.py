@@ -1,0 +1,35 @@
+"""The buffer of independent items."""
+
+from jaxbuf.flashbax import _building
+from jaxbuf.flashbax._buffer import TrajectoryBuffer
+from jaxbuf.flashbax._building import DEVICE, AnyStorage
+from jaxbuf.flashbax._samples import Experience, TrajectoryBufferSample
+from jaxbuf.flashbax._state import TrajectoryBufferState
+
+__all__ = [
+    "Experience",
+    "TrajectoryBuffer",
+    "TrajectoryBufferSample",
+    "TrajectoryBufferState",
+    "make_item_buffer",
+]
+
+
+def make_item_buffer(
+    max_length: int,
+    min_length: int,
+    sample_batch_size: int,
+    add_sequences: bool = False,
+    add_batches: bool = False,
+    *,
+    storage: AnyStorage = DEVICE,
+) -> TrajectoryBuffer:
+    """A buffer of independent items. `add` takes `[batch, time, ...]`, less the axes that are off.
+
+    >>> buffer = jaxbuf.flashbax.make_item_buffer(100, 4, 32, add_batches=True)
+    >>> state = buffer.add(buffer.init({"obs": jnp.zeros(3)}), {"obs": jnp.ones((8, 3))})
+    >>> buffer.sample(state, jax.random.key(0)).experience["obs"].shape
+    (32, 3)
+    """
+    sizes = (max_length, min_length, sample_batch_size)
+    return _building.items(*sizes, add_sequences, add_batches, storage=storage)

@@ -1,0 +1,26 @@
+"""The helpers of `flashbax.utils` that measure a state or a batch."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxbuf._xla import explicit_transfers
+from jaxbuf.flashbax import _plain
+
+
+def get_tree_shape_prefix(tree: Any, n_axes: int = 1) -> tuple[int, ...]:
+    """Returns the sizes of the first `n_axes` axes, which all leaves must share."""
+    return _plain.leading_shape(tree, n_axes)
+
+
+@explicit_transfers
+def get_timestep_count(buffer_state: Any) -> Array:
+    """Returns the number of steps that a `Device` state holds, over all its streams."""
+    streams, length = _plain.shape(buffer_state)
+    return streams * jnp.where(buffer_state.is_full, length, buffer_state.current_index)
+
+
+def get_max_index(buffer_state: Any) -> int:
+    """Returns the length of a `Device` state's time axis."""
+    return _plain.shape(buffer_state)[1]
