@@ -7,14 +7,27 @@ from types import ModuleType
 from typing import Any
 
 from jaxbuf import _interrupts
+from jaxbuf._checkpoint import orbax_failure
 
 _ORBAX = "orbax.checkpoint"
+_LOADERS_OF_ONE_MODULE = (
+    importlib.machinery.SourceFileLoader,
+    importlib.machinery.SourcelessFileLoader,
+)
 
 
 def orbax_module() -> ModuleType:
-    """Imports the module that registers jaxbuf's handlers. Orbax takes seconds to import."""
+    """Imports the module that registers jaxbuf's handlers. Orbax takes seconds to import.
+
+    If the installed Orbax does not fit that module, this returns a stand-in whose saves raise.
+    """
     with _interrupts.Deferred():
-        return importlib.import_module("jaxbuf._checkpoint.orbax")
+        if orbax_failure.at_import is None:
+            try:
+                return importlib.import_module("jaxbuf._checkpoint.orbax")
+            except Exception as error:  # It may be running inside the user's own import of Orbax.
+                orbax_failure.at_import = error
+        return importlib.import_module("jaxbuf._checkpoint.orbax_stand_in")
 
 
 class _AfterOrbax:
@@ -25,10 +38,16 @@ class _AfterOrbax:
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         spec: Any = name == _ORBAX and importlib.machinery.PathFinder.find_spec(name, path)
-        if not spec:
-            return None
-        execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), orbax_module())
+        if not spec or not isinstance(spec.loader, _LOADERS_OF_ONE_MODULE):
+            return None  # Changing a shared loader, such as a zip file's, would affect others.
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            orbax_module()
+
+        loader.exec_module = execute_and_register
         return spec
 
 

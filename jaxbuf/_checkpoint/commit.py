@@ -8,12 +8,15 @@ import jax
 from etils import epath
 
 from jaxbuf import _interrupts
-from jaxbuf._checkpoint import finding, format, orbax_module
+from jaxbuf._checkpoint import finding, orbax_module
 from jaxbuf._checkpoint.folder import Directory, exists
+from jaxbuf._checkpoint.no_steps import KeySnapshot
 from jaxbuf._checkpoint.snapshot import Snapshot
 
+AnySnapshot = Snapshot | KeySnapshot
 
-def commit(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
+
+def commit(path: str | os.PathLike[str], snapshot: AnySnapshot) -> None:
     with _interrupts.Deferred(), contextlib.closing(snapshot):
         target = Directory(path)
         try:
@@ -24,7 +27,7 @@ def commit(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
             raise
 
 
-def _commit_together(target: Directory, snapshot: Snapshot) -> None:
+def _commit_together(target: Directory, snapshot: AnySnapshot) -> None:
     path = target.path
     is_there = exists(path)
     if is_there and not finding.replaceable(target):
@@ -36,11 +39,11 @@ def _commit_together(target: Directory, snapshot: Snapshot) -> None:
         _sync_name(path)
 
 
-def _commit_alone(target: Directory, snapshot: Snapshot) -> None:
+def _commit_alone(target: Directory, snapshot: AnySnapshot) -> None:
     """Commits without Orbax, which would wait for the other processes and merge their saves."""
     own = target.path / snapshot.process
     names = [x.name for x in target.path.iterdir()] if exists(target.path) else []
-    if any(not name.startswith("process-") for name in names) or exists(own / format.MANIFEST):
+    if any(not name.startswith("process-") for name in names) or finding.has_marker(own):
         raise _already_there(target.path)
     # An object store cannot rename a folder. There the manifest, which comes last, commits it.
     draft = own if target.remote else target.path / (own.name + finding.TEMPORARY)
@@ -69,7 +72,7 @@ def _undone_on_failure(draft: epath.Path | None, final: epath.Path) -> Iterator[
         if draft is not None:
             Directory(draft).discard("")
         with contextlib.suppress(OSError):
-            if exists(final / format.MANIFEST) and not finding.uncommitted(final):
+            if finding.has_marker(final) and not finding.uncommitted(final):
                 error.add_note(
                     f"The checkpoint at {final} was written, but may not survive a power cut."
                 )

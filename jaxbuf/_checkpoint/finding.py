@@ -13,7 +13,7 @@ from jaxbuf._checkpoint.folder import Directory, exists, is_folder
 TEMPORARY = ".orbax-checkpoint-tmp"
 _PROCESS = re.compile(r"process-\d{5,}")
 _BEGUN, _COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
-_WRITTEN = re.compile(rf"shard-\d{{5,}}|jaxbuf\.json|replay\.json|{_BEGUN}")
+_WRITTEN = re.compile(rf"shard-\d{{5,}}|jaxbuf\.json|replay\.json|no-steps\.json|{_BEGUN}")
 
 
 def process_folder() -> str:
@@ -40,7 +40,20 @@ def replaceable(folder: Directory) -> bool:
     return all(map(_WRITTEN.fullmatch, names)) and uncommitted(folder.path)
 
 
-def _has_begun(path: epath.Path) -> bool:
+def has_marker(path: epath.Path) -> bool:
+    """Returns whether a folder has the file that a save writes last."""
+    return exists(path / format.MANIFEST) or exists(path / format.NO_STEPS)
+
+
+def holds_buffer(path: epath.Path) -> bool:
+    """Returns whether a buffer was saved to this very folder, even if files are now missing."""
+    if has_marker(path) or exists(path / format.shard_folder(0)):
+        return True
+    return any(_PROCESS.fullmatch(x.name) for x in path.iterdir())
+
+
+def has_begun(path: epath.Path) -> bool:
+    """Returns whether Orbax began a save in this very folder."""
     with contextlib.suppress(PermissionError):  # A folder further up need not be ours to read.
         return exists(path / _BEGUN)
     return False
@@ -49,12 +62,15 @@ def _has_begun(path: epath.Path) -> bool:
 def _unfinished(path: epath.Path) -> bool:
     """Returns whether the save of `path`, or of the manager's step around it, is unfinished."""
     above = path.parent.parent if _PROCESS.fullmatch(path.name) else path.parent
-    begun = (x for x in (path, path.parent, above) if _has_begun(x))
+    begun = (x for x in (path, path.parent, above) if has_begun(x))
     return any(map(uncommitted, [*begun][:1]))
 
 
-def locate(folder: Directory) -> Directory:
-    """Returns the folder with this process's manifest. Raises if it is missing or unfinished."""
+def locate(folder: Directory, *, or_no_steps: bool = False) -> Directory:
+    """Returns the folder with this process's manifest. Raises if it is missing or unfinished.
+
+    With `or_no_steps`, the folder may have `format.NO_STEPS` in place of a manifest.
+    """
     path = folder.path
     if not is_folder(path):
         raise FileNotFoundError(f"There is no checkpoint at {path}: no such folder.")
@@ -65,11 +81,19 @@ def locate(folder: Directory) -> Directory:
         )
     if exists(path / format.MANIFEST):
         return folder
+    if exists(path / format.NO_STEPS):
+        if or_no_steps:
+            return folder
+        raise ValueError(
+            f"{path} holds a ReplayBuffer that was saved before its first step, so it has only a "
+            "key. Restore it with jaxbuf.RestoreArgs(replay) or replay.restore(path), or choose a "
+            "later checkpoint."
+        )
     if names := sorted(x.name for x in path.iterdir() if _PROCESS.fullmatch(x.name)):
         if len(names) == jax.process_count() == 1:
-            return locate(Directory(path / names[0]))
+            return locate(Directory(path / names[0]), or_no_steps=or_no_steps)
         if process_folder() in names and len(names) in (1, jax.process_count()):
-            return locate(Directory(path / process_folder()))
+            return locate(Directory(path / process_folder()), or_no_steps=or_no_steps)
         raise ValueError(
             f"{path} holds a buffer from each of {', '.join(names)}, but this is process "
             f"{jax.process_index()} of {jax.process_count()}. Restore it with the processes that "

@@ -15,6 +15,8 @@ from jaxbuf._files.encodings import UndecodableRows
 
 VERSION = 3
 MANIFEST = "jaxbuf.json"
+NO_STEPS = "no-steps.json"
+"""The only file of a `ReplayBuffer` that was saved before it knew what a step is."""
 SEGMENT = np.dtype([("file", "<i4"), *exchange.SEGMENT.descr])
 START = 16
 """The bit of `flags.npy` that marks a start. It lies above the four flags of a row's mark."""

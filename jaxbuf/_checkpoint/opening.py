@@ -8,9 +8,10 @@ from typing import Any
 from jaxbuf import _interrupts
 from jaxbuf._arrays.table import SMALL_LEAF_BYTES
 from jaxbuf._buffer import Buffer
-from jaxbuf._checkpoint import finding, format, load, nesting, structure
+from jaxbuf._checkpoint import finding, format, load, managers, nesting, structure
 from jaxbuf._checkpoint.folder import Directory
 from jaxbuf._checkpoint.reading import Checkpoint
+from jaxbuf._files import system
 from jaxbuf._offload import Host, InPlace
 from jaxbuf._state import State
 from jaxbuf._step.spec import Step
@@ -25,18 +26,21 @@ def open(
 
     Steps that were off the device are sampled in place, from the checkpoint's own files, which
     never change. So it opens a checkpoint that is larger than memory, in a read-only folder. Keep
-    the folder while you use the state. Steps that you add or update go to host memory.
+    the folder while you use the state. Steps that you add or update go to host memory. On
+    Windows, and from an object store, all the steps are read into memory instead.
 
     Args:
-        path: As for `restore`.
+        path: As for `restore`; or a step of a `CheckpointManager` that holds one buffer; or the
+            manager's folder, which means its newest finished step.
         storage: Restores into this storage instead, as `restore` would.
         example: One step, if it holds your own classes. Without it they become dicts.
     """
     with _interrupts.Deferred():
-        folder = finding.locate(Directory(path))
+        folder = finding.locate(managers.buffer_in(Directory(path)))
         checkpoint = Checkpoint(folder)
     buffer = structure.buffer_of(checkpoint.manifest)
-    storage = _saved_storage(checkpoint, not folder.remote) if storage is None else storage
+    in_place = system.IS_POSIX and not folder.remote
+    storage = _saved_storage(checkpoint, in_place) if storage is None else storage
     buffer = dataclasses.replace(buffer, storage=storage)
     source: Any = (
         load.opened(folder, buffer) if folder.remote else contextlib.nullcontext(checkpoint)

@@ -4,45 +4,38 @@ import asyncio
 import collections
 import dataclasses
 import functools
-import os
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxbuf._buffer import Buffer
-from jaxbuf._checkpoint import finding, format
-from jaxbuf._checkpoint.commit import commit
+from jaxbuf._checkpoint import finding, format, orbax_failure
+from jaxbuf._checkpoint.commit import AnySnapshot
 from jaxbuf._checkpoint.folder import Directory
-from jaxbuf._checkpoint.load import load, opened
+from jaxbuf._checkpoint.saving import StateOwner, restore, save, unwrapped
 from jaxbuf._checkpoint.snapshot import Snapshot
-from jaxbuf._runtime.core import Core
-from jaxbuf._state import State, Unrestored
+from jaxbuf._state import Unrestored
+
+__all__ = ["RestoreArgs", "SaveArgs", "restore", "save", "write_through_orbax"]
 
 _TYPE = "jaxbuf.ReplayHandler"  # Stored in checkpoints, so it must not follow the module.
 _attempts: collections.Counter[str] = collections.Counter()
 
 
-@runtime_checkable
-class Wrapper(Protocol):
-    """Another interface to a `Buffer`, as in `jaxbuf.flashbax`. Its states have `wrapped` too."""
-
-    @property
-    def wrapped(self) -> Buffer: ...
-
-    def wrap(self, state: State) -> Any: ...
-
-
-def _write(snapshot: Snapshot, directory: epath.Path) -> None:
+def _write(snapshot: AnySnapshot, directory: epath.Path) -> None:
     snapshot.write(Directory(directory / snapshot.process if snapshot.process else directory))
 
 
-def _restore(directory: epath.Path, args: Any) -> State | Unrestored:
+def _restore(directory: epath.Path, args: Any) -> Any:
+    """Returns the item: a state, the `ReplayBuffer` that was given, or a placeholder."""
     if not isinstance(args, RestoreArgs):
         return Unrestored(str(directory))
+    if isinstance(args.buffer, StateOwner):
+        args.buffer._restore_from(Directory(directory), args.example)
+        return args.buffer
     return restore(directory, args.buffer, args.example)
 
 
@@ -63,14 +56,16 @@ class ReplayHandler(ocp.AsyncCheckpointHandler):
         _write(args.snapshot if isinstance(args, _Taken) else args._snapshot(), directory)
 
     async def async_save(self, directory: epath.Path, args: "SaveArgs") -> list[Any]:
+        with orbax_failure.looking_up():
+            commit_future = ocp.future.CommitFutureAwaitingContractedSignals
         snapshot = args._snapshot()  # It is taken now; the directory exists when the future runs.
 
         async def write() -> None:
             await asyncio.to_thread(_write, snapshot, directory)
 
-        return [ocp.future.CommitFutureAwaitingContractedSignals(write(), name="jaxbuf")]
+        return [commit_future(write(), name="jaxbuf")]
 
-    def restore(self, directory: epath.Path, args: Any = None) -> State | Unrestored:
+    def restore(self, directory: epath.Path, args: Any = None) -> Any:
         return _restore(directory, args if args and args.buffer is not None else None)
 
     def metadata(self, directory: epath.Path) -> dict[str, Any]:
@@ -81,31 +76,36 @@ def _barrier(name: str) -> Callable[[], Awaitable[None]]:
     """Returns a function that waits for the other processes that take part in a v1 save."""
     if jax.process_count() == 1:
         return functools.partial(asyncio.sleep, 0)
-    context = sys.modules[ocp.v1.Context.__module__].get_context()  # It has no public name.
     _attempts[name] += 1
-    return functools.partial(
-        ocp.v1.multihost.sync_global_processes,
-        f"jaxbuf {name}",
-        operation_id=str(_attempts[name]),
-        timeout=context.async_options.timeout_secs,
-        processes=context.multiprocessing_options.active_processes,
-    )
+    with orbax_failure.looking_up():
+        context = sys.modules[ocp.v1.Context.__module__].get_context()  # It has no public name.
+        return functools.partial(
+            ocp.v1.multihost.sync_global_processes,
+            f"jaxbuf {name}",
+            operation_id=str(_attempts[name]),
+            timeout=context.async_options.timeout_secs,
+            processes=context.multiprocessing_options.active_processes,
+        )
 
 
 class CheckpointableHandler:
     """The counterpart of `ReplayHandler` for `orbax.checkpoint.v1`."""
 
     async def save(self, directory: Any, checkpointable: "SaveArgs") -> Awaitable[None]:
-        snapshot, wait_for_all = checkpointable._snapshot(), _barrier(str(directory.path))
+        with orbax_failure.looking_up():
+            name = str(directory.path)
+            await_creation = directory.await_creation
+        wait_for_all = _barrier(name)
+        snapshot = checkpointable._snapshot()
 
         async def write() -> None:
-            await asyncio.to_thread(_write, snapshot, await directory.await_creation())
+            await asyncio.to_thread(_write, snapshot, await await_creation())
             await wait_for_all()  # Orbax commits as soon as its primary process has returned.
 
         return write()
 
     async def load(self, directory: epath.Path, abstract_checkpointable: Any = None) -> Any:
-        async def read() -> State | Unrestored:
+        async def read() -> Any:
             return _restore(directory, abstract_checkpointable)
 
         return read()
@@ -120,11 +120,6 @@ class CheckpointableHandler:
         return isinstance(abstract_checkpointable, RestoreArgs | Unrestored)
 
 
-# Orbax stores the class's module and name, which must stay as they are wherever the class goes.
-CheckpointableHandler.__module__, CheckpointableHandler.__qualname__ = _TYPE.split(".")
-ocp.v1.handlers.register_handler(CheckpointableHandler)
-
-
 @ocp.args.register_with_handler(ReplayHandler, for_save=True)
 @dataclasses.dataclass
 class SaveArgs(ocp.args.CheckpointArgs):
@@ -133,22 +128,21 @@ class SaveArgs(ocp.args.CheckpointArgs):
     An asynchronous save holds the state as it is at the call, so training can go on at once:
     `manager.save(step, args=ocp.args.Composite(params=..., replay=SaveArgs(buffer, state)))`.
     It is also a checkpointable of `orbax.checkpoint.v1`.
+
+    `SaveArgs(replay)` saves a `ReplayBuffer` as it is at one instant during `manager.save`, with
+    its key and any prefetched batch. Other threads can go on adding and sampling.
     """
 
     buffer: Any
-    state: Any
+    state: Any = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.buffer, Wrapper):
-            self.buffer, self.state = (
-                self.buffer.wrapped,
-                getattr(self.state, "wrapped", self.state),
-            )
-        if not isinstance(self.buffer, Buffer):
-            raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(self.buffer).__name__}.")
-        Core.of(self.buffer).open_whole(self.state)
+        if not isinstance(self.buffer, StateOwner) or self.state is not None:
+            self.buffer, self.state = unwrapped(self.buffer, self.state)
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> AnySnapshot:
+        if isinstance(self.buffer, StateOwner):
+            return self.buffer._take_snapshot()
         return Snapshot(self.buffer, self.state)
 
 
@@ -156,6 +150,9 @@ class SaveArgs(ocp.args.CheckpointArgs):
 @dataclasses.dataclass
 class RestoreArgs(ocp.args.CheckpointArgs):
     """Restores what `SaveArgs` saved, with either of Orbax's APIs. See `restore`.
+
+    `RestoreArgs(replay)` restores into that `ReplayBuffer`, with the saved key, and the item comes
+    back as the same object.
 
     Orbax makes one without a buffer for an item that it was not told how to restore. The result is
     then a placeholder.
@@ -167,39 +164,17 @@ class RestoreArgs(ocp.args.CheckpointArgs):
 
 @dataclasses.dataclass
 class _Taken(ocp.args.CheckpointArgs):
-    snapshot: Snapshot
+    snapshot: AnySnapshot
 
 
-def write_through_orbax(path: epath.Path, snapshot: Snapshot, force: bool) -> None:
+def write_through_orbax(path: epath.Path, snapshot: AnySnapshot, force: bool) -> None:
     """Has Orbax commit a snapshot, together with the other processes."""
     with ocp.Checkpointer(ReplayHandler()) as checkpointer:
         checkpointer.save(path, args=_Taken(snapshot), force=force)
 
 
-def save(path: str | os.PathLike[str], buffer: Buffer | Wrapper, state: Any) -> None:
-    """Writes a checkpoint that is complete in itself, and returns when it is on disk.
-
-    `path` must not exist yet. Sealed chunks are hard-linked where the filesystem allows it, and
-    otherwise copied. All processes that a buffer is sharded over call it, with one path. Processes
-    with a buffer each may use one path, or one each. A state with the leading axes of `vmap` or
-    `pmap` is saved whole, and is restored with them.
-    """
-    commit(path, SaveArgs(buffer, state)._snapshot())
-
-
-def restore(path: str | os.PathLike[str], buffer: Buffer | Wrapper, example: Any = None) -> Any:
-    """The state in a checkpoint, checked against its checksums and for sense.
-
-    The storage, the sharding and gamma may differ from those it was saved with; for any other
-    difference use `datasets.load_checkpoint`. With the same buffer, the run continues bit for bit.
-
-    Args:
-        path: What `save` was given, or an item's folder in a `CheckpointManager`'s step.
-        buffer: The buffer that will use the state. It may be one from `jaxbuf.flashbax`.
-        example: One step, as for `Buffer.init`. It is needed only if a step holds your own
-            classes, or if the checkpoint has format 1.
-    """
-    if isinstance(buffer, Wrapper):
-        return buffer.wrap(restore(path, buffer.wrapped, example))
-    with opened(Directory(path), buffer) as checkpoint:
-        return load(checkpoint, buffer, example)
+# This comes last: Orbax asks a registered handler about every item of the user's own saves too,
+# so a module whose import fails must not have left one behind.
+# Orbax stores the class's module and name, which must stay as they are wherever the class goes.
+CheckpointableHandler.__module__, CheckpointableHandler.__qualname__ = _TYPE.split(".")
+ocp.v1.handlers.register_handler(CheckpointableHandler)

@@ -134,11 +134,15 @@ def check_fields(dtype: np.dtype, held: list[int], leaves: list[dict[str, Any]])
     need(dtype.names in (None, tuple(names)), "its fields are not the leaves that index.json gives")
 
 
-def check_replay(document: dict[str, Any], manifest: dict[str, Any]) -> None:
+def check_key(document: dict[str, Any]) -> None:
     key = field(document, "key", list)
     need(len(key) == 2, "its key is not two numbers")
     for word in key:
         whole("key", word, 0, 2**32 - 1)
+
+
+def check_replay(document: dict[str, Any], manifest: dict[str, Any]) -> None:
+    check_key(document)
     check_nesting(document.get("structure"), manifest["leaves"])
     if "ahead" in document:
         ahead = field(document, "ahead", list)

@@ -17,8 +17,8 @@ from jax.typing import ArrayLike
 from jaxbuf import _display
 from jaxbuf._batch import Batch, Draw, Index, Memory
 from jaxbuf._buffer import Buffer
-from jaxbuf._checkpoint import format
-from jaxbuf._checkpoint.commit import commit
+from jaxbuf._checkpoint import format, no_steps
+from jaxbuf._checkpoint.commit import AnySnapshot, commit
 from jaxbuf._checkpoint.folder import DictFolder, Directory, Folder
 from jaxbuf._checkpoint.snapshot import Snapshot
 from jaxbuf._interrupts import Deferred
@@ -417,8 +417,7 @@ class ReplayBuffer:
             )
         with self._lock, Deferred():
             if "key" in state:  # From before the first step.
-                empty = None if self._spec is None else self._buffer.init(self._spec.example())
-                self._replace(empty, np.array(state["key"], np.uint32))
+                self._start_over(np.array(state["key"], np.uint32))
             else:
                 self._load(DictFolder(state["files"]), state["structure"])
 
@@ -427,13 +426,15 @@ class ReplayBuffer:
         return platform.node()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint, with the key, to a new `path`. Other threads go on meanwhile."""
-        commit(path, self._take())
+        """Writes a checkpoint, with the key, to a new `path`. Other threads go on meanwhile.
+
+        To save it beside an agent in an Orbax `CheckpointManager`, use `SaveArgs(replay)`.
+        """
+        commit(path, self._take_snapshot())
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the contents with a checkpoint's, from `save` or from `jaxbuf.save`."""
-        with self._lock, Deferred():
-            self._load(Directory(path))
+        """Replaces the contents with a checkpoint's, from `save`, `SaveArgs` or `jaxbuf.save`."""
+        self._restore_from(Directory(path), None)
 
     def __enter__(self) -> Self:
         return self
@@ -548,9 +549,31 @@ class ReplayBuffer:
         with self._lock, Deferred():
             return saved.take(self._buffer, self._open().state(), self._key, self._ahead)
 
-    def _load(self, folder: Folder, structure: Any = None) -> None:
-        example = None if self._spec is None else self._spec.example()
+    def _take_snapshot(self) -> AnySnapshot:
+        """Returns what `save` and `SaveArgs` write: the buffer as it is now."""
+        with self._lock, Deferred():
+            if self._spec is None:
+                return no_steps.KeySnapshot(self._buffer, jax.device_get(self._key).tolist())
+            return self._take()
+
+    def _restore_from(self, folder: Directory, example: Step) -> None:
+        """Does the work of `restore` and `RestoreArgs`."""
+        with self._lock, Deferred():
+            key = no_steps.saved_key(folder)
+            if key is None:
+                self._load(folder, example=example)
+            else:
+                self._start_over(key)
+
+    def _load(self, folder: Folder, structure: Any = None, example: Step = None) -> None:
+        if example is None and self._spec is not None:
+            example = self._spec.example()
         self._replace(*saved.read(folder, self._buffer, example, structure))
+
+    def _start_over(self, key: np.ndarray) -> None:
+        """Goes back to before the first step. A step structure that is known by now stays."""
+        empty = None if self._spec is None else self._buffer.init(self._spec.example())
+        self._replace(empty, key)
 
     def _replace(
         self, state: State | None, key: np.ndarray | None, ahead: Draw | None = None
