@@ -27,14 +27,15 @@ def for_module(module: str) -> Callable[[str], NoReturn]:
     return lambda name: refuse(module, name)
 
 
-def for_whole_module(module: str, factory: str) -> Callable[[str], NoReturn]:
+def for_whole_module(module: str, factory: str, *classes: str) -> Callable[[str], NoReturn]:
     """Returns the `__getattr__` of a module that has none of Flashbax's names.
 
-    It raises `ImportError`, because `from module import name` drops an `AttributeError`'s message.
+    The factory and the classes raise `ImportError`, because `from module import name` drops an
+    `AttributeError`'s message. Other names must not, since `pickle` probes every loaded module.
     """
 
     def missing(name: str) -> NoReturn:
-        if name.startswith("_"):
+        if name not in (factory, *classes):
             refuse(module, name)
         raise ImportError(f"{module} does not offer {name!r}. {_INSTEAD[factory]}")
 

@@ -3,4 +3,10 @@
 from jaxbuf.flashbax import _refusals
 
 __all__: list[str] = []
-__getattr__ = _refusals.for_whole_module(__name__, "make_trajectory_queue")
+__getattr__ = _refusals.for_whole_module(
+    __name__,
+    "make_trajectory_queue",
+    "TrajectoryQueue",
+    "TrajectoryQueueState",
+    "TrajectoryQueueSample",
+)

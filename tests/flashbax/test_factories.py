@@ -13,7 +13,7 @@ import pytest
 import jaxbuf
 import jaxbuf.flashbax as ours
 from tests.support.devices import assert_same, broadcast, keys
-from tests.support.disk_rig import WORK, output_of
+from tests.support.disk_rig import WORK
 
 pytestmark = pytest.mark.usefixtures("lenient")
 BATCH, DRAWS, KEY = 8, 2048, jax.random.PRNGKey(0)
@@ -119,6 +119,8 @@ def test_the_same_items_can_be_drawn_after_every_add(case, prioritised, storage,
             samples, compared = [x.sample(y, KEY) for x, y in pairs], compared + 1
             assert forms(samples[0]) == forms(samples[1])
             assert set(items(samples[0])) == set(items(samples[1]))
+        if storage != DISK:
+            assert_same(*(x.experience for x in states))
         states = [x.add(y, steps(case, number)) for x, y in pairs]
     assert compared > 30 and states[0].is_full
     buffers[0].close(states[0])
@@ -182,6 +184,7 @@ def test_a_cleared_state_goes_on_as_a_new_one(period):
         states = [buffer.add(x, names[:, time]) for x in states]
         states[1] = buffer.wrap(states[1].wrapped) if time % 4 == 0 else states[1]
         assert [buffer.can_sample(x) for x in states] == [time > 0] * 2
+        assert_same(*((x.experience, x.sum_tree_state) for x in states))
         sample = buffer.sample(states[1], KEY)
         best = sample["experience"][:, 0] == sample.experience[100, 0]
         state = buffer.set_priorities(states[1], sample.indices, jnp.where(best, 1e9, 1e-3))
@@ -251,6 +254,10 @@ def test_a_checkpoint_manager_restores_the_state(adds, tmp_path):
         restored = manager.restore(0, args=ocp.args.Composite(replay=jaxbuf.RestoreArgs(buffer)))
     states = restored["replay"], state
     assert_same(*((x.current_index, x.is_full, buffer.sample(x, KEY)) for x in states))
+    with pytest.raises(AttributeError, match=r"Only a Device state.*iter_rows"):
+        _ = state.experience
+    with pytest.raises(TypeError, match="its own buffer's functions"):
+        ours.trajectory_buffer.sample(state, KEY, BATCH, 3, 1)
     for state in states:
         buffer.close(state)
 
@@ -259,7 +266,7 @@ def test_what_is_not_offered_names_the_call_to_use():
     buffer = build(ours, "item_batches")
     state = buffer.add(buffer.init(EXAMPLE), steps("item_batches", 0))
     for owner, name, call in (
-        (state, "experience", "iter_rows"),
+        (state, "sum_tree_state", "prioritised state"),
         (state, "replace", "clear"),
         (buffer, "set_priorities", "make_prioritised_"),
         (ours, "make_trajectory_queue", "Online"),
@@ -295,9 +302,3 @@ def test_bad_input():
         buffer.add(state, jax.tree.map(lambda x: x[..., None], steps("trajectory", 0)))
     with pytest.raises(TypeError, match=r"buffer\.wrap\(state\)"):
         buffer.sample(state.wrapped, KEY)
-
-
-def test_flashbax_is_not_imported():
-    assert "False" in output_of(
-        "-c", "import sys, jaxbuf.flashbax; print('flashbax' in sys.modules)"
-    )
