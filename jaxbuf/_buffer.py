@@ -38,6 +38,7 @@ class Buffer:
 
     Always rebind the state, also after `sample`. The methods work inside `jit`, `scan`, `cond` and
     `while_loop`; outside, each is compiled once per shape. Below, `[S]` is the stream axis.
+    Flags, masks and priorities may have one more last axis, of size 1.
 
     >>> buffer = jaxbuf.Buffer(1000)
     >>> state = buffer.init({"obs": jnp.zeros(3), "reward": 0.0})
@@ -112,6 +113,7 @@ class Buffer:
         """
         core = Core.of(self)
         programs = core.programs(Spec.of(example))
+        core.warn_of_pitfall(self.view, programs.spec)
         with _interrupts.Deferred():
             if not _xla.tracing():
                 core.prepare()
@@ -243,6 +245,8 @@ class Buffer:
         items = inputs.items(items)
         self._check_divides(jax.tree.leaves(items)[0].shape)
         view = Core.of(self).check_view(view)
+        if view is not self.view:
+            Core.of(self).warn_of_pitfall(view, programs.spec)
         *changes, batch = programs.read(arrays, items, check_overrides(view, gamma, n), view)
         return programs.state(arrays.changed(*changes)), batch
 

@@ -18,7 +18,7 @@ from jaxbuf._runtime.mesh import MeshLayout
 from jaxbuf._runtime.programs import Programs
 from jaxbuf._samplers.base import Sampler
 from jaxbuf._state import State, StateArrays, StateLayout, Unrestored, differences
-from jaxbuf._step import inputs
+from jaxbuf._step import advice, inputs
 from jaxbuf._step.spec import Spec
 from jaxbuf._storage.base import Storage
 from jaxbuf._storage.door import Claim, NoClaim
@@ -251,6 +251,11 @@ class Core:
             )
         return view
 
+    def warn_of_pitfall(self, view: View, spec: Spec) -> None:
+        """Warns if the batches that `view` makes of such steps are likely to mislead."""
+        if message := _pitfall(view, spec):
+            advice.warn(message)
+
     def _check_episode_ends(self, flagged: bool, closes: bool) -> None:
         if closes and not self.takes_final:
             raise ValueError(
@@ -264,6 +269,12 @@ class Core:
                 "This buffer needs to know where episodes end: pass terminated= and truncated= as "
                 "env.step returned them. For data without episodes, pass terminated=False."
             )
+
+
+@functools.lru_cache(maxsize=256)
+def _pitfall(view: View, spec: Spec) -> str | None:
+    view._check(spec)
+    return view._pitfall(spec)
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,13 +14,14 @@ from jax import Array, lax
 from jax.tree_util import tree_flatten
 
 from jaxbuf._runtime.adding import AddArguments
-from jaxbuf._step import inputs
+from jaxbuf._step import inputs, tensors
 from jaxbuf._step.spec import Leaf, Spec, path_of
 
 _MOST_STEPS = 256
 _MOST_BYTES = 1 << 18
 """A write costs as much as a full stage, so this bounds the waste when few steps wait."""
 _MOST_FORMS = 32
+_HOST_TYPES = (np.ndarray, np.generic, int, float)
 
 
 class _Columns(NamedTuple):
@@ -37,6 +38,8 @@ class _Form(NamedTuple):
 
     signature: tuple[Any, ...]
     columns: _Columns
+    targets: list[np.ndarray]
+    """The arrays of `columns`, viewed with a last axis of size 1 where the call's leaf has one."""
     narrowed: list[int]
     """The leaves whose cast can change a value."""
     doubtful: list[int]
@@ -81,6 +84,7 @@ class StepStage:
         self._forms: dict[Any, _Form] = {}
         self._last_form: _Form | None = None
         """Most calls are like the last one, and comparing a signature is faster than hashing it."""
+        self._has_seen_tensors = False
 
     def collect(self, given: AddArguments, stream: int | None) -> bool:
         """Stages a call, or returns False if `learn` saw none like it or a flush is due first."""
@@ -90,16 +94,15 @@ class StepStage:
         if form is None or form.signature != signature:
             form = self._forms.get(signature)
             if form is None:
-                return False
+                return self._has_seen_tensors and self._collect_tensors(leaves, tree, stream)
             self._last_form = form
-        _, columns, narrowed, doubtful = form
+        _, columns, arrays, narrowed, doubtful = form
         if self.count and columns is not self._current:
             return False
         row = self.count if stream is None else self._counts.get(stream, 0)
         if row == self._length:
             return False
         place = row if stream is None else (row, stream)
-        arrays = columns.arrays
         for i in doubtful:
             if inputs.exactly(np.asarray(leaves[i]), arrays[i].dtype) is None:
                 return False
@@ -123,6 +126,12 @@ class StepStage:
             self._counts[stream] = row + 1
         return True
 
+    def _collect_tensors(self, leaves: list[Any], tree: Any, stream: int | None) -> bool:
+        """Stages a call that has PyTorch's tensors, as one with NumPy arrays in their place."""
+        if not any(map(tensors.is_tensor, leaves)):
+            return False
+        return self.collect(tree.unflatten(map(tensors.as_numpy, leaves)), stream)
+
     def clear(self) -> None:
         self.count = 0
         self._counts = {}
@@ -139,10 +148,13 @@ class StepStage:
         if (
             self._length < 2
             or len(self._forms) >= _MOST_FORMS
-            or not all(isinstance(x, np.ndarray | np.generic | int | float) for x in leaves)
+            or not all(map(_is_on_host, leaves))
             or any(isinstance(x, list | tuple) for x in per_stream)
         ):
             return
+        if any(map(tensors.is_tensor, leaves)):
+            self._has_seen_tensors = True
+            leaves = [tensors.as_numpy(leaf) for leaf in leaves]
         by_stream = stream is not None
         if (tree, by_stream) not in self._columns:
             arrays = self._empty_arrays(given)
@@ -152,6 +164,11 @@ class StepStage:
                 tree, arrays, by_stream, given.final is not None
             )
         columns = self._columns[tree, by_stream]
+        place_axes = 2 if by_stream else 1
+        targets = [
+            array[..., None] if np.ndim(leaf) > array.ndim - place_axes else array
+            for array, leaf in zip(columns.arrays, leaves, strict=True)
+        ]
         narrowed = [
             i
             for i, (array, leaf) in enumerate(zip(columns.arrays, leaves, strict=True))
@@ -160,7 +177,7 @@ class StepStage:
         ]
         doubtful = [i for i, leaf in enumerate(leaves) if _doubtful(leaf, columns.arrays[i].dtype)]
         signature = _signature(leaves, tree, stream)
-        self._forms[signature] = _Form(signature, columns, narrowed, doubtful)
+        self._forms[signature] = _Form(signature, columns, targets, narrowed, doubtful)
 
     def _empty_arrays(self, given: AddArguments) -> list[np.ndarray] | None:
         """Returns an array for each leaf of `given`, or None if the leaves cannot be told apart."""
@@ -225,6 +242,10 @@ class StepStage:
 def _only(staged: AddArguments, filled: Any) -> AddArguments:
     """Masks the rows that hold no step."""
     return staged._replace(mask=filled if staged.mask is None else filled & staged.mask)
+
+
+def _is_on_host(leaf: Any) -> bool:
+    return isinstance(leaf, _HOST_TYPES) or tensors.is_tensor(leaf)
 
 
 def _doubtful(leaf: Any, dtype: np.dtype) -> bool:

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxbuf import _xla
 from jaxbuf._batch import Draw, Index
+from jaxbuf._step import tensors
 from jaxbuf._step.spec import Leaf, Spec, as_dicts, is_key, is_numeric, path_of, show, x64
 
 Shape = tuple[int, ...]
@@ -124,7 +125,8 @@ def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any,
     elif isinstance(value, Array):
         return value, getattr(value, "weak_type", False)
     else:
-        array, weak = np.asarray(value), isinstance(value, int | float | complex)
+        weak = isinstance(value, int | float | complex)
+        array = np.asarray(value if weak else tensors.as_numpy(value))
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if not is_numeric(array.dtype):
@@ -171,21 +173,31 @@ def fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
 
 
 def flag(value: Any, shapes: tuple[Shape, ...], argument: str, hint: str) -> Any:
-    """Checks a flag or mask against `shapes`. A Python bool is broadcast to the first shape."""
+    """Checks a flag or mask against `shapes`. A Python bool is broadcast to the first shape.
+
+    One more last axis of size 1 is dropped.
+    """
     if value is None:
         return None
     if isinstance(value, bool):
         return np.full(shapes[0], value)
     array, _ = _as_array(value, argument)
     if array.shape not in shapes:
-        raise ValueError(
-            f"`{argument}` has shape {array.shape}, but {shapes[0]} was expected: {hint}."
-        )
+        if not _is_column(array, shapes):
+            raise ValueError(
+                f"`{argument}` has shape {array.shape}, but {shapes[0]} was expected: {hint}."
+            )
+        array = array.squeeze(-1)
     if isinstance(array, Array):
         return array if array.dtype == np.bool_ else array.astype(bool)
     if array.dtype != np.bool_ and not ((array == 0) | (array == 1)).all():
         raise ValueError(f"`{argument}` must hold bools, or 0s and 1s; got {array!r:.80}.")
     return array.astype(bool)
+
+
+def _is_column(array: Any, shapes: tuple[Shape, ...]) -> bool:
+    """Returns whether `array` has one of `shapes` and then an axis of size 1, as in TorchRL."""
+    return array.shape[-1:] == (1,) and array.shape[:-1] in shapes
 
 
 def key(value: Any) -> Any:
@@ -241,10 +253,12 @@ def _copied(tree: Any) -> Any:
 
 
 def priorities(value: Any, shape: Shape, argument: str, hint: str) -> Any:
-    """Returns float32s of a `shape`, from those or from one number that stands for all."""
+    """Returns float32s of a `shape`, from those, a column of them, or one number for all."""
     array, _ = _as_array(value, argument)
     if array.shape not in (shape, ()):
-        raise ValueError(f"`{argument}` has shape {array.shape}, but {hint}.")
+        if not _is_column(array, (shape,)):
+            raise ValueError(f"`{argument}` has shape {array.shape}, but {hint}.")
+        array = array.squeeze(-1)
     if not _is_real(array.dtype):
         raise TypeError(f"`{argument}` must be real numbers; got {array.dtype}.")
     array = array.astype(np.float32)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbuf._step import advice, tensors
+
 Step: TypeAlias = chex.ArrayTree | Any
 """A step, or several. `chex.ArrayTree` alone would exclude Python scalars and users' classes."""
 LeafPath = tuple[str, ...]
@@ -133,7 +135,9 @@ class Spec:
     @classmethod
     def of(cls, example: Any) -> "Spec":
         """Returns the spec of one step of arrays, Python scalars or `ShapeDtypeStruct`s."""
-        flat, tree = jax.tree.flatten_with_path(as_dicts(example))
+        example = as_dicts(example)
+        _warn_of_lists(example)
+        flat, tree = jax.tree.flatten_with_path(example)
         if not flat:
             raise ValueError(
                 f"The example has no leaves: {example!r}. Give one step, such as "
@@ -166,7 +170,28 @@ class Spec:
         return self.tree.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves)
 
 
+def _is_list_of_numbers(node: Any) -> bool:
+    """Returns whether `node` is a list of scalars, or of such lists."""
+    if not isinstance(node, list) or not node:
+        return False
+    return all(
+        isinstance(x, int | float | complex | np.generic) or _is_list_of_numbers(x) for x in node
+    )
+
+
+def _warn_of_lists(example: Any) -> None:
+    nodes = jax.tree.leaves_with_path(example, is_leaf=_is_list_of_numbers)
+    names = [f"'{show(path_of(keys))}'" for keys, node in nodes if isinstance(node, list)]
+    if names:
+        advice.warn(
+            f"The step has a Python list of numbers at {', '.join(names[:8])}. A list counts as "
+            "structure, so each number becomes a leaf of its own, and a batch holds a list of "
+            "arrays. Pass an array instead, as np.asarray(values); or a tuple, to keep them apart."
+        )
+
+
 def _leaf(path: LeafPath, value: Any) -> Leaf:
+    value = tensors.as_numpy(value)
     if isinstance(value, bool | int | float | complex):
         value = np.asarray(value)
     dtype = None if isinstance(value, type) else getattr(value, "dtype", None)
@@ -181,5 +206,5 @@ def _leaf(path: LeafPath, value: Any) -> Leaf:
     raise TypeError(
         f"The example's leaf '{show(path)}' is {type(value).__name__}"
         f"{'' if dtype is None else f' of {dtype}'}. A step holds only JAX or NumPy arrays of "
-        "numbers and Python scalars: convert it, or leave it out."
+        "numbers, PyTorch's CPU tensors and Python scalars: convert it, or leave it out."
     )

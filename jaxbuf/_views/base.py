@@ -49,6 +49,10 @@ class View(abc.ABC):
         """Refuses a step that the view's arguments do not fit."""
         stacked_leaves(self.stack, spec)
 
+    def _pitfall(self, spec: Spec) -> str | None:
+        """Returns a warning if the view fits the step, but its batches are likely to mislead."""
+        return None
+
     def _covered(self, reader: ItemReader) -> Array:
         """Returns as `[N, L]` which rows are in each item's `data`, or a transition's `first`."""
         shape = (len(reader.valid), self._shape().length or 1)

@@ -37,6 +37,7 @@ class Transitions(View):
         stack: Leaves to return as frame stacks, in `first` and `next`; see `Stack`.
         discount: Names a number of each step, as `reward` does, that multiplies gamma at that step.
             A 0 cuts the return without ending the episode or its frame stack: Atari's lost life.
+            It may yield a pytree that matches the rewards', such as one discount per agent.
     """
 
     n: int = 1
@@ -73,16 +74,33 @@ class Transitions(View):
             return  # Such a buffer can do all but read this view.
         self._summed_leaves(spec)
         if self.discount is not None:
-            reward, discount = (
-                jax.eval_shape(functools.partial(_part_of, x), spec.example())
-                for x in (self.reward, self.discount)
-            )
-            shape, rewards = getattr(discount, "shape", None), jax.tree.leaves(reward)
-            if shape is None or any(x.shape[: len(shape)] != shape for x in rewards):
+            reward = _shapes_of(self.reward, spec)
+            discount = _shapes_of(self.discount, spec)
+            pairs = _paired(reward, discount)
+            if not pairs or any(x.shape[: y.ndim] != y.shape for x, y in pairs):
                 raise ValueError(
-                    "Transitions' discount must give one number for a step, or one array whose "
-                    f"axes are every reward's first; got {discount}, and the reward is {reward}."
+                    "Transitions' discount must give one number for a step, one array whose axes "
+                    "are every reward's first, or a pytree of those that matches the rewards'; "
+                    f"got {discount}, and the reward is {reward}."
                 )
+
+    def _pitfall(self, spec: Spec) -> str | None:
+        if unsaved in (self.reward, self.discount):
+            return None
+        discounts = jax.ShapeDtypeStruct((), np.float32)
+        if self.discount is not None:
+            discounts = _shapes_of(self.discount, spec)
+        for reward, discount in _paired(_shapes_of(self.reward, spec), discounts):
+            # Any other mismatch makes the target raise, unless two sizes happen to be equal.
+            if reward.size == 1 and reward.ndim > discount.ndim:
+                return (
+                    f"A step's reward has shape {reward.shape}, so a batch's `reward` is "
+                    f"{_batched(reward)} while its `discount` is {_batched(discount)}, and `reward "
+                    "+ discount * value` silently broadcasts to B x B values. Store the reward "
+                    "without its axis of size 1, or give Transitions a function that drops it, "
+                    "such as reward=lambda step: step['reward'].squeeze()."
+                )
+        return None
 
     def _read(self, reader: ItemReader, overrides: Overrides) -> ItemData:
         valid, position = reader.valid, _xla.iota(self.n)[None]
@@ -111,15 +129,20 @@ class Transitions(View):
         gamma = jnp.float32(self.gamma) if overrides.gamma is None else overrides.gamma
         if self.discount is None:
             powers = jnp.cumprod(jnp.full(self.n + 1, gamma).at[0].set(1))
-            weights, discount = powers[None, :-1], _xla.take(powers, steps)
+            weights = powers[None, :-1]
+            discount = _xla.take(powers, steps)
         else:
-            factors = gamma * at_each_step(self.discount).astype(np.float32)
-            uncounted = _xla.where_rows(~counted, jnp.ones_like(factors))
-            products = lax.cumprod(_xla.where_rows(counted, factors) + uncounted, axis=1)
-            weights = jnp.concatenate([jnp.ones_like(products[:, :1]), products[:, :-1]], axis=1)
-            discount = products[:, -1]
-        reward = jax.tree.map(lambda x: _discounted(x, weights, counted), at_each_step(self.reward))
-        discount = _xla.where_rows(valid & ~has(ending, TERMINATED), discount)
+            own = at_each_step(self.discount)
+            products = jax.tree.map(lambda x: _running_product(gamma, x, counted), own)
+            weights = jax.tree.map(_one_step_later, products)
+            discount = jax.tree.map(lambda x: x[:, -1], products)
+
+        def summed_with(weights: Array, rewards: Any) -> Any:
+            return jax.tree.map(lambda x: _discounted(x, weights, counted), rewards)
+
+        reward = jax.tree.map(summed_with, weights, at_each_step(self.reward))
+        bootstraps = valid & ~has(ending, TERMINATED)
+        discount = jax.tree.map(lambda x: _xla.where_rows(bootstraps, x), discount)
         data = Transition(first, following, reward, discount, steps)
         return ItemData(data, valid, ending | _xla.where_rows(valid, marks[:, 0] & FIRST))
 
@@ -179,6 +202,37 @@ def _part_of(name: Any, step: Any) -> Any:
         children = jax.tree.leaves_with_path(step, is_leaf=lambda x, top=step: x is not top)
         step = next(child for keys, child in children if path_of(keys) == (key,))
     return step
+
+
+def _shapes_of(name: Any, spec: Spec) -> Any:
+    return jax.eval_shape(functools.partial(_part_of, name), spec.example())
+
+
+def _paired(reward: Any, discount: Any) -> list[tuple[Any, Any]]:
+    """Returns each leaf of the reward with its discount, or nothing if the trees do not match."""
+    discounts = jax.tree.leaves(discount)
+    tree: Any = jax.tree.structure(discount)
+    try:
+        parts = tree.flatten_up_to(reward)
+    except ValueError:
+        return []
+    return [(x, y) for part, y in zip(parts, discounts, strict=True) for x in jax.tree.leaves(part)]
+
+
+def _batched(leaf: Any) -> str:
+    return f"[{', '.join(['B', *map(str, leaf.shape)])}]"
+
+
+def _running_product(gamma: Array, discounts: Array, counted: Array) -> Array:
+    """Returns as `[N, n, ...]` the product of gamma and the discounts up to each counted step."""
+    factors = gamma * discounts.astype(np.float32)
+    uncounted = _xla.where_rows(~counted, jnp.ones_like(factors))
+    return lax.cumprod(_xla.where_rows(counted, factors) + uncounted, axis=1)
+
+
+def _one_step_later(products: Array) -> Array:
+    """Returns each reward's weight, which is the product over the steps before its own."""
+    return jnp.concatenate([jnp.ones_like(products[:, :1]), products[:, :-1]], axis=1)
 
 
 def _discounted(rewards: Array, weights: Array, counted: Array) -> Array:

@@ -63,7 +63,7 @@ CALLS = {
     "no flags": (add(terminated=None), "pass terminated="),
     "flag shape": (add(truncated=np.zeros(3, bool)), r"`truncated` has shape \(3,\)"),
     "flag values": (add(terminated=np.array([0.0, 0.99])), "`terminated` must hold bools"),
-    "mask shape": (add(mask=np.ones((2, 1), bool)), "`mask` has shape"),
+    "mask shape": (add(mask=np.ones((1, 2), bool)), "`mask` has shape"),
     "final unknown": (add(final={"next_obs": np.zeros(2)}), "`final` has the leaf 'next_obs'"),
     "final bare": (add(final=np.zeros((2, 3), np.uint8)), "`final` has a bare array"),
     "final dtype": (

@@ -121,9 +121,19 @@ def test_a_discount_is_read_from_chunks():
         (np.ones(3), np.ones(2)),
         (np.ones((3, 2)), np.ones(2)),
         ({"a": np.ones(2), "b": 0.0}, np.ones(2)),
-        ({"a": 0.0, "b": 0.0}, {"a": 1.0, "b": 1.0}),
+        ({"a": 0.0, "b": 0.0}, {"a": 1.0, "c": 1.0}),
+        ({"a": 0.0, "b": 0.0}, {"a": 1.0, "b": np.ones(2)}),
+        (0.0, {"a": 1.0}),
     ],
-    ids=["wider", "other-length", "last-axis", "one-reward-differs", "tree"],
+    ids=[
+        "wider",
+        "other-length",
+        "last-axis",
+        "one-reward-differs",
+        "other-keys",
+        "tree-wider",
+        "tree",
+    ],
 )
 def test_a_discount_of_a_wrong_shape_is_refused(reward, discount):
     with pytest.raises(ValueError, match="discount must give one number"):
