@@ -3,11 +3,15 @@
 The calls are those of docs/episodes.md. CartPole's law of motion tells a step from a reset.
 """
 
+import collections
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import jaxbuf
+from tests.support import ROOT
 from tests.support.numbered import key
 
 STREAMS, STEPS, LIMIT, N, GAMMA = 3, 120, 18, 3, 0.5
@@ -81,6 +85,45 @@ def test_gymnasium(mode):
         )
         obs, done = next_obs, terminated | truncated
     assert_holds_exactly(state, [env.log for env in envs.envs])
+
+
+@pytest.mark.parametrize("kind", ["Box", "Dict", "Tuple"])
+def test_the_same_step_recipe_as_the_page_has_it(kind):
+    gym = pytest.importorskip("gymnasium")
+    box = gym.spaces.Box(-100, 100, ())
+    space, observe = {
+        "Box": (box, lambda t: t),
+        "Dict": (gym.spaces.Dict(a=box, b=box), lambda t: collections.OrderedDict(b=-t, a=t)),
+        "Tuple": (gym.spaces.Tuple([box, box]), lambda t: (t, -t)),
+    }[kind]
+
+    class Counter(gym.Env):
+        observation_space = space
+        action_space = gym.spaces.Discrete(1)
+
+        def __init__(self, length):
+            self.length = length
+
+        def reset(self, **options):
+            self.time = np.float32(0)
+            return observe(self.time), {}
+
+        def step(self, action):
+            self.time += 1
+            return observe(self.time), 0.0, False, self.time == self.length, {}
+
+    page = (ROOT / "docs" / "episodes.md").read_text()
+    recipe = re.search(r"same-step autoreset\.\*\*.*?```py\n(.*?)```", page, re.DOTALL)[1]
+    makers = [lambda: Counter(2), lambda: Counter(3)]
+    envs = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
+    buffer = jaxbuf.Buffer(16, streams=2, view=jaxbuf.Slices(1))
+    names = {"np": np, "envs": envs, "buffer": buffer, "action": np.zeros(2, int)}
+    names |= {"state": buffer.init({"obs": space.sample()}), "obs": envs.reset()[0]}
+    for _ in range(4):
+        names["step"] = {"obs": names["obs"]}
+        exec(recipe, names)
+    found = [jax.tree.leaves(x.data)[0].tolist() for x in buffer.iter_rows(names["state"])]
+    assert found == [[0, 1, 2, 0, 1, 2], [0, 1, 2, 3, 0]]
 
 
 def test_gymnax(lenient):
