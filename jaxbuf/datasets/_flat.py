@@ -13,11 +13,12 @@ import numpy as np
 
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
-from jaxbuf.datasets import _flat_ends, _npz, _table
+from jaxbuf.datasets import _d3rlpy, _flat_ends, _npz, _table, _terminal_runs
 from jaxbuf.datasets._damage import damaged
 from jaxbuf.datasets._episodes import RowReader, SavedEpisode, read_shifted
 from jaxbuf.datasets._flat_ends import FLAGS, INLINE, Span, Terminals
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
+from jaxbuf.datasets._terminal_runs import TerminalRuns
 
 _NAMES = {"observations": "obs", "actions": "action", "rewards": "reward", "masks": "mask"}
 _REQUIRED = ("observations", "actions", "terminals")
@@ -30,6 +31,7 @@ def load_arrays(
     state: State | None = None,
     *,
     terminals: Terminals | None = None,
+    terminal_runs: TerminalRuns | None = None,
     time_limit: int | None = None,
     extras: Iterable[str] = (),
     transform: StepsTransform | None = None,
@@ -46,12 +48,17 @@ def load_arrays(
     Args:
         buffer: Any buffer.
         arrays: A mapping, such as an open HDF5 file, or the path of an `.npz`. It has
-            `observations`, `actions` and `terminals`, and is read in blocks.
+            `observations`, `actions` and `terminals`, and is read in blocks. An open file that
+            d3rlpy 2 has dumped, with arrays for each episode, is taken too.
         state: The state to add to, or None to make one from the data.
         terminals: What that array marks: a last step that `"terminated"`, one that was
             `"truncated"`, or a row that holds only the `"final"` observation. With `"arrival"` it
             marks a terminal observation, and rewards move one row back. By default the other keys
-            decide, and it is a `ValueError` if they do not.
+            decide, and it is a `ValueError` if they do not. Without `rewards` it is `"final"`,
+            with a warning.
+        terminal_runs: Where `terminals` is set on successive rows, the episode ends at the
+            `"first"` of them and the others are dropped, or it ends at the `"last"`. With `"split"`
+            each further row is an episode of one step. That is the default, with a warning.
         time_limit: Truncates an episode after this many steps, whether or not `terminals` is set
             there. It is for data that has no `timeouts`.
         extras: More keys to store, under their own names, such as `"infos/goal"`.
@@ -67,6 +74,7 @@ def load_arrays(
     inline = meaning in INLINE
     if inline and time_limit is not None:
         raise ValueError("`time_limit` cannot cut episodes whose last row is a final observation.")
+    _terminal_runs.check(terminal_runs, has_final_rows=inline)
     ends = {key: columns[key] for key in FLAGS if key in columns}
     if "next_observations" in columns and not inline:
         ends |= {key: columns[key] for key in ("observations", "next_observations")}
@@ -75,9 +83,12 @@ def load_arrays(
 
     def episodes(readable: bool) -> Iterator[SavedEpisode]:
         table = _table.BlockReader(what, steps, PIECE_BYTES // loader.streams)
-        for span in _flat_ends.spans(
-            _table.BlockReader(what, ends, PIECE_BYTES), meaning, time_limit
-        ):
+        spans = _flat_ends.spans(_table.BlockReader(what, ends, PIECE_BYTES), meaning, time_limit)
+        if terminal_runs is not None:
+            spans = _flat_ends.settle_runs(spans, terminal_runs)
+        elif not readable and not inline:  # The rehearsal warns, before anything is written.
+            spans = _flat_ends.warn_of_runs(spans)
+        for span in spans:
             if count := span.end - span.begin - inline:
                 rows = table.section(span.begin, span.end) if readable else table.read
                 read = functools.partial(_read, rows, span, meaning)
@@ -108,6 +119,8 @@ def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, Iterable[str], dic
             "`arrays` must be a mapping of arrays, an open HDF5 file or the path of an .npz; got "
             f"{arrays!r:.80}."
         )
+    if _d3rlpy.is_dump(arrays):
+        arrays = _d3rlpy.flat_arrays(arrays, extras)
     return "The dataset", arrays, _columns("The dataset", arrays, extras)
 
 

@@ -1,12 +1,15 @@
 """Finds where episodes end in flat arrays, and how."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
 
+from jaxbuf._step import advice
+from jaxbuf.datasets import _terminal_runs
 from jaxbuf.datasets._table import BlockReader
+from jaxbuf.datasets._terminal_runs import TerminalRuns
 
 Terminals = Literal["terminated", "truncated", "final", "arrival"]
 FLAGS = ("terminals", "timeouts", "episode_terminals", "valids")
@@ -22,6 +25,8 @@ class Span(NamedTuple):
     terminated: bool
     final: Any
     """The one row of `next_observations` that closes the episode, or None."""
+    repeats: bool
+    """Whether it is one row, set apart from the episode before only by a repeat of `terminals`."""
 
 
 def meaning(keys: Container[str], given: Terminals | None, time_limit: int | None) -> Terminals:
@@ -46,6 +51,12 @@ def meaning(keys: Container[str], given: Terminals | None, time_limit: int | Non
     if "next_observations" in keys:
         return "terminated" if "rewards" in keys and "masks" not in keys else "truncated"
     if "rewards" not in keys:
+        advice.warn(
+            "The arrays have no 'rewards', so they are read as OGBench's: a row with 'terminals' "
+            "holds only a final observation, and its action is dropped. If that row is a step, as "
+            "in most demonstrations, pass terminals='terminated' or terminals='truncated'. For "
+            "OGBench's files, pass terminals='final'."
+        )
         return "final"
     raise ValueError(
         "The arrays have neither 'timeouts' nor 'next_observations', so a time limit may be "
@@ -59,6 +70,7 @@ def meaning(keys: Container[str], given: Terminals | None, time_limit: int | Non
 def spans(table: BlockReader, terminals: Terminals, time_limit: int | None) -> Iterator[Span]:
     """Yields the episodes of a table of flags, with both kinds of observations if there are two."""
     start = 0
+    in_run = False  # Whether nothing but `terminals` ended the episode before.
     for begin in range(0, table.rows, table.block_rows):
         end = min(begin + table.block_rows, table.rows)
         rows = table.read(begin, min(end + 1, table.rows))
@@ -66,6 +78,10 @@ def spans(table: BlockReader, terminals: Terminals, time_limit: int | None) -> I
         cut = np.zeros_like(last)
         if "next_observations" in rows:
             cut[:-1], cut[-1] = _differ(rows["next_observations"], rows["observations"]), True
+        flagged = rows["terminals"].reshape(-1) != 0
+        only_flagged = flagged & ~cut
+        if "timeouts" in rows:
+            only_flagged &= rows["timeouts"].reshape(-1) == 0
         last |= cut
         last[-1] = True  # This is the dataset's last row, or else the next block's first.
         marked = (np.flatnonzero(last[: end - begin]) + begin + 1).tolist()
@@ -76,8 +92,36 @@ def spans(table: BlockReader, terminals: Terminals, time_limit: int | None) -> I
                 # A next observation that equals the following row may be the next episode's first.
                 final = _row(rows["next_observations"], row) if cut[row] else None
                 # Gym's `done`, which old data holds in `terminals`, is also set by the time limit.
-                yield Span(start, stop, bool(dead[row]) and stop - start != time_limit, final)
+                in_time = stop - start != time_limit
+                repeats = in_run and stop - start == 1 and bool(flagged[row])
+                yield Span(start, stop, bool(dead[row]) and in_time, final, repeats)
+                in_run = in_time and bool(only_flagged[row])
                 start = stop
+
+
+def settle_runs(found: Iterable[Span], choice: TerminalRuns) -> Iterator[Span]:
+    """Drops the spans that repeat `terminals`, joins them to their episode, or leaves them."""
+    held = None
+    for span in found:
+        if held is None or not span.repeats or choice == "split":
+            if held is not None:
+                yield held
+            held = span
+        elif choice == "last":
+            held = span._replace(begin=held.begin, repeats=False)
+    if held is not None:
+        yield held
+
+
+def warn_of_runs(found: Iterable[Span]) -> Iterator[Span]:
+    """Yields all spans, and then warns of those that repeat `terminals`."""
+    repeats = episodes = rows = 0
+    for span in found:
+        repeats += span.repeats
+        episodes += 1
+        rows = span.end
+        yield span
+    _terminal_runs.warn("'terminals'", repeats, episodes, rows)
 
 
 def _flags(rows: dict[str, Any], terminals: Terminals) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.custody import AS_IT_WAS, Custody
 from jaxbuf._state import State
-from jaxbuf._step import inputs
+from jaxbuf._step import inputs, tensors
 from jaxbuf._step.spec import is_key
 from jaxbuf._timeline.ring import TERMINATED, TRUNCATED
 from jaxbuf.datasets._episodes import SavedEpisode
@@ -253,4 +253,4 @@ def _one_row(rows: Any) -> Any:
         )
     if isinstance(rows, jax.Array) and is_key(rows.dtype):
         return _xla.part(rows, 0)
-    return np.asarray(jax.device_get(rows))[0, ...]
+    return np.asarray(jax.device_get(tensors.as_numpy(rows)))[0, ...]

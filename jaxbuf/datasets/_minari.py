@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
+from jaxbuf._step import tensors
 from jaxbuf._step.spec import path_of, show
 from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
 from jaxbuf.datasets._episodes import SavedEpisode
@@ -117,7 +118,7 @@ def _episode(
     steps = len(data.rewards)
     fields = {field: getattr(data, field) for field in _FIELDS}
     # A text space is a list of strings, which a transform can encode or drop.
-    fields = jax.tree.map(np.asarray, fields, is_leaf=lambda x: isinstance(x, list))
+    fields = jax.tree.map(_as_array, fields, is_leaf=lambda x: isinstance(x, list))
     closed = any(x.shape[:1] != (steps,) for x in jax.tree.leaves(fields["observations"]))
     for keys, leaf in jax.tree.leaves_with_path(fields):
         path = path_of(keys)
@@ -147,6 +148,10 @@ def _episode(
     return SavedEpisode(steps, bool(terminated[-1].all()), closed, read)
 
 
+def _as_array(value: Any) -> np.ndarray:
+    return np.asarray(tensors.as_numpy(value))
+
+
 def _infos(name: str, data: Any, wanted: bool | tuple[str, ...], steps: int, closed: bool) -> Any:
     """Returns an episode's infos, with a row for each of its observations."""
     if not (infos := getattr(data, "infos", None)):
@@ -156,7 +161,7 @@ def _infos(name: str, data: Any, wanted: bool | tuple[str, ...], steps: int, clo
         infos = {key: column(infos, key) for key in wanted}
 
     def align(keys: Any, value: Any) -> np.ndarray:
-        leaf = np.asarray(value)
+        leaf = _as_array(value)
         if leaf.shape[:1] not in ((steps,), (steps + 1,)):
             raise ValueError(
                 f"{name} has {steps} steps, but its info '{show(path_of(keys))}' has shape "

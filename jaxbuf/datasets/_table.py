@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxbuf import _xla
+from jaxbuf._step import tensors
 from jaxbuf._step.spec import path_of, show
 from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
 from jaxbuf.datasets._episodes import RowReader
@@ -33,6 +34,7 @@ def column(arrays: Mapping[str, Any], key: str) -> Any:
             return {name: convert(value[name]) for name in value}
         if isinstance(value, tuple):
             return tuple(map(convert, value))
+        value = tensors.as_numpy(value)
         return value if isinstance(value, Member) or hasattr(value, "ndim") else np.asarray(value)
 
     return convert(arrays[key])

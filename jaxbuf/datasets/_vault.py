@@ -1,6 +1,7 @@
 """Flashbax Vaults: `metadata.json` beside a TensorStore of Zarr arrays `[rows, time, ...]`."""
 
 import functools
+import itertools
 import json
 import math
 import os
@@ -15,9 +16,11 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf._step import checks
 from jaxbuf._step.spec import LeafPath, path_of, show
+from jaxbuf.datasets import _terminal_runs
 from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
-from jaxbuf.datasets._episodes import SavedEpisode, join_blocks, split
+from jaxbuf.datasets._episodes import join_blocks, split
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
+from jaxbuf.datasets._terminal_runs import TerminalRuns
 
 _CACHE_BYTES = 1 << 27
 
@@ -32,6 +35,7 @@ def load_vault(
     *,
     terminated: Flag | None = None,
     truncated: Flag | None = None,
+    terminal_runs: TerminalRuns | None = None,
     arrival_reward: Name | None = None,
     transform: StepsTransform | None = None,
     overwrite: bool = False,
@@ -54,6 +58,7 @@ def load_vault(
         terminated: A key, a tuple of keys, or a function of steps `[T, ...]` before `transform`.
             False says that no step terminates.
         truncated: Likewise.
+        terminal_runs: What to do where successive rows are terminated, as in `load_arrays`.
         arrival_reward: The reward's key, if rows hold the reward and flags that arrived with their
             observation, as a dm_env `TimeStep` does. They are then converted as in `load_dreamer`.
     """
@@ -65,20 +70,42 @@ def load_vault(
             "This needs to know where episodes end: name the flags with terminated= and "
             f"truncated=. The Vault's leaves are: {', '.join(map(show, vault.leaves))}."
         )
+    _terminal_runs.check(terminal_runs, has_final_rows=arrival_reward is not None)
     reward = None if arrival_reward is None else vault.find("arrival_reward", arrival_reward)
     load = functools.lru_cache(2 * loader.streams)(functools.partial(vault.read, vault.stores))
 
-    def episodes(row: int) -> list[SavedEpisode]:
-        last, terminal = [], []
-        for block in range(len(vault.bounds) - 1):
-            dead = vault.flag("terminated", terminated, row, block)
-            cut = vault.flag("truncated", truncated, row, block)
-            last.append((dead | cut).all(1))
-            terminal.append(dead.all(1))
+    timelines = []
+    repeated = 0
+    for row in range(vault.rows):
+        last, terminal, repeats = _ends(vault, row, terminated, truncated)
+        repeated += int(repeats.sum())
+        if terminal_runs == "last":
+            last[:-1] &= ~repeats[1:]
         read = join_blocks(vault.bounds, functools.partial(load, row))
-        return split(read, np.concatenate(last), np.concatenate(terminal), reward)
+        episodes = split(read, last, terminal, reward)
+        if terminal_runs == "first":
+            ends = itertools.accumulate(episode.steps for episode in episodes)
+            episodes = [x for x, end in zip(episodes, ends, strict=True) if not repeats[end - 1]]
+        timelines.append(episodes)
+    if terminal_runs is None and reward is None:
+        rows = vault.rows * vault.bounds[-1]
+        _terminal_runs.warn("`terminated`", repeated, sum(map(len, timelines)), rows)
+    return loader.load_timelines(timelines)
 
-    return loader.load_timelines([episodes(row) for row in range(vault.rows)])
+
+def _ends(
+    vault: "_Vault", row: int, terminated: Flag | None, truncated: Flag | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns which steps of a timeline end an episode, terminate it, and repeat a termination."""
+    blocks = []
+    for block in range(len(vault.bounds) - 1):
+        dead = vault.flag("terminated", terminated, row, block)
+        cut = vault.flag("truncated", truncated, row, block)
+        blocks.append(np.stack([(dead | cut).all(1), dead.all(1), cut.all(1)]))
+    last, terminal, timed_out = np.concatenate(blocks, axis=1)
+    repeats = np.zeros_like(terminal)
+    repeats[1:] = terminal[1:] & terminal[:-1] & ~timed_out[:-1]
+    return last, terminal, repeats
 
 
 class _Vault:

@@ -90,7 +90,7 @@ def test_terminals_alone_are_ambiguous():
     with pytest.raises(ValueError, match=r"neither 'timeouts' nor.*time_limit=.*terminals="):
         load_arrays(ONE, arrays)
     for meaning in ("terminated", "truncated"):
-        found = stored(ONE, load_arrays(ONE, arrays, terminals=meaning))
+        found = stored(ONE, load_arrays(ONE, arrays, terminals=meaning, terminal_runs="split"))
         assert found == everything(terminated=meaning == "terminated", closing=False)
 
 
@@ -138,7 +138,7 @@ def test_ogbench_has_only_time_limits(form, single_task):
         arrays["masks"] = (arrays["actions"] % 3 != 0).astype(np.float32)
     else:
         del arrays["rewards"]
-    options = {"terminals": "final"} if form == "file" and single_task else {}
+    options = {"terminals": "final"} if form == "file" else {}
     state, wanted = load_arrays(TWO, arrays, **options), everything(terminated=False)
     if single_task:
         assert stored(TWO, state) == wanted
