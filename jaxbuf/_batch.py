@@ -79,7 +79,7 @@ class Transition(NamedTuple):
     first: Any
     next: Any
     reward: Any
-    discount: Array
+    discount: Any
     steps: Array
 
 

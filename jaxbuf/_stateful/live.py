@@ -20,7 +20,7 @@ from jaxbuf._state import State
 from jaxbuf._stateful.drawing import ReadPrograms, ReadResult, Transform
 from jaxbuf._stateful.staging import StepStage
 from jaxbuf._stateful.writing import WritePrograms
-from jaxbuf._step import inputs
+from jaxbuf._step import inputs, tensors
 from jaxbuf._step.spec import as_dicts
 from jaxbuf._storage.door import Claim
 from jaxbuf._views.base import Overrides
@@ -151,7 +151,7 @@ class LiveState:
         if given.mask is None:
             return math.prod(leading)
         mask = given.mask if isinstance(given.mask, np.ndarray) else jax.device_get(given.mask)
-        return int(np.count_nonzero(np.broadcast_to(mask, leading)))
+        return int(np.count_nonzero(inputs.flag(mask, (leading,), "mask", "it was accepted")))
 
     def _stream_axis(self, stream: int | None) -> tuple[int, ...]:
         return self._core.stream_shape if stream is None else ()
@@ -177,7 +177,7 @@ class LiveState:
         extra = (1 << max(length - 1, 7).bit_length()) - length
 
         def pad(leaf: Any) -> np.ndarray:
-            array = np.asarray(leaf)
+            array = np.asarray(tensors.as_numpy(leaf))
             return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
 
         return jax.tree.map(pad, unpadded)

@@ -75,6 +75,20 @@ def test_columns_and_tensors_wait_on_the_host(convert, by_stream, expected, monk
     assert contents(replay.state) == expected
 
 
+def test_a_paced_buffer_takes_a_column_as_its_mask():
+    replay = jaxbuf.ReplayBuffer(BUFFER, samples_per_insert=1, batch_size=64)
+    for convert in (np.asarray, jnp.asarray, Tensor):
+        replay.add({"obs": OBS[0]}, terminated=False, mask=convert([[True], [False]]))
+    assert replay.size(per_stream=True).tolist() == [3, 0]
+
+
+def test_tensors_with_gradients_are_padded():
+    replay = jaxbuf.ReplayBuffer(BUFFER)
+    for length in (1, 4, 3):  # The third length is padded.
+        replay.extend({"obs": Tensor(OBS[:length], requires_grad=True)}, terminated=False)
+    assert replay.size() == 16
+
+
 def test_a_waiting_column_is_still_checked():
     replay = jaxbuf.ReplayBuffer(BUFFER, EXAMPLE)
     replay.add({"obs": OBS[0]}, terminated=np.zeros((2, 1)))
