@@ -184,11 +184,13 @@ def test_a_cleared_state_goes_on_as_a_new_one(period):
         states = [buffer.add(x, names[:, time]) for x in states]
         states[1] = buffer.wrap(states[1].wrapped) if time % 4 == 0 else states[1]
         assert [buffer.can_sample(x) for x in states] == [time > 0] * 2
-        assert_same(*((x.experience, x.sum_tree_state) for x in states))
+        # `wrap` may begin a full time axis at another place.
+        assert_same(*(np.roll(x.experience, -int(x.current_index), axis=1) for x in states))
         sample = buffer.sample(states[1], KEY)
         best = sample["experience"][:, 0] == sample.experience[100, 0]
         state = buffer.set_priorities(states[1], sample.indices, jnp.where(best, 1e9, 1e-3))
         assert (buffer.sample(state, KEY).experience == sample.experience[100]).all()
+        assert state.sum_tree_state.masses.argmax() == sample.indices[100]
 
 
 def test_no_function_consumes_a_state():
