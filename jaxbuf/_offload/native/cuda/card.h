@@ -72,7 +72,7 @@ typedef struct Card {
   pthread_cond_t progress;
 } Card;
 
-extern int64_t most_pinned_bytes;  // For each card.
+extern _Atomic int64_t most_pinned_bytes;  // For each card.
 
 Card *card_of(CUcontext context);
 int has_several_cards(void);

@@ -10,7 +10,7 @@
 
 enum { SMALLEST_PIECE = 1 << 16 };
 
-int64_t most_pinned_bytes;
+_Atomic int64_t most_pinned_bytes;
 
 static Card *cards;
 static pthread_mutex_t cards_lock = PTHREAD_MUTEX_INITIALIZER;
