@@ -40,7 +40,7 @@ def _unless_unsupported() -> Iterator[None]:
 def filesystem_of(folder: pathlib.Path) -> str | None:
     """Returns the type of a folder's filesystem, such as "ext4". Only Linux tells."""
     try:
-        lines = os.fsdecode(_MOUNTS.read_bytes()).splitlines()
+        lines = map(os.fsdecode, _MOUNTS.read_bytes().split(b"\n")[:-1])
     except OSError:
         return None
     # Of two mounts at one place, the later one hides the earlier.

@@ -91,14 +91,14 @@ class Transitions(View):
         if self.discount is not None:
             discounts = _shapes_of(self.discount, spec)
         for reward, discount in _paired(_shapes_of(self.reward, spec), discounts):
-            # Any other mismatch makes the target raise, unless two sizes happen to be equal.
-            if reward.size == 1 and reward.ndim > discount.ndim:
+            # A longer last axis makes the target raise, unless it happens to have the size B.
+            if reward.shape[-1:] == (1,) and reward.ndim > discount.ndim:
                 return (
                     f"A step's reward has shape {reward.shape}, so a batch's `reward` is "
                     f"{_batched(reward)} while its `discount` is {_batched(discount)}, and `reward "
-                    "+ discount * value` silently broadcasts to B x B values. Store the reward "
+                    "+ discount * value` silently gains a second axis of size B. Store the reward "
                     "without its axis of size 1, or give Transitions a function that drops it, "
-                    "such as reward=lambda step: step['reward'].squeeze()."
+                    "such as reward=lambda step: step['reward'].squeeze(-1)."
                 )
         return None
 

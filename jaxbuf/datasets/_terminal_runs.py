@@ -27,5 +27,6 @@ def warn(flag: str, repeats: int, episodes: int, rows: int) -> None:
             f"{repeats:,} of the dataset's {episodes:,} episodes are one step long because {flag} "
             "is set on successive rows, as in d3rlpy's CartPole files and D4RL's AntMaze. Pass "
             "terminal_runs='first' to end an episode at the first of those rows and drop the "
-            "others, 'last' to end it at the last, or 'split' to keep the one-step episodes."
+            "others, or 'last' to end it at the last. If they are real episodes of one step, pass "
+            "'split' to keep them."
         )

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbuf._step import inputs
+from jaxbuf._step.spec import Leaf, path_of
 from jaxbuf.flashbax import _time_axis
 from jaxbuf.flashbax._state import TrajectoryBufferState, buffer_of, is_plain
 
@@ -65,11 +67,11 @@ def write(state: Any, batch: Any) -> Any:
     places = (state.current_index + jnp.arange(overwritten, count)) % length
 
     def written(path: Any, held: Any, steps: Any) -> Array:
-        expected = (streams, count, *held.shape[2:])
-        if steps.shape != expected:
-            name = f"batch{jax.tree_util.keystr(path)}"
-            raise ValueError(f"{name} has shape {steps.shape}, but this state takes {expected}.")
-        return jnp.asarray(held).at[:, places].set(steps[:, overwritten:])
+        held = jnp.asarray(held)
+        leaf = Leaf(path_of(path), held.shape[2:], held.dtype)
+        hint = "this state takes [batch, time, ...]"
+        steps = inputs.conform(leaf, steps, (streams, count), "batch", hint)
+        return held.at[:, places].set(steps[:, overwritten:])
 
     experience = jax.tree.map_with_path(written, state.experience, batch)
     if isinstance(state, TrajectoryBufferState):

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbuf._step import inputs
 from jaxbuf.flashbax import _plain
 from jaxbuf.flashbax._samples import PrioritisedTrajectoryBufferSample
 from jaxbuf.flashbax._state import TrajectoryBufferState
@@ -57,7 +58,8 @@ def sample(
 def update(state: Any, indices: Array, priorities: Array, exponent: float) -> TrajectoryBufferState:
     """Sets priorities by the rules of `Buffer.update_priorities`, with its floor under a mass."""
     tree = _tree(state)
-    priorities = jnp.abs(jnp.asarray(priorities, jnp.float32))
+    hint = f"`indices` has shape {jnp.shape(indices)}"
+    priorities = jnp.abs(inputs.priorities(priorities, jnp.shape(indices), "priorities", hint))
     new = jnp.maximum(jnp.where(priorities == 0, 0, priorities**exponent), 1e-25)
     applies = jnp.isfinite(priorities) & (tree.masses[indices] > 0)
     given = jnp.zeros_like(tree.masses).at[indices].max(jnp.where(applies, new, 0))

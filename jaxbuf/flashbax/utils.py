@@ -19,8 +19,3 @@ def get_timestep_count(buffer_state: Any) -> Array:
     """Returns the number of steps that a `Device` state holds, over all its streams."""
     streams, length = _plain.shape(buffer_state)
     return streams * jnp.where(buffer_state.is_full, length, buffer_state.current_index)
-
-
-def get_max_index(buffer_state: Any) -> int:
-    """Returns the length of a `Device` state's time axis."""
-    return _plain.shape(buffer_state)[1]

@@ -96,7 +96,6 @@ def test_the_functions_without_a_factory_agree_with_a_buffer(length, period):
             expected = drawn(buffer_sample(states[0], KEY))
             assert [drawn(sample(state)) for state in states] == [expected] * 2
     assert [fbx.utils.get_timestep_count(state) for state in states] == [22, 22]
-    assert [fbx.utils.get_max_index(state) for state in states] == [11, 11]
 
 
 @pytest.mark.parametrize(("length", "period"), [(5, 2), (1, 1), (5, 3), (14, 1)])
@@ -137,7 +136,7 @@ def test_bad_input(tmp_path):
             buffer.sample(state, KEY)
     with pytest.raises(ValueError, match="6 steps do not fit"):
         trajectory_buffer.sample(state, KEY, 1, 6, 1)
-    with pytest.raises(ValueError, match=r"shape \(1, 5\), but this state takes \(2, 5\)"):
+    with pytest.raises(ValueError, match=r"shape \(1, 5\), but \(2, 5\) was expected"):
         trajectory_buffer.add(state, steps(0)[:1])
     with pytest.raises(TypeError, match="prioritised_init"):
         prioritised.prioritised_sample(state, KEY, 1, 1, 1)
@@ -167,3 +166,13 @@ def test_all_of_it_works_under_the_transfer_guard():
             state = prioritised.set_priorities(state, sample.indices, np.ones(4), 0.6, "cpu")
             assert jax.device_get(sum_tree.get(state.sum_tree_state, 0)) == 1
             assert jax.device_get(state.sum_tree_state.nodes)[0] == 4
+
+
+@pytest.mark.parametrize(
+    ("held", "added"), [(np.int32, 1.7), (np.uint8, 300), (np.uint8, -1), (np.int32, 2**32 + 5)]
+)
+def test_a_plain_state_refuses_a_value_that_its_dtype_would_change(held, added):
+    state = plain(np.zeros((2, 4), held))
+    with pytest.raises((TypeError, ValueError), match=r"could change a value|does not fit"):
+        trajectory_buffer.add(state, np.full((2, 1), added))
+    assert trajectory_buffer.add(state, np.full((2, 1), 7)).experience[:, 0].tolist() == [7, 7]

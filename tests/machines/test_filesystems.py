@@ -46,8 +46,14 @@ def test_a_remote_filesystem_gets_one_warning(kind, warns, tmp_path, monkeypatch
     (mounted := tmp_path / "my drive").mkdir()
     (tmp_path / "link").symlink_to(mounted)
     place = str(mounted).replace(" ", "\\040")
-    mounts = ["a / nfs rw", f"b {place} tmpfs rw", f"c {place} {kind} rw", f"d {place}2 nfs rw"]
-    (tmp_path / "mounts").write_text("".join(f"{line} 0 0\n" for line in mounts))
+    mounts = [
+        "a / nfs rw",
+        "e /odd\u2028name nfs rw",
+        f"b {place} tmpfs rw",
+        f"c {place} {kind} rw",
+        f"d {place}2 nfs rw",
+    ]
+    (tmp_path / "mounts").write_text("".join(f"{line} 0 0\n" for line in mounts), "utf-8")
     monkeypatch.setattr(system, "_MOUNTS", tmp_path / "mounts")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -165,6 +165,11 @@ def test_a_column_of_rewards_warns_when_another_view_reads_it():
         buffer.read(state, buffer.index(state, 0, [0]), view=jaxbuf.Transitions(gamma=0.5))
 
 
+def test_a_column_of_rewards_for_each_agent_warns():
+    with pytest.warns(UserWarning, match=r"reward has shape \(3, 1\)"):
+        transitions().init({"reward": np.ones((3, 1))})
+
+
 def test_rewards_that_cannot_mislead_do_not_warn():
     transitions().init({"reward": np.ones(3)})
     transitions(discount="d").init({"reward": np.ones(1), "d": np.ones(1)})

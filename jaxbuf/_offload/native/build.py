@@ -25,6 +25,10 @@ _LIBRARY = "native.so"
 _CHECKSUM = "checksum"
 
 
+class _NoCompiler(OSError):
+    """The compiler did not run to its end, as it would not in any other folder."""
+
+
 def load() -> ctypes.CDLL:
     """Loads the library, building it unless it is cached. Raises an `OSError` that says why not."""
     try:
@@ -33,6 +37,8 @@ def load() -> ctypes.CDLL:
         raise OSError(f"CC is no command ({error})") from None
     try:
         return ctypes.CDLL(str(_cached(compiler)))
+    except _NoCompiler:
+        raise
     except OSError:  # The cache may be read-only or full, or no code may be run from it.
         with tempfile.TemporaryDirectory(prefix="jaxbuf-", ignore_cleanup_errors=True) as folder:
             return ctypes.CDLL(str(_build(compiler, pathlib.Path(folder))))
@@ -99,7 +105,7 @@ def _build(compiler: list[str], folder: pathlib.Path) -> pathlib.Path:
             command, capture_output=True, check=False, timeout=_PATIENCE_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise OSError(
+        raise _NoCompiler(
             f"the C compiler {compiler[0]!r} did not run ({error}). Install one, or set CC"
         ) from None
     if result.returncode:
