@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxbuf import _display, _interrupts, _xla
 from jaxbuf._batch import Batch, Draw, Index, Memory
-from jaxbuf._runtime import whole
+from jaxbuf._runtime import iterating
 from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.custody import Custody
@@ -148,7 +148,7 @@ class Buffer:
                 whenever that becomes valid. Without a prioritized sampler it is ignored.
         """
         core = Core.of(self)
-        programs, arrays = core.open(state)
+        programs, arrays = core.unpack(state)
         given = AddArguments(step, terminated, truncated, final, mask, priority)
         checked = core.check_steps(programs.spec, given, timed=False)
         programs.check_room(arrays)
@@ -167,7 +167,7 @@ class Buffer:
     ) -> State:
         """`add` for `[T, S, ...]`, time first as `lax.scan` stacks it. Equal to T adds."""
         core = Core.of(self)
-        programs, arrays = core.open(state)
+        programs, arrays = core.unpack(state)
         given = AddArguments(steps, terminated, truncated, final, mask, priority)
         checked = core.check_steps(programs.spec, given, timed=True)
         programs.check_room(arrays)
@@ -196,7 +196,7 @@ class Buffer:
                 JAX array is clipped to that range. The items start where they would anyway.
             online: For `Online`: False draws from the fallback alone, for evaluation.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         request = self._request(batch_size, online)
         overrides = check_overrides(self.view, gamma, n)
         *changes, batch = programs.sample(arrays, inputs.key(key), overrides, *request)
@@ -215,7 +215,7 @@ class Buffer:
         `Disk` starts to fetch their rows in the background, so draw the next batch before you train
         on this one. A draw that is never read does no harm. The arguments are those of `sample`.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         *changes, drawn = programs.draw(arrays, inputs.key(key), *self._request(batch_size, online))
         return programs.state(arrays.changed(*changes)), drawn
 
@@ -241,7 +241,7 @@ class Buffer:
             gamma: As for `sample`.
             n: As for `sample`.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         items = inputs.items(items)
         self._check_divides(jax.tree.leaves(items)[0].shape)
         view = Core.of(self).check_view(view)
@@ -269,7 +269,7 @@ class Buffer:
             position: Among the stream's valid items. 0 is the oldest, and -1 the newest.
             rows: Counts the stored rows instead of the items.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         checks.one_of("rows", rows, False, True)
         stream, position = inputs.integers(stream, "stream"), inputs.integers(position, "position")
         try:
@@ -296,7 +296,7 @@ class Buffer:
             gamma: None draws uniformly. Otherwise the row d steps on has a chance in proportion to
                 `gamma ** d`, among those that exist.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         self._check_divides((index := inputs.index(index))._slot.shape)
         key, gamma = inputs.key(key), inputs.gamma(gamma)
         *changes, batch = programs.sample_future(arrays, key, gamma, index)
@@ -308,7 +308,7 @@ class Buffer:
         Stale and masked items are skipped, and among repeats the largest wins. NaN and infinite
         priorities are ignored, and counted in `stats`. One number stands for all.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         index = inputs.index(index)
         shape = index._slot.shape
         hint = (
@@ -341,7 +341,7 @@ class Buffer:
             mask: Shaped as `batch.mask`, or one per item.
             view: As for `read`. With `Steps()` it writes single rows, also of stacked leaves.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         index, spec = inputs.index(index), programs.spec
         shown = Core.of(self).check_view(view)
         items, length = index._slot.shape, shown._shape().length
@@ -361,18 +361,18 @@ class Buffer:
 
         With a `[S]` mask, only where that is true.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         mask = inputs.flag(mask, (Core.of(self).stream_shape,), "mask", f"streams={self.streams}")
         return programs.state(programs.truncate(arrays, mask))
 
     def size(self, state: State, *, per_stream: bool = False) -> Array:
         """The stored rows, closing rows included: in all, or as `[streams]` with `per_stream`."""
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         return programs.stat(arrays, "size", bool(per_stream))
 
     def num_items(self, state: State, *, per_stream: bool = False) -> Array:
         """The valid items, or with `Online(None)` those that are waiting; counted as in `size`."""
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         return programs.stat(arrays, "num_items", bool(per_stream))
 
     @_xla.explicit_transfers
@@ -399,14 +399,14 @@ class Buffer:
             max_rows: The most rows in a batch. By default that is about 8 MiB.
             progress: Shows a progress bar on standard error once it has taken a second.
         """
-        return whole.rows(Core.of(self), lambda use: use(state), stream, max_rows, progress)
+        return iterating.rows(Core.of(self), lambda use: use(state), stream, max_rows, progress)
 
     def iter_episodes(
         self, state: State, *, stream: int | None = None, progress: bool = True
     ) -> Iterator[Batch]:
         """`iter_rows` with one batch per episode, the cut oldest and the open one included."""
         rows = self.iter_rows(state, stream=stream, progress=progress)
-        return whole.episodes(rows, Core.of(self).rows)
+        return iterating.episodes(rows, Core.of(self).rows)
 
     def relabel(
         self, state: State, function: Callable[[Step], Step], *, progress: bool = True
@@ -426,7 +426,7 @@ class Buffer:
 
     def clear(self, state: State) -> State:
         """Empty again, in the same memory. Earlier indices go stale."""
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         return programs.state(programs.clear(arrays))
 
     def stats(self, state: State) -> dict[str, Array]:
@@ -437,7 +437,7 @@ class Buffer:
         `queued` and `dropped`, and `sharding` adds `misplaced_updates`. Counters wrap at 2^32.
         `compress` adds `stored_bytes`, a float that the host is asked for: the chunks' size now.
         """
-        programs, arrays = Core.of(self).open(state)
+        programs, arrays = Core.of(self).unpack(state)
         return programs.stats(arrays)
 
     def memory(self, example: Step) -> Memory:
@@ -492,13 +492,13 @@ def _relabel(
     if not callable(function):
         raise TypeError(f"`function` must map steps to a part of them; got {function!r:.80}.")
     core = Core.of(buffer)
-    programs, _ = whole.open_untraced("relabel", core, state)
+    programs, _ = iterating.unpack_untraced("relabel", core, state)
     in_place = dataclasses.replace(buffer, donate=True)
     shards = core.mesh.shards.count
     shard_streams = core.streams // shards
     longest = int(jax.device_get(in_place.size(state, per_stream=True)).max())
     shard_rows = shard_streams * longest
-    piece_rows = whole.piece_rows(programs.spec, shard_rows)
+    piece_rows = iterating.piece_rows(programs.spec, shard_rows)
 
     def index_of_piece(state: State, begin: int) -> Index:
         """Names each shard's rows from `begin` on, counting every stream as `longest` rows."""

@@ -96,8 +96,8 @@ def load(engine: Engine, kept: Bookkeeping) -> StateArrays:
         rank = _push(starts, own, start, slots)
         if by_episode:
             latest = np.maximum.accumulate(np.where(start, number, started[own, None]), axis=1)
-            opens = np.diff(latest, axis=1, prepend=started[own, None]) > 0
-            _push(cuts, own, opens & (rank > 0), rank)
+            new_episode = np.diff(latest, axis=1, prepend=started[own, None]) > 0
+            _push(cuts, own, new_episode & (rank > 0), rank)
             started[own] = latest[:, -1]
 
     entries = {name: x.holding(flat[name], geometry.streams) for name, x in per_row.items()}

@@ -114,7 +114,7 @@ def need(condition: object, otherwise: str) -> None:
         raise Nonsense(otherwise)
 
 
-def whole(name: str, value: Any, low: int, high: int) -> int:
+def integer(name: str, value: Any, low: int, high: int) -> int:
     """Checks that `value` is an integer from `low` to `high`, and returns it."""
     need(type(value) is int and low <= value <= high, f"{name} is {value!r:.40}, out of range")
     return value

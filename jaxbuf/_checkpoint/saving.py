@@ -48,7 +48,7 @@ def unwrapped(buffer: Any, state: Any) -> tuple[Buffer, State]:
             "A Buffer is saved with its state, as in jaxbuf.SaveArgs(buffer, state). Only a "
             "ReplayBuffer is saved alone, as in jaxbuf.SaveArgs(replay)."
         )
-    Core.of(buffer).open_whole(state)
+    Core.of(buffer).unpack_for_save(state)
     return buffer, state
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxbuf._arrays.entries import PerRow, PerShard
 from jaxbuf._checkpoint import structure
-from jaxbuf._checkpoint.format import VERSION, field, need, refusing, whole
+from jaxbuf._checkpoint.format import VERSION, field, integer, need, refusing
 from jaxbuf._files import encodings
 from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.engine import MISPLACED
@@ -27,7 +27,7 @@ _DOCUMENTS = ("replay.json",)
 
 def check_manifest(manifest: dict[str, Any]) -> Core:
     """Checks the manifest, and returns the core of a buffer with its rings, view and sampler."""
-    whole("format", field(manifest, "format"), 1, VERSION)
+    integer("format", field(manifest, "format"), 1, VERSION)
     config = field(manifest, "buffer", dict)
     leaves = field(manifest, "leaves", list)
     need(leaves, "it lists no leaves")
@@ -38,13 +38,13 @@ def check_manifest(manifest: dict[str, Any]) -> Core:
         described = core.describe()[part] | {"type": field(config[part], "type", str)}
         need(described == config[part], f"its {part} is incomplete")
     field(config, "storage", dict)
-    shards = whole("shards", field(config, "shards"), 1, core.streams)
+    shards = integer("shards", field(config, "shards"), 1, core.streams)
     need(not core.streams % shards, "its shards are uneven")
     lanes = manifest.get("lanes", [])
     need(type(lanes) is list and len(lanes) <= 32, "its lanes are no shape")
-    count = math.prod(whole("a lane axis", x, 1, 2**24) for x in lanes)
-    whole("the number of lanes", count, 1, 2**24)
-    spread = whole("lane_devices", manifest.get("lane_devices", 1), 1, 2**24)
+    count = math.prod(integer("a lane axis", x, 1, 2**24) for x in lanes)
+    integer("the number of lanes", count, 1, 2**24)
+    spread = integer("lane_devices", manifest.get("lane_devices", 1), 1, 2**24)
     need(not (lanes[0] if lanes else 1) % spread, "its lanes are uneven")
     documents = manifest.get("documents", [])
     known = type(documents) is list and all(name in _DOCUMENTS for name in documents)
@@ -59,8 +59,8 @@ def _check_leaf(leaf: Any) -> None:
     name = field(leaf, "dtype", str)
     need(type(path) is list and all(type(key) is str for key in path), f"{path!r:.80} is no path")
     need(type(shape) is list and len(shape) <= 64, f"{shape!r:.80} is no shape")
-    count = math.prod(whole("a leaf's axis", size, 0, 2**40) for size in shape)
-    nbytes = whole("a leaf's bytes", field(leaf, "bytes"), 0, 2**40)
+    count = math.prod(integer("a leaf's axis", size, 0, 2**40) for size in shape)
+    nbytes = integer("a leaf's bytes", field(leaf, "bytes"), 0, 2**40)
     if name.startswith("key<"):  # A user may have defined its kind.
         fits = nbytes % (4 * count) == 0 < nbytes if count else not nbytes
     else:
@@ -78,7 +78,7 @@ def check_nesting(described: Any, leaves: list[dict[str, Any]]) -> None:
             step = structure.nesting(described)
         with refusing(TypeError, ValueError):  # JAX cannot sort keys of different types.
             found = jax.tree.leaves_with_path(step)
-        paths = [(list(path_of(keys)), whole("a leaf", i, 0, len(leaves))) for keys, i in found]
+        paths = [(list(path_of(keys)), integer("a leaf", i, 0, len(leaves))) for keys, i in found]
         expected = [(leaf["path"], i) for i, leaf in enumerate(leaves)]
         need(paths == expected, "its structure does not match the leaves")
 
@@ -86,20 +86,20 @@ def check_nesting(described: Any, leaves: list[dict[str, Any]]) -> None:
 def check_index(index: dict[str, Any], manifest: dict[str, Any], core: Core) -> None:
     streams = core.streams // manifest["buffer"]["shards"]
     entries = core.entries(streams)
-    whole("size", field(index, "size"), 0, streams * core.rows)
+    integer("size", field(index, "size"), 0, streams * core.rows)
     names = {"streams", "flags", "segments"}
     names |= {name for name, entry in entries.items() if isinstance(entry, PerRow)}
     arrays = field(index, "arrays", dict)
     need(arrays.keys() == names, f"its arrays are not {', '.join(sorted(names))}")
     steps = field(index, "steps", list)
     for entry in (*arrays.values(), *steps):
-        whole("a file's bytes", field(entry, "bytes"), 10, 2**62)
-        whole("a file's checksum", field(entry, "checksum"), 0, 2**64 - 1)
+        integer("a file's bytes", field(entry, "bytes"), 10, 2**62)
+        integer("a file's checksum", field(entry, "checksum"), 0, 2**64 - 1)
     for entry in steps:
         _check_steps_file(entry, [leaf["bytes"] for leaf in manifest["leaves"]])
     need(len({x["file"] for x in steps}) == len(steps), "it lists a file twice")
     values = field(index, "values", dict)
-    whole(MISPLACED, values.get(MISPLACED, 0), 0, 2**32 - 1)
+    integer(MISPLACED, values.get(MISPLACED, 0), 0, 2**32 - 1)
     for name, declared in entries.items():
         if isinstance(declared, PerShard):
             _check_value(name, field(values, name), declared)
@@ -109,10 +109,10 @@ def _check_steps_file(entry: dict[str, Any], sizes: list[int]) -> None:
     name = field(entry, "file", str)
     need(_STEPS_FILE.fullmatch(name), f"{name!r:.80} is no name of a steps file")
     leaves = field(entry, "leaves", list)
-    width = sum(sizes[whole(f"a leaf of {name}", i, 0, len(sizes) - 1)] for i in leaves)
+    width = sum(sizes[integer(f"a leaf of {name}", i, 0, len(sizes) - 1)] for i in leaves)
     need(len(set(leaves)) == len(leaves), f"{name} repeats a leaf")
-    rows = whole(f"rows of {name}", field(entry, "rows"), 1, 2**31 - 1)
-    whole(f"block_rows of {name}", field(entry, "block_rows"), 0, rows)
+    rows = integer(f"rows of {name}", field(entry, "rows"), 1, 2**31 - 1)
+    integer(f"block_rows of {name}", field(entry, "block_rows"), 0, rows)
     fits = encodings.described_by(entry).fits_size(rows, width, entry["bytes"])
     need(fits, f"{rows} rows of {width} bytes do not make {name}")
 
@@ -138,7 +138,7 @@ def check_key(document: dict[str, Any]) -> None:
     key = field(document, "key", list)
     need(len(key) == 2, "its key is not two numbers")
     for word in key:
-        whole("key", word, 0, 2**32 - 1)
+        integer("key", word, 0, 2**32 - 1)
 
 
 def check_replay(document: dict[str, Any], manifest: dict[str, Any]) -> None:

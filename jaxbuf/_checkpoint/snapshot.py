@@ -30,7 +30,7 @@ class Snapshot:
     def __init__(
         self, buffer: Buffer, state: State, documents: dict[str, Any] | None = None
     ) -> None:
-        programs, shard = Core.of(buffer).open_whole(state)
+        programs, shard = Core.of(buffer).unpack_for_save(state)
         cursor, self._engine = shard.ring.cursor, programs.engine
         if isinstance(cursor, jax.core.Tracer):
             raise TypeError("A state cannot be saved inside jit. Return it, and save it outside.")

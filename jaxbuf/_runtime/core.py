@@ -92,7 +92,7 @@ class Core:
     def programs(self, spec: Spec) -> Programs:
         return _programs(self, spec)
 
-    def open(self, state: State, mapped: bool = False) -> tuple[Programs, StateArrays]:
+    def unpack(self, state: State, mapped: bool = False) -> tuple[Programs, StateArrays]:
         """Returns the programs and the arrays of a state, which must be usable and this buffer's.
 
         With `mapped` it may have the extra leading axes of `vmap` or `pmap`.
@@ -129,9 +129,9 @@ class Core:
         concrete = isinstance(marks, Array) and not isinstance(marks, jax.core.Tracer)
         return concrete and marks.is_deleted()
 
-    def open_whole(self, state: State) -> tuple[Programs, StateArrays]:
+    def unpack_for_save(self, state: State) -> tuple[Programs, StateArrays]:
         """Opens a state that is to be saved, with any leading axes of `vmap` or `pmap`."""
-        programs, arrays = self.open(state, mapped=True)
+        programs, arrays = self.unpack(state, mapped=True)
         cursor = arrays.ring.cursor
         if cursor.shape[-1:] != (self.streams,):
             raise ValueError(
@@ -163,14 +163,14 @@ class Core:
 
     def claim(self, state: State, descendants: bool = False) -> Claim:
         """Returns the claim on a state's chunks. `Offload.claim` says what `descendants` adds."""
-        programs, arrays = self.open(state, mapped=True)
+        programs, arrays = self.unpack(state, mapped=True)
         if programs.offload is None:
             return NoClaim()
         return programs.offload.claim(arrays.storage, descendants)
 
     def adopt(self, state: State) -> tuple[State, Claim]:
         """Returns an equal state, and the claim on its own chunks and its descendants' alone."""
-        programs, arrays = self.open(state)
+        programs, arrays = self.unpack(state)
         if programs.offload is None:
             return state, NoClaim()
         storage, claim = programs.offload.adopt(arrays.storage)

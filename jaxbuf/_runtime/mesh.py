@@ -72,7 +72,7 @@ class MeshLayout:
         )
         return on_shards(*values)
 
-    def whole(self, tree: Any) -> Any:
+    def replicated(self, tree: Any) -> Any:
         """Returns `tree` in a layout that can take any reshape."""
         return self._reshard(P(), tree)
 

@@ -182,7 +182,7 @@ class Programs:
             padding = (0, -math.prod(shape) % shards)
             index, priority = jax.tree.map(
                 lambda x: jnp.pad(x.ravel(), padding, constant_values=np.int32(-1).astype(x.dtype)),
-                self.mesh.whole((index, priority)),
+                self.mesh.replicated((index, priority)),
             )
         split = self.mesh.split(priority.ndim - 1)
         arguments = ((index, split), (priority, split))

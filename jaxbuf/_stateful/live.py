@@ -41,7 +41,7 @@ class LiveState:
     def __init__(self, buffer: Buffer, state: State, transform: Transform | None) -> None:
         self.buffer = buffer
         self._core = Core.of(buffer)
-        programs, _ = self._core.open(state)
+        programs, _ = self._core.unpack(state)
         self.spec = programs.spec
         self._offload = programs.offload
         self.drains = isinstance(buffer.sampler, Online) and buffer.sampler.fallback is None
@@ -197,7 +197,7 @@ class LiveState:
 
     def _check_room(self) -> None:
         if self._offload is not None and self._offload.may_lack_room:
-            programs, arrays = self._core.open(self.written)
+            programs, arrays = self._core.unpack(self.written)
             programs.check_room(arrays)
 
     def _write(self, given: AddArguments, stream: int | None, length: int, timed: bool) -> None:
@@ -213,7 +213,7 @@ class LiveState:
         """Raises if the user has taken the state, and donated it to a call of their own."""
         first = self._leaves[0]
         if isinstance(first, Array) and first.is_deleted():
-            self._core.open(self.written)
+            self._core.unpack(self.written)
 
     def _items_at_risk(self, length: int, has_final: bool) -> int:
         """Returns the most items that a write of `length` steps to each stream can end."""

@@ -22,7 +22,7 @@ from jaxbuf._checkpoint.commit import AnySnapshot, commit
 from jaxbuf._checkpoint.folder import DictFolder, Directory, Folder
 from jaxbuf._checkpoint.snapshot import Snapshot
 from jaxbuf._interrupts import Deferred
-from jaxbuf._runtime import whole
+from jaxbuf._runtime import iterating
 from jaxbuf._runtime.adding import AddArguments
 from jaxbuf._runtime.core import Core
 from jaxbuf._samplers.without_replacement import WithoutReplacement
@@ -127,11 +127,11 @@ class ReplayBuffer:
         state that it replaces is yours to close, unless the new one continues it.
         """
         with self._lock, Deferred():
-            return None if self._spec is None else self._open().lend()
+            return None if self._spec is None else self._live_state().lend()
 
     @state.setter
     def state(self, state: State) -> None:
-        spec = Core.of(self._buffer).open(state)[0].spec
+        spec = Core.of(self._buffer).unpack(state)[0].spec
         with self._lock, Deferred():
             if self._live is not None and self._live.spec == spec:
                 self._live.replace(state)
@@ -232,7 +232,7 @@ class ReplayBuffer:
         """The second half of `sample`. With a `view`, the `transform` is not applied."""
         overrides = check_overrides(Core.of(self._buffer).check_view(view), gamma, n)
         with self._lock, Deferred():
-            live = self._open()
+            live = self._live_state()
             _, batch = live.run(live.programs.read, self._key, overrides, inputs.items(items), view)
         return batch
 
@@ -246,18 +246,18 @@ class ReplayBuffer:
         """Yields the rows that are stored at the call, less any that are overwritten meanwhile."""
         if self._spec is None:
             return iter(())
-        return whole.rows(Core.of(self._buffer), self._with_state, stream, max_rows, progress)
+        return iterating.rows(Core.of(self._buffer), self._with_state, stream, max_rows, progress)
 
     def iter_episodes(self, *, stream: int | None = None, progress: bool = True) -> Iterator[Batch]:
         """`iter_rows` with one batch per episode."""
         rows = self.iter_rows(stream=stream, progress=progress)
-        return whole.episodes(rows, Core.of(self._buffer).rows)
+        return iterating.episodes(rows, Core.of(self._buffer).rows)
 
     def relabel(self, function: Callable[[Step], Step], *, progress: bool = True) -> None:
         """Writes `function(steps)` over every stored step. Ctrl-C can leave that partly done."""
         with self._lock, Deferred():
             if self._spec is not None:
-                live = self._open()
+                live = self._live_state()
                 live.go_on_with(self._buffer.relabel(live.lend(), function, progress=progress))
 
     def sample_future(self, index: Index, *, gamma: chex.Numeric | None = None) -> Batch:
@@ -265,7 +265,7 @@ class ReplayBuffer:
         gamma = inputs.gamma(gamma)
         index = inputs.index(index)
         with self._lock, Deferred():
-            live = self._open()
+            live = self._live_state()
             self._key, batch = live.run(live.programs.sample_future, self._key, gamma, index)
         return batch
 
@@ -294,7 +294,7 @@ class ReplayBuffer:
                 return self.sample()
             if self._ahead is None:
                 self._with_items(None)  # While it waits, another thread may draw ahead.
-            live = self._open()
+            live = self._live_state()
             with self._draws_undone_on_error(live):
                 drawn = self._ahead or self.draw()
                 following = self.draw() if self._may_draw_ahead(live, drawn) else None
@@ -330,27 +330,27 @@ class ReplayBuffer:
     def update_priorities(self, index: Index, priorities: ArrayLike) -> None:
         """Sets the priorities of sampled items."""
         with self._lock, Deferred():
-            self._open().change(self._buffer.update_priorities, index, priorities)
+            self._live_state().change(self._buffer.update_priorities, index, priorities)
 
     def update(
         self, index: Index, fields: Any, *, mask: ArrayLike | None = None, view: View | None = None
     ) -> None:
         """Overwrites some leaves at the steps that were sampled."""
         with self._lock, Deferred():
-            self._open().change(self._buffer.update, index, fields, mask=mask, view=view)
+            self._live_state().change(self._buffer.update, index, fields, mask=mask, view=view)
 
     def truncate(self, mask: ArrayLike | None = None) -> None:
         """Ends each stream's open episode as truncated."""
         with self._lock, Deferred():
             if self._spec is not None:
-                live = self._open()
+                live = self._live_state()
                 live.go_on_with(self._buffer.truncate(live.state(), mask))
 
     def clear(self) -> None:
         """Empties the buffer. The structure stays, and earlier indices go stale."""
         with self._lock, Deferred():
             if self._spec is not None:
-                self.state = self._buffer.clear(self._open().state())
+                self.state = self._buffer.clear(self._live_state().state())
 
     def size(self, *, per_stream: bool = False) -> Any:
         """The stored rows, closing rows included: an int, or with `per_stream` a NumPy array."""
@@ -361,7 +361,7 @@ class ReplayBuffer:
         if per_stream:
             return self._count(self._buffer.num_items, per_stream)
         with self._lock, Deferred():
-            return 0 if self._spec is None else self._open().num_items()
+            return 0 if self._spec is None else self._live_state().num_items()
 
     def __len__(self) -> int:
         return self.num_items()
@@ -373,12 +373,12 @@ class ReplayBuffer:
         """
         min_items = self._min_items if min_items is None else min_items
         with self._lock, Deferred():
-            return min_items <= 0 if self._spec is None else self._open().has_items(min_items)
+            return min_items <= 0 if self._spec is None else self._live_state().has_items(min_items)
 
     def stats(self) -> dict[str, Array]:
         """Scalars for logging."""
         with self._lock, Deferred():
-            return self._buffer.stats(self._open().state())
+            return self._buffer.stats(self._live_state().state())
 
     def memory(self, example: Any = None) -> Memory:
         """The bytes that the full buffer takes. It needs an `example` until the first step."""
@@ -466,7 +466,7 @@ class ReplayBuffer:
 
     def _with_state(self, use: Callable[[State], Any]) -> Any:
         with self._lock, Deferred():
-            return use(self._open().state())
+            return use(self._live_state().state())
 
     def _count(self, method: Callable[..., Array], per_stream: bool) -> Any:
         counts = np.zeros(self._buffer.streams or 1, np.int32)
@@ -494,11 +494,11 @@ class ReplayBuffer:
             if self._spec is None:
                 self._begin(given, stream, timed)
             elif timed:
-                self._open().extend(given, stream)
+                self._live_state().extend(given, stream)
             else:
-                self._open().add(given, stream)
+                self._live_state().add(given, stream)
             if self._pace:
-                self._pace.added(self._open().steps_in(given), self.num_items)
+                self._pace.added(self._live_state().steps_in(given), self.num_items)
 
     def _drew(self, live: LiveState, items: int) -> None:
         live.drew(items)
@@ -508,7 +508,7 @@ class ReplayBuffer:
     def _with_items(self, timeout: float | None) -> LiveState:
         if self._pace:
             self._pace.wait_to_sample(self.can_sample, timeout)
-        if self._spec is None or not (live := self._open()).has_items(self._min_items):
+        if self._spec is None or not (live := self._live_state()).has_items(self._min_items):
             why = f"its view is {self._buffer.view}"
             if self._live is not None and self._live.drains:
                 why += ", and its queue gives each item only once"
@@ -526,7 +526,7 @@ class ReplayBuffer:
             )
         return self._spec
 
-    def _open(self) -> LiveState:
+    def _live_state(self) -> LiveState:
         if self._live is None:
             self._known()
             raise ValueError("This ReplayBuffer is closed. Make a new one, or restore it.")
@@ -547,7 +547,7 @@ class ReplayBuffer:
 
     def _take(self) -> Snapshot:
         with self._lock, Deferred():
-            return saved.take(self._buffer, self._open().state(), self._key, self._ahead)
+            return saved.take(self._buffer, self._live_state().state(), self._key, self._ahead)
 
     def _take_snapshot(self) -> AnySnapshot:
         """Returns what `save` and `SaveArgs` write: the buffer as it is now."""

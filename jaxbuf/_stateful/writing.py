@@ -44,7 +44,7 @@ class WritePrograms:
     def _write(
         self, leaves: list[Array], steps: NewSteps, stream: Array | None, timed: bool
     ) -> list[Array]:
-        _, arrays = self._core.open(self._tree.unflatten(leaves))
+        _, arrays = self._core.unpack(self._tree.unflatten(leaves))
         return jax.tree.leaves(self._programs.write_never_refused(arrays, steps, stream, timed))
 
     def with_sample(

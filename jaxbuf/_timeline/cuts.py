@@ -27,8 +27,8 @@ class EpisodeCuts:
         assert admitted is not None
         _, expired = self.queue.oldest(change.depth, lambda cut: cut - origin[None] <= 0)
         rank = (change.count - _xla.total(admitted, 0))[None] + _xla.sum_before(admitted)
-        opens = admitted & change.opens() & (rank > 0)
-        queue = self.queue.advance(_xla.total(expired, 0), origin[None] + rank, opens)
+        new_episode = admitted & change.new_episode() & (rank > 0)
+        queue = self.queue.advance(_xla.total(expired, 0), origin[None] + rank, new_episode)
         return EpisodeCuts(queue, origin)
 
     def count(self, starts: Array) -> Array:

@@ -80,8 +80,8 @@ class EpisodeStarts:
         # For each step, find the newest start that its episode has when this write is over. It is
         # known at the episode's last step. Later episodes have later ones, so a running minimum
         # from the end carries it back to the other steps.
-        still_open = self._newest(placed.count - ring.open_rows, running(ring.open_rows))
-        newest = jnp.where(placed.ended, self._newest_after_each(placed), still_open[None])
+        still_running = self._newest(placed.count - ring.open_rows, running(ring.open_rows))
+        newest = jnp.where(placed.ended, self._newest_after_each(placed), still_running[None])
         newest = newest if len(newest) == 1 else lax.cummin(newest, reverse=True)
 
         waiting = _xla.iota(max(1, rule.waiting(placed.limit)))[:, None]

@@ -67,7 +67,7 @@ class StartsChange:
     """Returns the new starts as masked `[N, streams]` rows, oldest first."""
     expired: Callable[[], Rows] | None
     """Returns the lost starts likewise. It is None if all of them are among the `written` rows."""
-    opens: Callable[[], Array]
+    new_episode: Callable[[], Array]
     """Returns which admitted starts lie in another episode than the start before them."""
     due: Callable[[], Array]
     """Returns for each admitted start which of the write's T steps made it valid."""

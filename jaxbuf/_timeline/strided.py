@@ -66,7 +66,7 @@ class StridedStarts:
             slot = geometry.forward(oldest[None], rank * stride)
             return Rows(stream, slot, rank < jnp.minimum(gone, state.count)[None])
 
-        def opens() -> Array:
+        def new_episode() -> Array:
             slot = admitted().slot
             pair = jnp.stack([slot, geometry.back(slot, stride)])
             here, before = read_marks(geometry, ring, stream[None], pair)
@@ -78,5 +78,7 @@ class StridedStarts:
 
         every_row = (span, stride, lookback) == (1, 1, 0)
         lost = expired if lookback else None
-        change = StartsChange(count, gone, admitted, lost, opens, due, depth, at_once=every_row)
+        change = StartsChange(
+            count, gone, admitted, lost, new_episode, due, depth, at_once=every_row
+        )
         return StridedState(count, since), change

@@ -53,7 +53,7 @@ def load_checkpoint(
     loader = Loader(buffer, state, transform, overwrite, progress)
     if isinstance(example, State):
         raise TypeError("`example` is one step, as given to init, not a state.")
-    own = loader.core.open(state)[0].spec if state is not None and transform is None else None
+    own = loader.core.unpack(state)[0].spec if state is not None and transform is None else None
     with load.opened(Directory(path), buffer) as checkpoint:
         positions = _nesting(checkpoint, example, own)
         saved = SavedRows(checkpoint)
@@ -129,7 +129,7 @@ def _placing(loader: Loader, saved: SavedRows, overwrite: bool) -> Placing:
 def _prepared(buffer: Buffer, placing: Placing, max_priority: float | None, state: State) -> State:
     """Returns the state with what `extend` cannot give it: lost beginnings, and a past maximum."""
     core = Core.of(buffer)
-    programs, arrays = core.open(buffer.clear(state) if placing.clears else state)
+    programs, arrays = core.unpack(buffer.clear(state) if placing.clears else state)
     # An empty stream whose episode has begun is what a ring is once that beginning is overwritten.
     begun = (placing.headless() * core.item.stride).astype(np.int32)
     ring = arrays.ring.replace(open_rows=arrays.ring.open_rows + begun)

@@ -58,7 +58,7 @@ class Loader:
         self._warned = False
         self.sizes = [0] * self.streams
         if state is not None:
-            _, arrays = self.core.open(state)
+            _, arrays = self.core.unpack(state)
             self.sizes = jax.device_get(arrays.ring.size).tolist()
 
     def load_timelines(self, timelines: Sequence[EpisodeRun]) -> State:
@@ -123,7 +123,7 @@ class Loader:
             raise ValueError("The dataset has no steps, so there is nothing to make a state from.")
         state: State = jax.block_until_ready(self._custody.state)
         if self._given is None:  # A new state is of no use if the disk refuses its next write.
-            programs, arrays = self.core.open(state)
+            programs, arrays = self.core.unpack(state)
             programs.check_room(arrays)
             self._custody.hand_out(state)
         return state
@@ -212,7 +212,7 @@ class Loader:
         if self._custody.state is None:
             example = jax.tree.map(_one_row, self._transform(read_row()))
             self._custody.take(self._buffer.init(example))
-        self.spec = self.core.open(self._custody.newest())[0].spec
+        self.spec = self.core.unpack(self._custody.newest())[0].spec
         self.leaves(read_row(), 1)
         step_bytes = self.streams * self.spec.nbytes
         self.piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))

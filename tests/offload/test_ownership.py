@@ -14,7 +14,7 @@ import pytest
 import jaxbuf
 from jaxbuf import datasets
 from jaxbuf._offload.host import registry, run_folder
-from jaxbuf._runtime import whole
+from jaxbuf._runtime import iterating
 from jaxbuf.datasets import _loader
 from tests.support.devices import broadcast, lane, mesh_of
 from tests.support.disk_rig import WORK, flip, start
@@ -266,7 +266,7 @@ def test_a_compiled_loop_that_fills_the_backlog_says_how_to_free_its_chunks():
 
 @both
 def test_relabel_on_a_full_disk_leaves_a_usable_state(buffer, monkeypatch):
-    monkeypatch.setattr(whole, "_PIECE_ROWS", 256)
+    monkeypatch.setattr(iterating, "_PIECE_ROWS", 256)
     state = extended(buffer, buffer.init(EXAMPLE), 1024)
 
     def negative(rows):

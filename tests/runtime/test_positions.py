@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxbuf
 from jaxbuf import Steps
-from jaxbuf._runtime import whole
+from jaxbuf._runtime import iterating
 from tests.support.devices import assert_same, mesh_of
 from tests.support.numbered import EXAMPLE, key, steps
 
@@ -94,7 +94,7 @@ def test_bad_arguments_are_refused_and_leave_the_state_usable():
 @pytest.mark.parametrize("donate", [True, pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_a_relabel_that_stops_halfway_leaves_a_usable_state(donate, interrupted, monkeypatch):
-    monkeypatch.setattr(whole, "_PIECE_ROWS", 40)
+    monkeypatch.setattr(iterating, "_PIECE_ROWS", 40)
     (buffer, state), calls = filled(storage=WRITABLE, donate=donate), []
 
     def failing(steps):
@@ -119,7 +119,7 @@ def test_a_relabel_that_stops_halfway_leaves_a_usable_state(donate, interrupted,
 
 @pytest.mark.full
 def test_relabel_without_donation_keeps_the_given_state(monkeypatch):
-    monkeypatch.setattr(whole, "_PIECE_ROWS", 40)
+    monkeypatch.setattr(iterating, "_PIECE_ROWS", 40)
     buffer, state = filled(donate=False)
     after = buffer.relabel(state, renumbered)
     assert column(buffer, after, "reward").tolist() == STORED.tolist()

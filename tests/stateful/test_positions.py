@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxbuf
-from jaxbuf._runtime import whole
+from jaxbuf._runtime import iterating
 from tests.support.numbered import steps
 
 BUFFER = jaxbuf.Buffer(16, sampler=jaxbuf.Prioritized(1.0, eps=0.0))
@@ -65,7 +65,7 @@ def test_rows_that_are_lost_during_an_iteration_are_left_out():
 
 
 def test_a_failed_relabel_loses_no_step(monkeypatch):
-    monkeypatch.setattr(whole, "_PIECE_ROWS", 4)
+    monkeypatch.setattr(iterating, "_PIECE_ROWS", 4)
     replay, results = holding(range(1, 7)), [{"reward": np.zeros(4, np.float32)}]
     with pytest.raises(IndexError):
         replay.relabel(lambda steps: results.pop())

@@ -36,9 +36,9 @@ def piece_rows(spec: Spec, total: int, max_rows: int | None = None) -> int:
     return min(max_rows, 1 << max(total - 1, 255).bit_length())
 
 
-def open_untraced(name: str, core: Core, state: State) -> tuple[Programs, StateArrays]:
+def unpack_untraced(name: str, core: Core, state: State) -> tuple[Programs, StateArrays]:
     """Opens a state for the method called `name`, which needs one buffer's concrete arrays."""
-    programs, arrays = core.open(state)
+    programs, arrays = core.unpack(state)
     if isinstance(arrays.ring.cursor, jax.core.Tracer) or _xla.tracing():
         raise TypeError(
             f"{name} goes through the buffer from Python, so call it outside jit. Inside, use "
@@ -63,7 +63,7 @@ def rows(
         max_rows = checks.integer("max_rows", max_rows)
 
     def extents(state: State) -> tuple[Spec, dict[int, range]]:
-        programs, arrays = open_untraced("iter_rows", core, state)
+        programs, arrays = unpack_untraced("iter_rows", core, state)
         found: dict[int, range] = {}
         for shard, local in sorted(core.mesh.local_shards(arrays).items()):
             counters = jax.device_get([local.ring.lap, local.ring.cursor, local.ring.size])
@@ -78,7 +78,7 @@ def rows(
     size = piece_rows(spec, longest, max_rows)
 
     def read(stream: int, wanted: range, state: State) -> Batch:
-        programs, arrays = core.open(state)
+        programs, arrays = core.unpack(state)
         local = core.mesh.local_shards(arrays)[stream // programs.engine.geometry.streams]
         lap, slot = np.divmod(
             np.arange(wanted.start, wanted.start + size, dtype=np.uint64), np.uint64(core.rows)
@@ -124,11 +124,13 @@ def episodes(pieces: Iterable[Batch], rows: int) -> Iterator[Batch]:
     for piece in pieces:
         stream, slot, lap = (x.tolist() for x in jax.tree.leaves(_part(piece, 0, 1).index))
         position = (lap[0] * rows + slot[0]) % (rows << 32)
-        opens = np.array(piece.first)
-        opens[0] |= (stream, position) != following
-        following = (stream, (position + len(opens)) % (rows << 32))
-        for begin, end in itertools.pairwise([0, *(np.flatnonzero(opens[1:]) + 1), len(opens)]):
-            if opens[begin] and parts:
+        new_episode = np.array(piece.first)
+        new_episode[0] |= (stream, position) != following
+        following = (stream, (position + len(new_episode)) % (rows << 32))
+        for begin, end in itertools.pairwise(
+            [0, *(np.flatnonzero(new_episode[1:]) + 1), len(new_episode)]
+        ):
+            if new_episode[begin] and parts:
                 yield joined(parts)
                 parts = []
             parts.append(_part(piece, begin, end))
