@@ -1,8 +1,9 @@
 """Actor processes play Gymnasium's CartPole, and feed one learner through `multiprocessing`.
 
-Each actor has a pipe, a thread in the learner's process, and a stream of the buffer. It sends a
-rollout and waits for the newest weights in return. `samples_per_insert` holds back whichever side
-is ahead, so the ratio does not depend on their speeds.
+Each actor has a pipe, a thread in the learner's process, and a stream of the buffer. The actor
+sends a rollout and waits for the newest weights in return. `samples_per_insert` makes the actors or
+the learner wait, whichever is ahead. So the number of items sampled for each step added does not
+depend on how fast they run.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """A Rainbow-style agent on Atari, with each frame stored once, compressed, on disk.
 
-Stop it at any time and start it again: it goes on from its last checkpoint, in fresh games.
+You can stop it at any time and start it again. It resumes from its last checkpoint, with new games.
 """
 
 import argparse

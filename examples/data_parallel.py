@@ -3,8 +3,8 @@
     python examples/data_parallel.py
     JAX_NUM_CPU_DEVICES=2 python examples/data_parallel.py
 
-The code is that of one device, plus `sharding=`. The network is replicated, and the compiler adds
-the sum of the gradients. No step leaves the device that produced it.
+The code is the same as for one device, plus `sharding=`. The network is replicated, and the
+compiler sums the gradients over the devices. No step leaves the device that produced it.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""A double DQN for CartPole in plain JAX. It knows nothing of replay buffers."""
+"""A double DQN for CartPole in plain JAX. It has no replay buffer code."""
 
 import itertools
 from typing import Any, NamedTuple

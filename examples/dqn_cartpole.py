@@ -1,6 +1,7 @@
 """DQN on CartPole in a compiled loop, with nine tenths of its replay buffer on disk.
 
-Stop it at any time and start it again: it goes on from its last checkpoint to the same result.
+You can stop it at any time and start it again. It resumes from its last checkpoint, and ends with
+the same result as a run that was never stopped.
 """
 
 import argparse

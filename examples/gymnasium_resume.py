@@ -2,7 +2,9 @@
 
     python examples/gymnasium_resume.py run
 
-One Orbax step holds the agent, the progress and the `ReplayBuffer`, so they always belong together.
+One Orbax checkpoint holds the agent, the progress and the `ReplayBuffer`, so all three are always
+from the same moment.
+
 Gymnasium cannot save an environment. So the run saves between episodes, and seeds each episode by
 its number. A run that was killed then ends with the same weights as one that was not.
 """

@@ -1,4 +1,4 @@
-"""The usual hand-written replay buffer, which `gymnasium_dqn.py` does without."""
+"""The usual NumPy ring buffer. `gymnasium_dqn.py` replaces it with jaxbuf's `ReplayBuffer`."""
 
 import numpy as np
 

@@ -1,6 +1,7 @@
-"""Rainbow's network and loss in plain JAX. It knows nothing of replay buffers.
+"""Rainbow's network and loss in plain JAX. This file has no replay buffer code.
 
-Noisy, dueling and distributional, with double Q-learning, on a small two-layer encoder.
+The network is noisy, dueling and distributional, on a small two-layer encoder. The loss uses double
+Q-learning.
 """
 
 from typing import Any, NamedTuple

@@ -98,7 +98,8 @@ def test_an_epoch_goes_on(saved, storage, tmp_path):
 @pytest.fixture(scope="module")
 def read_steps():
     """The reader in the documentation."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.DOTALL)
+    page = ROOT / "docs/reference/format.md"
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     (source,), namespace = [x for x in blocks if "def read_steps" in x], {}
     assert not re.search("import jax|from jax", source)
     exec(source, namespace)
