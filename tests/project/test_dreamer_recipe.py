@@ -1,4 +1,4 @@
-"""The DreamerV3 block of docs/migration.md: its memory at full size, and a small run of it."""
+"""The buffer of docs/how-to/from-dreamerv3.md: its memory at full size, and a small run of it."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ import jaxbuf
 from tests.project.test_docs import blocks
 from tests.support import ROOT
 
-PAGE = ROOT / "docs" / "migration.md"
+PAGE = ROOT / "docs" / "how-to" / "from-dreamerv3.md"
 
 
 @pytest.fixture(scope="module")
