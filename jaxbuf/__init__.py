@@ -1,4 +1,9 @@
-"""A jitted replay buffer for JAX that outgrows the device."""
+"""jaxbuf is a replay buffer for JAX that works inside `jit` and can outgrow the device.
+
+Start with `Buffer` for a compiled training loop, or with `ReplayBuffer` for a loop in plain Python.
+Both take a view (what one sampled item is), a sampler (which items are drawn) and a storage
+(whether the steps live on the device, in host memory or on disk).
+"""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -69,5 +74,5 @@ def __dir__() -> list[str]:
 
 
 _checkpoint.register_with_orbax()
-# Pickles from release 0.2.0 name `Host` and `Disk` by this module.
+# Pickles from release 0.2.0 look for `Host` and `Disk` under this old module name.
 sys.modules["jaxbuf._storage.offload"] = sys.modules[Disk.__module__]

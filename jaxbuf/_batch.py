@@ -1,4 +1,4 @@
-"""What a buffer's methods return."""
+"""The types that a buffer's methods return."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -14,34 +14,44 @@ from jaxbuf import _display, _xla
 
 @struct.dataclass
 class Index:
-    """Names sampled items: a pytree of `[B]` arrays.
+    """Identifies items in a buffer, so that you can read or update them later.
 
-    Slice or reshape it with `jax.tree.map`.
+    You get one as `batch.index` or from `Buffer.index`. It is a pytree of arrays of shape `[B]`,
+    where `B` is the batch size or shape. To slice or reshape it, use `jax.tree.map`.
+
+    An index becomes *stale* once its item's first row is overwritten. Reading a stale index gives a
+    masked item, and writing to it has no effect.
     """
 
     _stream: Array
     _slot: Array
-    _lap: Array
+    _lap: Array  # The lap of the ring in which the slot was written. It reveals a stale index.
 
     @property
     def stream(self) -> Array:
-        """Each item's stream, or -1 where the index names nothing."""
+        """The stream of each item, or -1 where the index identifies no item."""
         return self._stream
 
     @property
     def slot(self) -> Array:
-        """The place of its first row in that stream's ring: the rows before it, modulo the size."""
+        """The place of each item's first row in the ring buffer of its stream.
+
+        It is the number of rows that were written to the stream before that row, modulo
+        `capacity // streams`.
+        """
         return self._slot
 
 
 @struct.dataclass
 class Draw:
-    """Items that `Buffer.draw` has picked, for `Buffer.read`. A pytree of `[B]` arrays.
+    """Holds the items that `Buffer.draw` selected, for `Buffer.read` to read.
+
+    It is a pytree of arrays of shape `[B]`, where `B` is the batch size or shape.
 
     Attributes:
-        index: As in `Batch`.
-        probability: As in `Batch`, at the time of the draw.
-        epoch_end: As in `Batch`.
+        index: The `Index` of the selected items.
+        probability: Each item's chance in one draw, at the time when it was drawn.
+        epoch_end: True for the item that ends an epoch of `WithoutReplacement`.
     """
 
     index: Index
@@ -50,12 +60,16 @@ class Draw:
 
 
 class Memory(NamedTuple):
-    """The bytes that a full buffer takes, over all its devices and processes.
+    """Says how many bytes a full buffer takes, over all its devices and processes.
+
+    `Buffer.memory` returns it.
 
     Attributes:
-        device: The state's arrays.
-        host: The chunks of `Host`; the index of the chunks, and those on their way to the disk.
-        disk: The chunks of `Disk`.
+        device: The bytes of the state's arrays.
+        host: The bytes of host memory. With `Host` that includes the steps that have left the
+            device. With `Host` and `Disk` it includes the table that locates those steps, and with
+            `Disk` the steps that are waiting to be written.
+        disk: The bytes of the files that `Disk` writes.
     """
 
     device: int
@@ -64,16 +78,19 @@ class Memory(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """`batch.data` under `Transitions`: k steps from step t.
+    """Holds a batch of n-step transitions. It is `batch.data` with the `Transitions` view.
 
-    The n-step target is `reward + discount * value(next)`.
+    Each transition starts at some step `t` and covers `k` steps. Its n-step target is
+    `reward + discount * value(next)`.
 
     Attributes:
-        first: Step t.
-        next: Row t + k. After a termination it is the closing row, or else the last step.
-        reward: The discounted sum of the k rewards.
-        discount: `gamma ** k`, times any discounts of the steps, or 0 after a termination.
-        steps: k, which is n, or fewer at an episode's end.
+        first: The step `t`, in the structure of the example.
+        next: The row `t + k`, in the same structure. After a termination it is the closing row, or
+            the episode's last step if there is no closing row.
+        reward: The discounted sum of the `k` rewards.
+        discount: The factor for the value of `next`. It is `gamma ** k`, times the steps' own
+            discounts if the view has any. After a termination it is 0.
+        steps: The number `k`. It is `n`, or fewer at the end of an episode.
     """
 
     first: Any
@@ -85,19 +102,29 @@ class Transition(NamedTuple):
 
 @struct.dataclass
 class Batch:
-    """Sampled items. `B` is the batch size or shape, and `L` the length of a slice or episode.
+    """Holds sampled items, with their masks, episode flags and probabilities.
+
+    In the shapes below, `B` is the batch size or shape. `L` is the length of a slice or episode,
+    and only the views `Slices` and `Episodes` have that axis.
 
     Attributes:
-        data: `[B, ...]` or `[B, L, ...]`, in the example's structure; zeros where `mask` is false.
-        mask: `[B]` or `[B, L]`. False for padding, and for items the buffer could not supply.
-        terminated: As `mask`: the flag that came with each step.
-        truncated: As `mask`: the flag that came with each step, unless it also terminated.
-        first: As `mask`: an episode's first step.
-        final: As `mask`: a closing row.
-        index: A pytree of `[B]` arrays that names each item, for `update_priorities`, `update`
-            and `sample_future`. It is stale once the item's first row is overwritten.
-        probability: `[B]`: the item's chance in one draw, 0 where nothing was supplied.
-        epoch_end: `[B]`: true on the item that ends an epoch of `WithoutReplacement`.
+        data: The steps, in the structure of the example, with leaves of shape `[B, ...]` or
+            `[B, L, ...]`. With the `Transitions` view it is a `Transition`. It is zero wherever
+            `mask` is false.
+        mask: Where `data` is real, of shape `[B]` or `[B, L]`. It is false for padding, and for
+            items that the buffer could not supply.
+        terminated: The `terminated` flag that was added with each step, shaped like `mask`.
+        truncated: The `truncated` flag that was added with each step, shaped like `mask`. It is
+            false if the step also terminated.
+        first: True at the first step of an episode, shaped like `mask`.
+        final: True at a closing row, which holds an episode's last observation. It is shaped like
+            `mask`.
+        index: An `Index` of shape `[B]` that identifies each item, for `read`, `update`,
+            `update_priorities` and `sample_future`. It becomes stale once the item's first row is
+            overwritten.
+        probability: Each item's chance in one draw, of shape `[B]`. It is 0 where the buffer
+            supplied no item.
+        epoch_end: True for the item that ends an epoch of `WithoutReplacement`, of shape `[B]`.
     """
 
     data: Any
@@ -112,9 +139,16 @@ class Batch:
 
     @_xla.explicit_transfers
     def weights(self, beta: chex.Numeric) -> Array:
-        """Importance weights `probability ** -beta`, scaled so that each batch's largest is 1.
+        """Computes the importance weights that correct the bias of prioritized sampling.
 
-        They are 0 where nothing was supplied (Schaul et al. 2016, section 3.4).
+        Multiply each item's loss by its weight. The weights are `probability ** -beta`, scaled so
+        that the largest in each batch is 1 (Schaul et al. 2016, section 3.4).
+
+        Args:
+            beta: How much of the bias to correct, from 0 for none to 1 for all. It may be traced.
+
+        Returns:
+            The weights, of shape `[B]`. They are 0 where the buffer supplied no item.
         """
         supplied = self.probability > 0
         chance = jnp.where(supplied, self.probability, 1.0)
@@ -123,7 +157,8 @@ class Batch:
 
     def _table(self) -> _display.LeafTable:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        fields["index"] = getattr(self.index, "_slot", self.index)  # One line for private fields.
+        # The index's three private arrays have one shape, so the table shows them as one line.
+        fields["index"] = getattr(self.index, "_slot", self.index)
         return _display.LeafTable("Batch", _display.rows(fields))
 
     def __repr__(self) -> str:

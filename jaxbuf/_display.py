@@ -29,18 +29,25 @@ def rows(fields: Mapping[str, Any]) -> list[TableLine]:
 
 
 class LeafTable(NamedTuple):
+    """A titled table with the name, shape and dtype of some leaves, as text or as HTML."""
+
     title: str
     rows: list[TableLine]
 
     def _shown(self, most: int = _MOST_ROWS) -> list[TableLine]:
+        """Returns the header and the first `most` lines, and a line that counts any others."""
         hidden = len(self.rows) - most
         more = [(f"... and {hidden} more", "", "")] if hidden > 0 else []
         return [_HEADER, *self.rows[:most], *more]
 
     def text(self, most: int = _MOST_ROWS) -> str:
         shown = self._shown(most)
-        name, shape = (max(len(row[column]) for row in shown) for column in (0, 1))
-        lines = (f"  {row[0]:{name}}  {row[1]:{shape}}  {row[2]}".rstrip() for row in shown)
+        name_width = max(len(name) for name, _, _ in shown)
+        shape_width = max(len(shape) for _, shape, _ in shown)
+        lines = (
+            f"  {name:{name_width}}  {shape:{shape_width}}  {dtype}".rstrip()
+            for name, shape, dtype in shown
+        )
         return "\n".join([self.title, *lines])
 
     def html(self) -> str:
@@ -54,6 +61,7 @@ class LeafTable(NamedTuple):
 
 
 def show_bytes(nbytes: int) -> str:
+    """Formats a size for a message, in decimal units such as "1.5 GB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"

@@ -14,18 +14,29 @@ from jaxbuf._step.spec import path_of, show
 
 @_xla.explicit_transfers
 def mix(trees: Sequence[Any]) -> Any:
-    """Joins pytrees of rows so that every aligned block has the same proportions.
+    """Interleaves several batches, so that their proportions are the same all along the result.
 
-    With g the greatest common divisor of the row counts, the result is g blocks, and each holds a
-    g-th of every tree. So minibatches cut from it are all half offline and half online, as RLPD
-    needs (Ball et al. 2023). Works inside jit.
-
-    >>> jaxbuf.mix([jnp.array([1, 2, 3, 4]), jnp.array([10, 20])]).tolist()
-    [1, 2, 10, 3, 4, 20]
+    Let `g` be the greatest common divisor of the batch sizes. The result consists of `g`
+    consecutive groups, and each group holds a `g`-th of every batch. So if you mix equal offline
+    and online batches and cut the result into minibatches, each minibatch is half offline and half
+    online, as RLPD needs (Ball et al. 2023). It also works inside `jit`.
 
     Args:
-        trees: A list of pytrees, such as `batch.data` or `(batch.data, batch.mask)` from each
-            buffer. They agree in structure, dtypes and all axes but the first.
+        trees: A list with one pytree from each buffer, such as `batch.data` or
+            `(batch.data, batch.mask)`. The pytrees must agree in structure, in dtypes, and in all
+            axes but the first.
+
+    Returns:
+        One pytree of the same structure. Its first axis has the rows of all the inputs.
+
+    Raises:
+        TypeError: `trees` is not a non-empty list, or it contains a `Batch` or an `Index`. An index
+            belongs to one buffer, so it cannot be mixed.
+        ValueError: The pytrees do not agree.
+
+    Examples:
+        >>> jaxbuf.mix([jnp.array([1, 2, 3, 4]), jnp.array([10, 20])]).tolist()
+        [1, 2, 10, 3, 4, 20]
     """
     if not isinstance(trees, list | tuple) or hasattr(trees, "_fields") or not trees:
         came = "an empty one" if isinstance(trees, list) else type(trees).__name__
@@ -37,10 +48,10 @@ def mix(trees: Sequence[Any]) -> Any:
         )
     arrays = [jax.tree.map(jnp.asarray, tree) for tree in trees]
     counts = [_rows(number, tree, arrays[0]) for number, tree in enumerate(arrays)]
-    blocks = math.gcd(*counts) or 1
+    groups = math.gcd(*counts) or 1
 
     def interleave(*leaves: jax.Array) -> jax.Array:
-        parts = [x.reshape(blocks, len(x) // blocks, *x.shape[1:]) for x in leaves]
+        parts = [x.reshape(groups, len(x) // groups, *x.shape[1:]) for x in leaves]
         return jnp.concatenate(parts, axis=1).reshape(sum(counts), *leaves[0].shape[1:])
 
     return jax.tree.map(interleave, *arrays)

@@ -1,4 +1,4 @@
-"""A buffer's state: arrays, and a static note of the buffer and the step they belong to."""
+"""A buffer's state: its arrays, and a static description of the buffer and step they belong to."""
 
 import dataclasses
 import hashlib
@@ -28,14 +28,16 @@ class StateArrays(NamedTuple):
     starts: Any
     """The state of `StridedStarts` or of `EpisodeStarts`."""
     cuts: EpisodeCuts | None
+    """Where the starts pass from one episode to the next, if the sampler draws by episode."""
     entries: dict[str, Any]
-    """What the sampler has declared, and a sharded buffer's count of misplaced updates."""
+    """The sampler's state by name, and on a mesh also the count of misplaced updates."""
     storage: dict[str, Any]
+    """The arrays of the `ShardStorage`, which hold the steps."""
     shard: Array | None = None
-    """On a mesh, each shard's number. A CPU loop that asks the mesh can take twice as long."""
+    """Each shard's number, on a mesh. Asking the mesh for it can double a CPU loop's time."""
 
     def changed(self, cursor: Array, entries: dict[str, Any]) -> "StateArrays":
-        """Returns the arrays with new cursors and some new entries: all that a read changes."""
+        """Returns the arrays after a read, which changes only the cursors and some entries."""
         return self._replace(ring=self.ring.replace(cursor=cursor), entries=self.entries | entries)
 
 
@@ -44,6 +46,7 @@ class StateLayout:
     """Everything that decides what the arrays mean."""
 
     name: str
+    """A digest of the other fields and the geometry. States with equal names are compatible."""
     spec: Spec
     config: str
     """The buffer's description, as JSON."""
@@ -56,6 +59,7 @@ class StateLayout:
         return cls(f"jaxbuf_layout_{LAYOUT_VERSION}_{digest}", spec, text)
 
     def table(self, holder: str) -> _display.LeafTable:
+        """Returns the table of leaves that the `repr` of the class named `holder` shows."""
         config = json.loads(self.config)
         parts = (config[part]["type"] for part in ("view", "sampler", "storage"))
         title = f"{holder}: {config['capacity']:,} rows, streams={config['streams']}, "
@@ -69,9 +73,11 @@ class StateLayout:
 
 @struct.dataclass
 class State:
-    """What a `Buffer` holds: an immutable pytree of arrays. Its fields are private.
+    """Holds the contents of a `Buffer`, as an immutable pytree of arrays.
 
-    Always rebind it: `state = buffer.add(state, ...)`, `state, batch = buffer.sample(state, ...)`.
+    `Buffer.init` creates one. Its fields are private, so use the buffer's methods to look inside.
+    Always continue with the state that a method returns, as in `state = buffer.add(state, ...)` and
+    `state, batch = buffer.sample(state, ...)`.
     """
 
     # The only key is the layout's name. A plain Orbax checkpoint stores keys, so one from another
@@ -82,22 +88,25 @@ class State:
     # These describe one Python object and are no part of the pytree, so a state that JAX has
     # rebuilt has the defaults. `_note` sets them.
     _checked: ClassVar[bool] = False
-    """Whether its chunks were found in this process."""
+    """Whether this process is known to have the state's chunks, so that no call checks again."""
     _claim: ClassVar[Claim | None] = None
-    """What `close` frees even after the arrays were donated."""
+    """The claim through which `close` frees the chunks, even after the arrays were donated."""
     _is_from_init: ClassVar[bool] = False
     """Whether `init` returned it, so that `close` frees all that stems from it."""
     _refilled: ClassVar[bool] = False
     """Whether a failed call has put newer arrays into it."""
 
     def _note(self, **attributes: Any) -> None:
+        """Sets attributes on this one object, although the dataclass is frozen."""
         vars(self).update(attributes)
 
     def _trusted(self) -> "State":
+        """Marks this object as `_checked`, and returns it."""
         object.__setattr__(self, "_checked", True)
         return self
 
     def _refuse_offloaded(self, how: str) -> None:
+        """Raises if the state has steps off the device, which copying it by `how` would miss."""
         if isinstance(self._contents.storage.get(HANDLE), Array | np.ndarray):
             raise TypeError(
                 f"{how} would leave out the steps of a Host or Disk state that are off the device. "
@@ -137,7 +146,7 @@ serialization.register_serialization_state(State, _state_dict, _from_state_dict,
 
 @dataclasses.dataclass(frozen=True)
 class Unrestored:
-    """What Orbax gives for a buffer if it gets no `jaxbuf.RestoreArgs`."""
+    """Stands in for a buffer's state when Orbax restores it without `jaxbuf.RestoreArgs`."""
 
     path: str
 
@@ -146,9 +155,13 @@ class Unrestored:
 
 
 def differences(theirs: Any, ours: Any, owner: str, name: str = "") -> list[str]:
-    """Says where a description that `owner` holds differs from this buffer's."""
-    both = isinstance(theirs, dict) and isinstance(ours, dict)
-    if both and theirs.get("type") == ours.get("type"):
+    """Lists, for an error message, how another buffer's description differs from this one's.
+
+    `owner` says where `theirs` comes from, such as "the state". `name` is the path of the part that
+    is being compared.
+    """
+    both_are_dicts = isinstance(theirs, dict) and isinstance(ours, dict)
+    if both_are_dicts and theirs.get("type") == ours.get("type"):
         return [
             found
             for key in ours | theirs

@@ -38,10 +38,15 @@ class PerShard:
     dtype: Any = np.int32
     within: tuple[float, float] | None = None
     shape: tuple[int, ...] = ()
+    """The shape of one shard's array."""
     initial: Callable[[], Any] = int
+    """Returns the value with which the array is filled at first. By default that is 0."""
     resharded: Literal["reset", "sum", "same"] = "reset"
-    """What a restore onto another number of shards does: it begins afresh, gives the first shard
-    the sum of all, or gives every shard the value on which they all agreed."""
+    """What happens when a checkpoint is restored onto another number of shards.
+
+    With "reset" the entry begins afresh. With "sum" the first shard gets the sum over all saved
+    shards. With "same" every shard gets the value on which the saved shards all agreed.
+    """
 
     def empty(self, geometry: Geometry) -> Array:
         return jnp.full((1, *self.shape), self.initial(), self.dtype)
@@ -75,7 +80,11 @@ class PerRow:
         return RowValues(jnp.zeros(geometry.capacity, self.dtype), geometry.streams)
 
     def holding(self, values: Any, streams: int) -> Any:
-        """Returns the container over a flat NumPy array, which has each slot's streams together."""
+        """Wraps saved values in this entry's container.
+
+        `values` is a flat NumPy array, in which the row of a slot and a stream is at
+        `slot * streams + stream`.
+        """
         return RowValues(values, streams)
 
 
@@ -83,9 +92,10 @@ Entries = dict[str, PerStream | PerShard | PerRow]
 
 
 def cleared(entries: Entries, geometry: Geometry, state: dict[str, Any]) -> dict[str, Any]:
-    """Returns the entries as they began. The large ones are zeroed in place."""
+    """Returns the entries' initial values. The large `PerRow` ones are zeroed in place."""
 
     def zeroed(array: Array) -> Array:
+        # The condition is always false, but it makes the write wait for the earlier reads.
         return jnp.where(after_reads(jnp.int32(0)) < 0, array, jnp.zeros_like(array))
 
     return {
@@ -95,10 +105,10 @@ def cleared(entries: Entries, geometry: Geometry, state: dict[str, Any]) -> dict
 
 
 def shown(entries: Entries, state: dict[str, Any]) -> dict[str, Any]:
-    """Removes the axis of shards, which a `PerShard` entry needs in the state but not in use."""
+    """Returns the entries as a sampler sees them, without the `PerShard` ones' axis of shards."""
     return {name: x[0] if isinstance(entries[name], PerShard) else x for name, x in state.items()}
 
 
 def stored(entries: Entries, state: dict[str, Any]) -> dict[str, Any]:
-    """Undoes `shown`, for some of the entries."""
+    """Undoes `shown` for the entries in `state`, so that they can go back into the state."""
     return {k: x[None] if isinstance(entries[k], PerShard) else x for k, x in state.items()}

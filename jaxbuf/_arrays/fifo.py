@@ -14,11 +14,14 @@ from jaxbuf._xla.order import ordered_read
 
 @struct.dataclass
 class Fifo:
-    """Each stream's queue has room for one entry per row. An entry's rank is 0 for the oldest."""
+    """Each stream's queue has room for one value per row. A value's rank is 0 for the oldest."""
 
     head: Array
+    """`[streams]`: the place of each queue's oldest value, in a ring of its own."""
     count: Array
+    """`[streams]`: how many values each queue holds."""
     entries: Array
+    """The values of all queues. Saved states fix this name; these are not a sampler's entries."""
 
     @classmethod
     def empty(cls, geometry: Geometry) -> "Fifo":
@@ -30,26 +33,30 @@ class Fifo:
         return Geometry(len(self.head), len(self.entries) // len(self.head))
 
     def at(self, stream: Array, rank: Array) -> Array:
-        """Returns the entries at some ranks of some streams."""
+        """Returns the values at some ranks of some streams."""
         place = self._geometry.forward(_xla.take(self.head, stream), rank)
         address = self._geometry.address(stream, place)
         return ordered_read(lambda: _xla.take_few(self.entries, address))
 
     def oldest(self, depth: int, wanted: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """Returns the `[depth, streams]` oldest entries, and which of them exist and are wanted."""
+        """Returns the `[depth, streams]` oldest values, and which of them exist and are wanted."""
 
         def read() -> tuple[Array, Array]:
             rank = _xla.iota(min(max(depth, 1), self._geometry.rows))[:, None]
             place = self._geometry.forward(self.head[None], rank)
             address = self._geometry.address(_xla.iota(len(self.head))[None], place)
-            entries = _xla.take_few(self.entries, address)
-            return entries, (rank < self.count[None]) & wanted(entries)
+            values = _xla.take_few(self.entries, address)
+            return values, (rank < self.count[None]) & wanted(values)
 
         return ordered_read(read)
 
     def advance(self, gone: Array, values: Array, mask: Array) -> "Fifo":
-        """Drops each stream's `gone` oldest entries, and appends masked `[N, streams]` values."""
-        head, count = self._geometry.forward(self.head, gone), self.count - gone
+        """Drops each stream's `gone` oldest values, and appends new ones.
+
+        `values` is `[N, streams]`, and only those where `mask` is true are appended.
+        """
+        head = self._geometry.forward(self.head, gone)
+        count = self.count - gone
         head, count = _xla.together((head, count + _xla.total(mask, 0)), self.head)
         before = count - _xla.total(mask, 0)
         place = self._geometry.forward(head[None], before[None] + _xla.sum_before(mask))

@@ -15,7 +15,7 @@ from jaxbuf._step.spec import Leaf
 
 
 def stacked_leaf(leaf: Leaf, frames: int, axis: int) -> Leaf:
-    """Returns the leaf that one stack is. `axis` is not negative."""
+    """Describes one stack of `frames` frames as a leaf. `axis` must not be negative."""
     return dataclasses.replace(leaf, shape=(*leaf.shape[:axis], frames, *leaf.shape[axis:]))
 
 
@@ -25,6 +25,7 @@ def piece_bytes(leaf: Leaf, axis: int) -> int:
 
 
 def _picked(words: Array, picks: Array) -> Array:
+    """Returns the words of each picked frame, and zeros where the pick is -1."""
     return _xla.where_rows(picks >= 0, _xla.take(words, picks))
 
 

@@ -18,7 +18,10 @@ class Geometry:
     streams: int
     rows: int
     time_major: bool = True
-    """Whether neighbours in memory are streams, which suits `add`, or times, which suits slices."""
+    """Whether the streams of one slot lie side by side in memory, which suits `add`.
+
+    Otherwise the slots of one stream do, which suits reading slices.
+    """
 
     @property
     def capacity(self) -> int:
@@ -56,9 +59,9 @@ class RowRequest(NamedTuple):
     leaves: tuple[int, ...]
     rows: Rows
     picks: tuple[Array, ...] = ()
-    """If the rows are frames: the picks of each array of stacks to build. See `frames.py`."""
+    """If the rows are frames, the picks of each array of stacks to build. See `frames.py`."""
     axes: tuple[int, ...] = ()
-    """With `picks`: where the axis of frames goes among each leaf's own."""
+    """If there are `picks`, where the axis of frames goes among each leaf's own axes."""
     consecutive: bool = True
     """Whether the L rows of each item follow each other in their stream."""
 

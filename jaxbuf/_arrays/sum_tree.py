@@ -23,17 +23,21 @@ from jaxbuf._xla.seed import Seed
 FAN = 16
 _TILE = 1024
 _SMALL = 4096
-"""The levels above one of this size are not stored: summing it costs less than updating them."""
+"""Levels are stored up to the first of at most this size.
+
+Summing that level at each draw costs less than keeping the levels above it up to date.
+"""
 
 Levels = tuple[Array, ...]
-"""The stored levels, leaves first. Each is flat, with a multiple of `FAN` entries."""
+"""The stored levels, leaves first. Each is flat, with a multiple of `FAN` nodes."""
 
 
 @struct.dataclass
 class SumTree:
-    """Holds a float32 mass for each row, and draws rows by it.
+    """Holds a float32 mass for each row, and draws rows in proportion to it.
 
-    A negative leaf is a mass that waits for its row to start an item. Until then it counts as 0.
+    A row can get its priority before an item starts there. Its mass then *waits* in the leaf as a
+    negative number, and counts as 0 until the row is admitted as a start.
     """
 
     levels: Levels
@@ -50,30 +54,36 @@ class SumTree:
         return self._refreshed(leaves, leaf)
 
     def admit(self, written: list[tuple[Rows, Any]], admitted: Rows, usual: Array) -> "SumTree":
-        """Takes the mass from the `written` rows, and then gives one to the `admitted` rows.
+        """Takes the mass away from the `written` rows, and then gives one to the `admitted` rows.
 
-        Each written row comes with the mass that is to wait for it, or 0. A row for which none
-        waits gets the `usual` one, which none exceeds.
+        Each group of written rows comes with the masses that are to wait in them, or with 0. An
+        admitted row gets the mass that waits in it, and otherwise the `usual` one. No waiting mass
+        may exceed the `usual` one.
         """
-        leaves, changed = self.values, []
+        leaves = self.values
+        changed = []
         for rows, waiting in written:
-            changed.append(leaf := rows.slot * self.streams + rows.stream)
-            leaves = _xla.put(
-                leaves, leaf, 0 - jnp.full(leaf.shape, waiting, np.float32), rows.mask
-            )
-        changed.append(leaf := admitted.slot * self.streams + admitted.stream)
-        # A read between the writes would make XLA copy the leaves, if all this is in a conditional.
+            leaf = rows.slot * self.streams + rows.stream
+            changed.append(leaf)
+            negated = 0 - jnp.full(leaf.shape, waiting, np.float32)
+            leaves = _xla.put(leaves, leaf, negated, rows.mask)
+        leaf = admitted.slot * self.streams + admitted.stream
+        changed.append(leaf)
+        # Inside a conditional, a read between the writes would make XLA copy the leaves. So two
+        # scatters do without one: the first sets each leaf to its waiting mass or to infinity, and
+        # the second lowers that infinity to the usual mass.
         usual = jnp.broadcast_to(usual, leaf.shape)
         for scatter in (_scatter_woken, lax.scatter_min):
             leaves = _xla.put(leaves, leaf, usual, admitted.mask, scatter=scatter)
         return self._refreshed(leaves, jnp.concatenate(changed))
 
     def replace_masses(self, rows: Rows, mass: Array) -> tuple["SumTree", Array]:
-        """Sets the masses of those of `[N]` rows that have one, and also returns which did.
+        """Sets the masses of those of `[N]` rows that have a mass, and returns which rows did.
 
         A row that is named twice gets the larger mass.
         """
-        leaf, mask = rows.slot * self.streams + rows.stream, jnp.asarray(rows.mask)
+        leaf = rows.slot * self.streams + rows.stream
+        mask = jnp.asarray(rows.mask)
         held = ordered_read(lambda: (_xla.take(self.values, leaf) > 0) & mask)
         leaves = _xla.put(self.levels[0], leaf, jnp.zeros_like(mass), held, unique=False)
         leaves = _xla.put(leaves, leaf, mass, held, unique=False, scatter=lax.scatter_max)
@@ -86,13 +96,15 @@ class SumTree:
         """
         parts = [x.reshape(-1).astype(np.float32) for x in (stratum, strata)]
         leaf, mass, total = ordered_read(lambda: descend(self.levels, parts[0], parts[1], seed))
-        leaf, mass = leaf.reshape(stratum.shape), mass.reshape(stratum.shape)
+        leaf = leaf.reshape(stratum.shape)
+        mass = mass.reshape(stratum.shape)
         slot = _xla.quotient(leaf, self.streams)
         return Rows(leaf - slot * self.streams, slot), mass, total
 
     def _refreshed(self, leaves: Array, changed: Array) -> "SumTree":
         """Returns the tree over new `leaves`, which differ from the old at most at `changed`."""
-        fresh, node = [leaves], jnp.clip(changed.reshape(-1), 0, len(leaves) - 1)
+        fresh = [leaves]
+        node = jnp.clip(changed.reshape(-1), 0, len(leaves) - 1)
         for level in self.levels[1:]:
             node >>= 4
             sums = _sums(_children(fresh[-1], node))
@@ -131,7 +143,7 @@ def _woken(leaf: Array) -> Array:
 
 
 def _sizes(leaves: int) -> list[int]:
-    """Returns the size of each stored level. All but the last fill whole tiles of a TPU."""
+    """Returns the size of each stored level. All but the last are multiples of a TPU's tile."""
     if leaves <= _SMALL:
         return [-(-leaves // FAN) * FAN]
     return [-(-leaves // _TILE) * _TILE, *_sizes(-(-leaves // FAN))]
@@ -156,10 +168,11 @@ def _sums(children: Any) -> Any:
 def descend(
     levels: Levels, stratum: Array, strata: Array, seed: Seed
 ) -> tuple[Array, Array, Array]:
-    """Does the work of `SumTree.draw` for `[N]` float32 strata, and returns leaves for rows.
+    """Walks down the tree for `SumTree.draw`, and returns leaves, their masses and the total.
 
-    One float32 target could reach only 2^24 leaves. So the stratum's interval goes down the tree
-    instead, and each stored level draws a fresh point in what is left of it.
+    `stratum` and `strata` are `[N]` float32s. One random float32 could reach only 2^24 different
+    leaves. So each stratum's interval goes down the tree instead, and each stored level draws a
+    fresh point in what is left of that interval.
     """
     heap = _heap(levels[-1] if levels[1:] else jnp.maximum(levels[0], 0))
     total = heap[1]
@@ -188,7 +201,7 @@ def descend(
 
 
 def _point(low: Array, high: Array, fraction: Array) -> Array:
-    """Returns a point from `low` on that is below `high` even after rounding, and not negative."""
+    """Returns the point at `fraction` from `low` to `high`, kept below `high` and not negative."""
     return jnp.maximum(jnp.minimum(low + fraction * (high - low), high * (1 - 2.0**-24)), 0)
 
 
@@ -204,7 +217,7 @@ def _heap(level: Array) -> Array:
 
 
 def _search_heap(heap: Array, point: Array) -> tuple[Array, Array]:
-    """Returns the bottom node with mass at each point, and the mass before it."""
+    """Finds the bottom node whose mass covers each point, and the total mass before that node."""
 
     def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         node, begin = carry

@@ -19,10 +19,16 @@ _MOST_WASTE_BYTES = 6
 
 
 class Column:
-    """Describes a `[rows, width]` matrix of words, in which some leaves lie side by side."""
+    """Describes a `[rows, width]` matrix of words, in which some leaves lie side by side.
+
+    The array itself is in the state. On a TPU it is `tiled`, which means cut into lines as
+    `_xla/tiles.py` describes.
+    """
 
     def __init__(self, spec: Spec, leaves: Sequence[int], rows: int) -> None:
-        self.record, self.rows, self.tiled = RowFormat(spec, tuple(leaves)), rows, _xla.tiled()
+        self.record = RowFormat(spec, tuple(leaves))
+        self.rows = rows
+        self.tiled = _xla.tiled()
         self._leaves = {i: spec.leaves[i] for i in leaves}
         self.word = max((x.word for x in self._leaves.values()), key=lambda x: x.itemsize)
         *begins, self.width = np.cumsum([0, *(x.words for x in self._leaves.values())]).tolist()
@@ -30,11 +36,12 @@ class Column:
         self.shape = tiles.shape_of(rows, self.width) if self.tiled else (rows, self.width)
 
     def take(self, array: Array, address: Array, unbroken: bool = False) -> Array:
+        """Returns the rows at `address`. `unbroken` is as for `Table.gather`."""
         if self.tiled:
             return tiles.take_rows(array, address, self.width)
         if unbroken:
             return _xla.take_runs(array, address[:, 0], address.shape[1])
-        runs = address.shape[-1] > 1  # The CPU prefetches those itself.
+        runs = address.shape[-1] > 1  # The CPU prefetches consecutive rows by itself.
         return _xla.take(array, address if runs else _xla.prefetch(array, address))
 
     def put(self, array: Array, address: Array, leaves: Leaves, mask: Array | None) -> Array:
@@ -47,7 +54,8 @@ class Column:
 
     def leaf(self, rows: Array, i: int) -> Array:
         """Returns one leaf's words from rows of the column."""
-        leaf, begin = self._leaves[i], self._begin[i]
+        leaf = self._leaves[i]
+        begin = self._begin[i]
         return rows[..., begin : begin + leaf.words].astype(leaf.word)
 
     def matrix(self, array: Any) -> Any:
@@ -56,7 +64,10 @@ class Column:
         return flat.reshape(self.rows, self.width)
 
     def record_bytes(self) -> Any:
-        """Returns the index that selects the record's bytes from those of a row of the column."""
+        """Returns the subscript that selects the record's bytes from those of a row of the column.
+
+        They differ only if `arrange` has widened some leaves.
+        """
         if self.record.nbytes == self.width * self.word.itemsize:
             return slice(None)
         sizes = [x.word.itemsize for x in self._leaves.values() for _ in range(x.words)]
@@ -64,11 +75,12 @@ class Column:
 
 
 def arrange(spec: Spec, leaves: Iterable[int], widen: bool = False) -> list[tuple[int, ...]]:
-    """Returns the leaves of each column.
+    """Divides `leaves` among columns, and returns the leaves of each column.
 
     Small leaves with one word size share a column, so that they take one write, one gather and few
-    cache lines. A large leaf has its own, which spares packing it. With `widen`, one or two flags
-    take a 32-bit word each instead of a column of their own, if that adds little to a row.
+    cache lines. A large leaf has a column of its own, so it need not be packed with others. With
+    `widen`, one or two one-byte leaves such as flags each take a 32-bit word instead of a column of
+    their own, if that adds little to a row.
     """
     groups: dict[object, list[int]] = {}
     for i in leaves:
@@ -87,7 +99,8 @@ class Table:
     def __init__(
         self, geometry: Geometry, spec: Spec, groups: Iterable[Any], spare: int = 0
     ) -> None:
-        self.geometry, self.spec = geometry, spec
+        self.geometry = geometry
+        self.spec = spec
         self.columns = [Column(spec, group, geometry.capacity + spare) for group in groups]
         self.holder = {i: c for c, x in enumerate(self.columns) for i in x.record.leaves}
         """The number of the column that holds each leaf."""
@@ -99,7 +112,7 @@ class Table:
         return [column.matrix(x) for column, x in zip(self.columns, arrays, strict=True)]
 
     def write(self, arrays: Sequence[Array], rows: Rows, leaves: Leaves) -> tuple[Array, ...]:
-        """Replaces whole rows."""
+        """Replaces all the leaves that the table holds, at some rows."""
         address = self.geometry.address(rows.stream, rows.slot)
         return tuple(
             column.put(array, address, {i: leaves[i] for i in column.record.leaves}, rows.mask)
@@ -107,10 +120,12 @@ class Table:
         )
 
     def overwrite(self, arrays: Sequence[Array], rows: Rows, leaves: Leaves) -> tuple[Array, ...]:
-        """Replaces those of some leaves that it holds."""
-        address, updated = self.geometry.address(rows.stream, rows.slot), list(arrays)
+        """Replaces only the given leaves at some rows. Leaves that it does not hold are skipped."""
+        address = self.geometry.address(rows.stream, rows.slot)
+        updated = list(arrays)
         for i, words in leaves.items():
-            if (c := self.holder.get(i)) is not None and words.size:
+            c = self.holder.get(i)
+            if c is not None and words.size:
                 updated[c] = self.columns[c].put(updated[c], address, {i: words}, rows.mask)
         return tuple(updated)
 

@@ -1,1 +1,1 @@
-"""Runs a view, a sampler and a storage together on every shard. `core` is the way in."""
+"""Runs a view, a sampler and a storage together on every shard. Start reading at `core.py`."""

@@ -1,4 +1,4 @@
-"""The one door to a buffer's insides, for `Buffer`, checkpoints, datasets and `ReplayBuffer`."""
+"""The interface to the runtime that `Buffer`, checkpoints, datasets and `ReplayBuffer` share."""
 
 import functools
 import json
@@ -47,7 +47,7 @@ class Configuration(Protocol):
 
 
 class Core:
-    """Knows what follows from a buffer's configuration, and opens its states."""
+    """Holds what follows from a buffer's configuration, and checks and unpacks its states."""
 
     def __init__(self, config: Configuration) -> None:
         self.config = config
@@ -86,10 +86,11 @@ class Core:
         }
 
     def prepare(self) -> None:
-        """Raises now what a `Disk` directory would otherwise raise from inside a program."""
+        """Checks a `Disk` directory, so that its errors are raised now and not inside a program."""
         self.config.storage._prepare()
 
     def programs(self, spec: Spec) -> Programs:
+        """Returns the compiled programs for steps of this structure. They are cached."""
         return _programs(self, spec)
 
     def unpack(self, state: State, mapped: bool = False) -> tuple[Programs, StateArrays]:
@@ -114,6 +115,7 @@ class Core:
         return programs, arrays
 
     def _programs_of(self, state: State) -> Programs:
+        """Returns a state's programs, after checking that it is a state of this buffer."""
         if not isinstance(state, State):
             fix = " sample returns (state, batch): unpack it." if isinstance(state, tuple) else ""
             came = repr(state) if isinstance(state, Unrestored) else type(state).__name__
@@ -125,12 +127,13 @@ class Core:
         return programs
 
     def was_donated(self, state: State) -> bool:
+        """Returns whether an earlier call has consumed the state's arrays."""
         marks = state._contents.ring.marks
         concrete = isinstance(marks, Array) and not isinstance(marks, jax.core.Tracer)
         return concrete and marks.is_deleted()
 
     def unpack_for_save(self, state: State) -> tuple[Programs, StateArrays]:
-        """Opens a state that is to be saved, with any leading axes of `vmap` or `pmap`."""
+        """Unpacks a state that is to be saved, with any leading axes of `vmap` or `pmap`."""
         programs, arrays = self.unpack(state, mapped=True)
         cursor = arrays.ring.cursor
         if cursor.shape[-1:] != (self.streams,):
@@ -139,10 +142,10 @@ class Core:
                 "devices, give them an axis: jax.tree.map(lambda x: x.reshape(n, -1, "
                 "*x.shape[1:]), state). Or give the Buffer sharding=."
             )
-        spans = not (
+        spans_processes = not (
             isinstance(cursor, np.ndarray | jax.core.Tracer) or cursor.is_fully_addressable
         )
-        if cursor.ndim > 1 and spans and self.mesh.devices is None:
+        if cursor.ndim > 1 and spans_processes and self.mesh.devices is None:
             raise ValueError(
                 "This state's lanes lie in several processes. Have each save its own: take them "
                 "with jax.experimental.multihost_utils.global_array_to_host_local_array."
@@ -151,14 +154,15 @@ class Core:
         return programs, arrays
 
     def unflatten(self, tree: Any, leaves: list[Array]) -> State:
-        """Rebuilds a state from the leaves of one that was opened before."""
+        """Rebuilds a state from the leaves of one that `unpack` has already checked."""
         return tree.unflatten(leaves)._trusted()
 
     def refill(self, used_up: State, state: State) -> None:
-        """Puts the arrays of `state` into an earlier state, whose own were consumed."""
+        """Puts the arrays of `state` into the earlier state `used_up`, whose own were donated."""
         used_up._note(_arrays=state._arrays, _refilled=True, _is_from_init=False)
 
     def refilled(self, state: State) -> bool:
+        """Returns whether `refill` has put newer arrays into this very object."""
         return state._refilled
 
     def claim(self, state: State, descendants: bool = False) -> Claim:
@@ -169,7 +173,7 @@ class Core:
         return programs.offload.claim(arrays.storage, descendants)
 
     def adopt(self, state: State) -> tuple[State, Claim]:
-        """Returns an equal state, and the claim on its own chunks and its descendants' alone."""
+        """Returns an equal state, and a claim on only its chunks and those of its descendants."""
         programs, arrays = self.unpack(state)
         if programs.offload is None:
             return state, NoClaim()
@@ -181,7 +185,7 @@ class Core:
         state._note(_claim=claim)
 
     def remember_init(self, state: State) -> None:
-        """Lets `close` free all that stems from this very object, which `init` is to return."""
+        """Marks this very object as the result of `init`, so that `close` frees its descendants."""
         offload = self._programs_of(state).offload
         claim = offload.claim_of_init(state._contents.storage) if offload else NoClaim()
         state._note(_claim=claim, _is_from_init=True)
@@ -243,20 +247,26 @@ class Core:
             return self.config.view
         if not isinstance(view, View):
             raise TypeError(f"view must be an instance such as jaxbuf.Slices(32); got {view!r}.")
-        lookback, span, *_ = view._shape()
-        if span + lookback > self.rows:
+        item = view._shape()
+        needed = item.span + item.lookback
+        if needed > self.rows:
             raise ValueError(
-                f"An item of {view} needs {span + lookback} rows, but each stream's ring has only "
+                f"An item of {view} needs {needed} rows, but each stream's ring has only "
                 f"{self.rows}. Use a shorter view."
             )
         return view
 
     def warn_of_pitfall(self, view: View, spec: Spec) -> None:
         """Warns if the batches that `view` makes of such steps are likely to mislead."""
-        if message := _pitfall(view, spec):
+        message = _pitfall(view, spec)
+        if message:
             advice.warn(message)
 
     def _check_episode_ends(self, flagged: bool, closes: bool) -> None:
+        """Checks that a write has the episode flags it needs, and `final` only where it can.
+
+        `flagged` says whether the caller gave either flag, and `closes` whether it gave `final`.
+        """
         if closes and not self.takes_final:
             raise ValueError(
                 "Steps() has no use for `final`, since no item reads a next observation. Leave it "

@@ -1,4 +1,8 @@
-"""The owner of a state during a call that makes one, or that writes to one many times."""
+"""Looks after a state during a call that creates one or writes to one many times.
+
+Restoring, loading a dataset and relabelling are such calls. If one fails halfway, no chunks may
+leak, and the caller must be told whether its state is still usable.
+"""
 
 from collections.abc import Callable
 from types import TracebackType
@@ -24,9 +28,10 @@ Salvage = Callable[[State], tuple[State, str]]
 class Custody:
     """Within `with Custody(...)`, a call keeps its newest state in `state`, and Ctrl-C waits.
 
-    If the call fails, the caller has only the state that it passed in. If that is untouched, all
-    chunks that the call made are freed. If it was used up, it gets the newest state's arrays.
-    Either way, a note on the error says what the caller has.
+    If the call fails, the caller has only the state that it passed in, which is `given`. If that
+    state is untouched, all chunks that the call made are freed. If it was donated or superseded, it
+    is refilled with the arrays that `salvage` makes of the newest state. Either way, a note on the
+    error says what the caller has.
     """
 
     def __init__(
@@ -39,20 +44,21 @@ class Custody:
         self._first = given
         self._claim: Claim = NoClaim()
         self._given_was_current = True
-        """False if a later state had superseded it already. Its chunks are then that state's."""
+        """False if a later state had superseded `given` before the call, and so owns its chunks."""
         self._deferred = _interrupts.Deferred()
 
     @property
     def has_written(self) -> bool:
+        """Whether `state` has been replaced since the call began with it."""
         return self.state is not self._first
 
     def newest(self) -> State:
-        """Returns `state`, of which there must be one by now."""
+        """Returns `state`, which must have been set by now."""
         assert self.state is not None
         return self.state
 
     def take(self, state: State) -> None:
-        """Begins with this state, so that every chunk that stems from it is this call's."""
+        """Begins the call with this state, and claims the chunks of all that descends from it."""
         self.state, self._claim = self._core.adopt(state)
         self._first = self.state
 
@@ -95,7 +101,7 @@ class Custody:
             self._deferred.__exit__()
 
     def _let_interrupt_through(self) -> None:
-        """A Ctrl-C that has waited would keep the result from the caller, so it is a failure."""
+        """Raises a Ctrl-C that has waited, and cleans up, since the caller gets no result."""
         try:
             _interrupts.check()
         except BaseException as error:
@@ -103,6 +109,7 @@ class Custody:
             raise
 
     def _settle(self, error: BaseException) -> None:
+        """Cleans up after a failure, and notes on the error what became of the given state."""
         given = self._given
         if given is None:
             self._claim.close()
@@ -125,6 +132,7 @@ class Custody:
             error.add_note(_LOST)
 
     def _newest_is_usable(self) -> bool:
+        """Waits for the newest state, and returns whether its arrays and chunks are intact."""
         try:
             return self._core.claim(jax.block_until_ready(self.newest())).is_current()
         except (RuntimeError, ValueError):  # It was donated, or the program that makes it failed.

@@ -1,6 +1,6 @@
-"""The way of a step through one shard: it is written, admitted as a start, drawn and gathered.
+"""The operations of one shard, in which a step is written, admitted as a start, drawn and read.
 
-Everything here is traced, and takes inputs that have been checked.
+Everything here is traced, and takes inputs that have already been checked.
 """
 
 import dataclasses
@@ -43,7 +43,10 @@ MISPLACED = "misplaced_updates"
 
 
 def _writes(method: Callable[..., StateArrays]) -> Callable[..., StateArrays]:
-    """Orders an operation that returns the whole new state."""
+    """Decorates an operation that returns a new state, so that its writes wait for its reads.
+
+    `_xla/order.py` explains why. The state's cursors become the token that carries the order on.
+    """
 
     @functools.wraps(method)
     def ordered(
@@ -57,7 +60,11 @@ def _writes(method: Callable[..., StateArrays]) -> Callable[..., StateArrays]:
 
 
 def _reads(method: Callable[..., tuple[SamplerState, Any]]) -> Callable[..., Any]:
-    """Orders an operation that only reads the large arrays. It gains the cursors as a result."""
+    """Decorates an operation that only reads the large arrays, so that later writes wait for it.
+
+    The method returns the entries that changed and its result. The decorated one returns the
+    cursors first, which are the token of `_xla/order.py`, and then those two.
+    """
 
     @functools.wraps(method)
     def ordered(self: "Engine", arrays: StateArrays, *arguments: Any, **options: Any) -> Any:
@@ -82,11 +89,16 @@ class Engine:
         shards: Collectives,
     ) -> None:
         view._check(spec)
-        self.spec, self.view, self.sampler, self.shards = spec, view, sampler, shards
-        self.item = item = view._shape()
+        self.spec = spec
+        self.view = view
+        self.sampler = sampler
+        self.shards = shards
+        item = view._shape()
+        self.item = item
         self.by_episode = sampler._by_episode
         self.geometry = Geometry(streams, rows, time_major=item.span + item.lookback <= 2)
-        self.starts: Any = (EpisodeStarts if item.episodes else StridedStarts)(self.geometry, item)
+        kind_of_starts = EpisodeStarts if item.episodes else StridedStarts
+        self.starts: Any = kind_of_starts(self.geometry, item)
         self.storage = storage._bind(self.geometry, spec, shards.count)
         self._compresses = storage._compresses
         self.entries = sampler._entries(self.geometry)
@@ -95,19 +107,21 @@ class Engine:
         self._context = SamplerContext(self.geometry, shards, item.spacing)
 
     def init(self, shard: Array | None) -> StateArrays:
-        ring, geometry = Ring.empty(self.geometry), self.geometry
+        ring = Ring.empty(self.geometry)
+        geometry = self.geometry
         cuts = EpisodeCuts(Fifo.empty(geometry), ring.size) if self.by_episode else None
         declared = {name: entry.empty(geometry) for name, entry in self.entries.items()}
         return StateArrays(ring, self.starts.empty(), cuts, declared, self.storage.empty(), shard)
 
     @_writes
     def clear(self, arrays: StateArrays) -> StateArrays:
-        # The cursors stay where they are, so earlier indices stay too old for ever.
-        none, cuts = jnp.zeros_like(arrays.ring.size), arrays.cuts
+        # The cursors stay where they are, so an index from before the clear stays stale for ever.
+        none = jnp.zeros_like(arrays.ring.size)
+        cuts = arrays.cuts
         return arrays._replace(
             ring=arrays.ring.replace(size=none, open_rows=none),
             starts=self.starts.cleared(arrays.starts),
-            cuts=cuts and EpisodeCuts(cuts.queue.cleared(), cuts.origin),
+            cuts=None if cuts is None else EpisodeCuts(cuts.queue.cleared(), cuts.origin),
             entries=entries.cleared(self.entries, self.geometry, arrays.entries),
             storage=self.storage.cleared(arrays.storage),
         )
@@ -115,7 +129,8 @@ class Engine:
     def extend(self, arrays: StateArrays, steps: NewSteps) -> StateArrays:
         """Appends `[T, streams]` steps, in pieces if one write cannot take them all."""
         length = len(steps.leaves[0])
-        piece = min(self.storage.max_rows, MAX_LENGTH // 2) // (1 if steps.final is None else 2)
+        rows_per_step = 1 if steps.final is None else 2
+        piece = min(self.storage.max_rows, MAX_LENGTH // 2) // rows_per_step
         if length <= piece:
             return self._write(arrays, steps) if length else arrays
 
@@ -133,6 +148,7 @@ class Engine:
 
     @_writes
     def _write(self, arrays: StateArrays, steps: NewSteps) -> StateArrays:
+        """Appends `[T, streams]` steps that the storage can take in one write."""
         no = jnp.zeros(steps.leaves[0].shape[:2], bool)
         flags = Flags(
             no if steps.terminated is None else steps.terminated,
@@ -147,28 +163,33 @@ class Engine:
             values.append(jax.tree.map(jnp.zeros_like, values[0]) | self._encode(steps.final, 2))
         writes = list(zip(rows, values, strict=True))
         storage = self.storage.write(arrays.storage, arrays.ring, placed.count, writes)
-        arrays, priority = arrays._replace(storage=storage), lax.stop_gradient(steps.priority)
+        arrays = arrays._replace(storage=storage)
+        priority = lax.stop_gradient(steps.priority)
         return self._admit(arrays, ring, placed, written=rows, priority=priority)
 
     @_writes
     def truncate(self, arrays: StateArrays, mask: Array | None) -> StateArrays:
         mask = jnp.ones(self.geometry.streams, bool) if mask is None else mask
-        return self._admit(arrays, *rings.truncate(self.geometry, arrays.ring, mask))
+        ring, placed = rings.truncate(self.geometry, arrays.ring, mask)
+        return self._admit(arrays, ring, placed)
 
     def _admit(
         self, arrays: StateArrays, ring: Ring, placed: Placement, **more: Any
     ) -> StateArrays:
-        """Brings the starts and the sampler up to date with a write that has led to `ring`."""
+        """Brings the starts and the sampler up to date with a write that has led to `ring`.
+
+        `more` has the fields of `StartsChange` that only the caller knows.
+        """
         starts, change = self.starts.advance(arrays.starts, ring, placed)
         change = dataclasses.replace(change, **more)
-        cuts = arrays.cuts and arrays.cuts.advance(change)
-        changed = self.sampler._observe(self._context, self._shown(arrays), change)
-        return self._with(arrays._replace(ring=ring, starts=starts, cuts=cuts), changed)
+        cuts = None if arrays.cuts is None else arrays.cuts.advance(change)
+        changed = self.sampler._observe(self._context, self._sampler_state(arrays), change)
+        return self._with_entries(arrays._replace(ring=ring, starts=starts, cuts=cuts), changed)
 
-    def _shown(self, arrays: StateArrays) -> SamplerState:
+    def _sampler_state(self, arrays: StateArrays) -> SamplerState:
         return entries.shown(self.entries, arrays.entries)
 
-    def _with(self, arrays: StateArrays, changed: SamplerState) -> StateArrays:
+    def _with_entries(self, arrays: StateArrays, changed: SamplerState) -> StateArrays:
         return arrays._replace(entries=arrays.entries | entries.stored(self.entries, changed))
 
     def _encode(self, leaves: Leaves, axes: int) -> dict[int, Array]:
@@ -189,7 +210,7 @@ class Engine:
         online: bool,
     ) -> tuple[SamplerState, Batch]:
         changed, picks = self._pick(arrays, key, shape, online)
-        data = self.view._read(self._reader(arrays, Rows(*picks[:3])), overrides)
+        data = self.view._read(self._reader(arrays, _starts_of(picks)), overrides)
         return changed, self._batch(arrays, picks, data, shape)
 
     def _pick(
@@ -202,7 +223,7 @@ class Engine:
             starts = dataclasses.replace(starts, episodes=arrays.cuts)
             batches = (math.prod(shape[:-1]), shape[-1])
             request = DrawRequest(starts, _seed(arrays, key), batches, online)
-            changed, picks = self.sampler._draw(self._context, self._shown(arrays), request)
+            changed, picks = self.sampler._draw(self._context, self._sampler_state(arrays), request)
             chex.assert_shape(list(picks), request.shape)
             picks = Picks(*(x.reshape(-1) for x in picks))
             probability = _xla.where_rows(picks.valid, picks.probability)
@@ -217,13 +238,15 @@ class Engine:
         changed, picks = self._pick(arrays, key, shape, online)
 
         def needed() -> Rows:
-            reader, (lookback, span, *_) = self._reader(arrays, Rows(*picks[:3])), self.item
+            reader = self._reader(arrays, _starts_of(picks))
+            lookback = self.item.lookback
+            span = self.item.span
             covered = jnp.broadcast_to(self.view._covered(reader), (len(picks.valid), span))
             earlier = jnp.broadcast_to(picks.valid[:, None], (len(picks.valid), lookback))
             return reader.rows(0, span, lookback)._replace(mask=jnp.hstack([earlier, covered]))
 
         def requests() -> Sequence[RowRequest]:
-            starts = Rows(*picks[:3])
+            starts = _starts_of(picks)
             stacks = self.view.stack
             reader = ItemReader(
                 self.geometry, arrays.ring, self.spec, stacks, stop_at_gather, starts
@@ -232,7 +255,9 @@ class Engine:
 
         zero = self.storage.prefetch(arrays.storage, arrays.ring, DrawnRows(needed, requests))
         if zero is not None:
-            wait_for(zero)  # The compiler keeps the call if the state or the items are kept.
+            # Both the state and the items depend on the zero, so the compiler keeps the prefetch
+            # if the caller uses either of them.
+            wait_for(zero)
             picks = picks._replace(slot=picks.slot + zero)
         drawn = Draw(self._index(arrays, picks), picks.probability, picks.epoch_end)
         return changed, jax.tree.map(lambda x: x.reshape(shape), drawn)
@@ -241,8 +266,13 @@ class Engine:
     def index(
         self, arrays: StateArrays, stream: Array, position: Array, *, rows: bool
     ) -> tuple[SamplerState, Index]:
-        """Every shard gets all positions, names those that are its own, and adds to the others."""
-        ring, starts = arrays.ring, self.starts.valid(arrays.starts, arrays.ring)
+        """Turns streams and positions into an `Index`.
+
+        Every shard gets all the positions, and resolves those of its own streams. It gives zeros
+        for the others, so a sum over the shards combines the results.
+        """
+        ring = arrays.ring
+        starts = self.starts.valid(arrays.starts, arrays.ring)
         stream -= self._first_stream(arrays)
         count = _xla.take(ring.size if rows else starts.count, stream)
         rank = jnp.where(position < 0, position + count, position)
@@ -261,10 +291,13 @@ class Engine:
         self, arrays: StateArrays, items: Draw | Index, *, view: View, overrides: Overrides
     ) -> tuple[SamplerState, Batch]:
         index = items.index if isinstance(items, Draw) else items
-        reader = self._reader(arrays, at := self._rows_of(arrays, index), view)
-        valid = (reader := reader.masked(self._is_item(arrays, at, reader, view))).valid
+        at = self._rows_of(arrays, index)
+        reader = self._reader(arrays, at, view)
+        reader = reader.masked(self._is_item(arrays, at, reader, view))
+        valid = reader.valid
         if isinstance(items, Draw):
-            probability, epoch_end = items.probability.reshape(-1), items.epoch_end.reshape(-1)
+            probability = items.probability.reshape(-1)
+            epoch_end = items.epoch_end.reshape(-1)
         else:
             probability = jnp.full(valid.shape, one_in(self.stats(arrays)["num_items"]))
             epoch_end = jnp.zeros_like(valid)
@@ -275,12 +308,16 @@ class Engine:
     def sample_future(
         self, arrays: StateArrays, key: Array, index: Index, *, gamma: Any
     ) -> tuple[SamplerState, Batch]:
-        at, seed, lookback = self._rows_of(arrays, index), _seed(arrays, key), self.item.lookback
+        at = self._rows_of(arrays, index)
+        seed = _seed(arrays, key)
+        lookback = self.item.lookback
         rows, probability = ordered_read(
             lambda: future.draw(self.geometry, arrays.ring, at, seed, gamma, lookback)
         )
         reader = self._reader(arrays, rows)
-        picks = Picks(*rows[:2], reader.valid, probability, jnp.zeros_like(reader.valid))
+        picks = Picks(
+            rows.stream, rows.slot, reader.valid, probability, jnp.zeros_like(reader.valid)
+        )
         return {}, self._batch(arrays, picks, Steps()._read(reader, Overrides()), index._slot.shape)
 
     def _reader(self, arrays: StateArrays, starts: Rows, view: View | None = None) -> ItemReader:
@@ -289,13 +326,15 @@ class Engine:
         return ItemReader(self.geometry, arrays.ring, self.spec, stacks, gather, starts)
 
     def _is_item(self, arrays: StateArrays, at: Rows, reader: ItemReader, view: View) -> Array:
-        """Returns whether some rows would start whole items of a view, strides aside."""
+        """Returns whether complete items of `view` start at the rows `at`, ignoring its stride."""
         valid = view._is_start(reader)
-        if lookback := view._shape().lookback:
-            valid &= rings.has_frames(self.geometry, arrays.ring, *at[:2], lookback)
+        lookback = view._shape().lookback
+        if lookback:
+            valid &= rings.has_frames(self.geometry, arrays.ring, at.stream, at.slot, lookback)
         return valid
 
     def _index(self, arrays: StateArrays, picks: Picks) -> Index:
+        """Returns the `Index` of some picks, with streams that are numbered over all shards."""
         stream = jnp.where(picks.valid, picks.stream + self._first_stream(arrays), -1)
         lap = _xla.where_rows(picks.valid, arrays.ring.lap_of(picks.stream, picks.slot))
         return Index(stream, _xla.where_rows(picks.valid, picks.slot), lap)
@@ -303,6 +342,7 @@ class Engine:
     def _batch(
         self, arrays: StateArrays, picks: Picks, items: ItemData, shape: tuple[int, ...]
     ) -> Batch:
+        """Assembles a batch from flat picks and items, and gives it the leading axes `shape`."""
         chex.assert_equal_shape([items.mask, items.marks])
         batch = Batch(
             data=items.data,
@@ -318,6 +358,7 @@ class Engine:
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), batch)
 
     def _first_stream(self, arrays: StateArrays) -> Array | int:
+        """Returns the number that this shard's first stream has among all the buffer's streams."""
         return 0 if arrays.shard is None else arrays.shard[0] * self.geometry.streams
 
     def _rows_of(self, arrays: StateArrays, index: Index) -> Rows:
@@ -334,11 +375,13 @@ class Engine:
 
     @_writes
     def update_priorities(self, arrays: StateArrays, index: Index, priority: Array) -> StateArrays:
-        # An index that was sliced or reshaped may have reached another shard, so all see all.
+        # An index that was sliced or reshaped may have reached another shard than the one that
+        # holds its rows. So every shard gets the indices and priorities of all.
         index, priority = jax.tree.map(self.shards.each, (index, lax.stop_gradient(priority)))
-        at, state = self._rows_of(arrays, index), self._shown(arrays)
+        at = self._rows_of(arrays, index)
+        state = self._sampler_state(arrays)
         changed = self.sampler._prioritize(self._context, state, at, priority.reshape(-1))
-        return self._with(arrays, changed)
+        return self._with_entries(arrays, changed)
 
     @_writes
     def update(
@@ -350,18 +393,24 @@ class Engine:
         *,
         view: View | None,
     ) -> StateArrays:
-        reader, own = self._reader(arrays, at := self._rows_of(arrays, index)), view is None
+        at = self._rows_of(arrays, index)
+        reader = self._reader(arrays, at)
+        is_own_view = view is None
         view = view or self.view
         timed = view._shape().length is not None
-        if not own:
+        if not is_own_view:
             reader = reader.masked(self._is_item(arrays, at, reader, view))
-        elif timed:  # One row of the buffer's own view may be any row, such as a goal.
+        elif timed:
+            # If the buffer's own view writes single rows, they need not be starts: the index may
+            # be a goal's, from `sample_future`. Only items with a time axis are checked.
             reader = reader.masked(view._is_start(reader))
         covered = view._covered(reader)
         if mask is not None:
             covered &= mask.reshape(len(covered), -1)
-        stream, slot, _ = reader.rows(0, covered.shape[1])
-        stream, slot, covered = stream.reshape(-1), slot.reshape(-1), covered.reshape(-1)
+        item_rows = reader.rows(0, covered.shape[1])
+        stream = item_rows.stream.reshape(-1)
+        slot = item_rows.slot.reshape(-1)
+        covered = covered.reshape(-1)
         rows = Rows(stream, slot, _last_of_each(self.geometry.address(stream, slot), covered))
         leaves = self._encode(fields, index._slot.ndim + timed)
         storage = self.storage.overwrite(arrays.storage, arrays.ring, rows, leaves)
@@ -370,20 +419,26 @@ class Engine:
             return arrays
         shard = _xla.quotient(index._stream, self.geometry.streams)
         misplaced = _xla.total((index._stream >= 0) & (shard != arrays.shard[0])).astype(np.uint32)
-        return self._with(arrays, {MISPLACED: self._shown(arrays)[MISPLACED] + misplaced})
+        return self._with_entries(
+            arrays, {MISPLACED: self._sampler_state(arrays)[MISPLACED] + misplaced}
+        )
 
     def counts(self, arrays: StateArrays) -> dict[str, Array]:
         """Returns the statistics that have a value for each stream."""
-        size, count = arrays.ring.size, arrays.starts.count
+        size = arrays.ring.size
+        count = arrays.starts.count
         counts = {"size": size, "num_items": count, "device_rows": size}
         counts |= dict.fromkeys(("host_rows", "disk_rows"), jnp.zeros_like(size))
-        if offload := self.storage.offload:
+        offload = self.storage.offload
+        if offload:
             counts |= offload.counts(size)
-        own = self.sampler._stats(self._context, self._shown(arrays), count)
+        own = self.sampler._stats(self._context, self._sampler_state(arrays), count)
         return counts | {name: x for name, x in own.items() if x.ndim}
 
     def stats(self, arrays: StateArrays) -> dict[str, Array]:
-        state, counts = self._shown(arrays), self.counts(arrays).items()
+        """Returns the scalars of `Buffer.stats`, over all shards."""
+        state = self._sampler_state(arrays)
+        counts = self.counts(arrays).items()
         totals = {name: self.shards.sum(x.sum(dtype=x.dtype)) for name, x in counts}
         if self._compresses:
             totals["stored_bytes"] = self.shards.sum(self.storage.stored_bytes(arrays.storage))
@@ -392,12 +447,20 @@ class Engine:
         return self.sampler._stats(self._context, state, arrays.starts.count) | totals
 
 
+def _starts_of(picks: Picks) -> Rows:
+    return Rows(picks.stream, picks.slot, picks.valid)
+
+
 def _seed(arrays: StateArrays, key: Array) -> Seed:
+    """Returns this shard's seed. All shards get one key, and must draw differently from it."""
     return Seed.of(key) if arrays.shard is None else Seed.of(key).fold(arrays.shard[0])
 
 
 def _last_of_each(address: Array, mask: Array) -> Array:
-    """Unmasks only the last of the rows with one address, so that no scatter has to choose."""
+    """Returns `mask` with only the last row of each address left true.
+
+    A scatter with repeated addresses could otherwise write any one of their values.
+    """
     keys, order = lax.sort((jnp.where(mask, address, -1), _xla.iota(len(mask))), num_keys=2)
     last = keys != jnp.append(keys[1:], np.int32(-1))
     return _xla.put(jnp.zeros_like(mask), order, last) & mask

@@ -23,8 +23,11 @@ class Gatherer:
     """Serves an `ItemReader` from one state of a storage."""
 
     def __init__(self, storage: ShardStorage, state: StorageState, ring: Ring) -> None:
-        self._storage, self._state, self._ring = storage, state, ring
-        self._geometry, self._leaves = storage.geometry, storage.spec.leaves
+        self._storage = storage
+        self._state = state
+        self._ring = ring
+        self._geometry = storage.geometry
+        self._leaves = storage.spec.leaves
 
     def gather(
         self, requests: Sequence[RowRequest], marked: Rows | None
@@ -33,10 +36,13 @@ class Gatherer:
 
         def gather(unbroken: bool) -> list[Gathered]:
             found = self._storage.gather(self._state, self._ring, requests, unbroken)
-            pairs = zip(requests, found, strict=True)
-            return [{i: self._early(x, i, words) for i, words in y.items()} for x, y in pairs]
+            return [
+                {i: self._early(request, i, words) for i, words in leaves.items()}
+                for request, leaves in zip(requests, found, strict=True)
+            ]
 
         def in_runs() -> list[Gathered]:
+            """Gathers each item as one run of memory, unless some item wraps around its ring."""
             slot = requests[0].rows.slot
             unbroken = _xla.everywhere(jnp.all(slot[:, 0] <= self._geometry.rows - slot.shape[1]))
             return lax.cond(unbroken, lambda: gather(True), lambda: gather(False))
@@ -46,24 +52,31 @@ class Gatherer:
                 found = _xla.choose(cpu=in_runs, accelerator=lambda: gather(False))
             else:
                 found = gather(False)
-            return found, marked and read_marks(self._geometry, self._ring, *marked[:2])
+            if marked is None:
+                return found, None
+            return found, read_marks(self._geometry, self._ring, marked.stream, marked.slot)
 
         found, marks = ordered_read(read)
-        pairs = zip(requests, found, strict=True)
-        return [{i: self._late(x, i, early) for i, early in y.items()} for x, y in pairs], marks
+        values = [
+            {i: self._late(request, i, early) for i, early in leaves.items()}
+            for request, leaves in zip(requests, found, strict=True)
+        ]
+        return values, marks
 
     def _worth_runs(self, requests: Sequence[RowRequest]) -> bool:
-        """Returns whether these are long runs, of which in most batches none wraps around."""
-        slot, storage = requests[0].rows.slot, self._storage
+        """Returns whether to try `in_runs`: the items are long, and in most batches none wraps."""
+        slot = requests[0].rows.slot
+        storage = self._storage
         runs = len(requests) == 1 and requests[0].consecutive and slot.shape[1] >= _LONG_RUN
         faster = storage.offload is None and storage.resident.prefers_runs
         return faster and runs and slot.size <= self._geometry.rows
 
     def _early(self, request: RowRequest, i: int, words: Any) -> Any:
-        """Within the read, decodes as much as fuses with the gather, and flattens the rest.
+        """Does the part of decoding a leaf's words that belongs inside the ordered read.
 
-        On the CPU, a reshape to more axes here would make the gather three times slower, and a time
-        axis of 1 would cost a copy.
+        That is as much as fuses with the gather; `_late` does the rest. Leaves with several axes
+        stay flat here. On the CPU, a reshape to more axes would make the gather three times slower,
+        and a time axis of 1 would cost a copy.
         """
         leaf = self._leaves[i]
         if isinstance(words, tuple):
@@ -76,12 +89,12 @@ class Gatherer:
         return _typed(leaf, lax.collapse(words, 0, 2))
 
     def _late(self, request: RowRequest, i: int, early: Any) -> tuple[Array, ...]:
-        """After the read, gives the values their shape, and builds the stacks that are missing."""
+        """Shapes the result of `_early`, and builds any stacks that the storage did not."""
         leaf = self._leaves[i]
         if not request.picks:
-            return (
-                early if len(leaf.shape) <= 1 else _shaped(leaf, early, request.rows.slot.shape),
-            )
+            if len(leaf.shape) <= 1:
+                return (early,)
+            return (_shaped(leaf, early, request.rows.slot.shape),)
         axis = request.axis(i)
         if not isinstance(early, tuple):
             return tuple(frames.stack_values(leaf, early, picks, axis) for picks in request.picks)
@@ -95,7 +108,7 @@ class _Gathers(Exception):
 
 
 def stop_at_gather(requests: Sequence[RowRequest], marked: Rows | None) -> NoReturn:
-    """Stands for `Gatherer.gather` in the reader that `requests_of` is to run."""
+    """Replaces `Gatherer.gather` for `requests_of`, and stops the read by raising its requests."""
     raise _Gathers(requests)
 
 
@@ -117,7 +130,7 @@ def _typed(leaf: Leaf, words: Array) -> Array:
 
 
 def _shaped(leaf: Leaf, typed: Array, leading: tuple[int, ...]) -> Array:
-    """Returns the values of what `_typed` gave."""
+    """Turns the result of `_typed` into values of the shape `[*leading, *leaf.shape]`."""
     if leaf.plain:
         return typed.reshape(*leading, *leaf.shape)
     return leaf.decode(typed.reshape(*leading, leaf.words))

@@ -18,7 +18,7 @@ from jaxbuf._step import checks
 from jaxbuf._step.spec import Spec, is_key
 
 _PIECE_BYTES = 1 << 23
-"""The allocator gives larger pieces back to the system, so each would fault its pages in anew."""
+"""The allocator returns larger pieces to the system, so each would cause new page faults."""
 _PIECE_ROWS = 1 << 16
 
 WithState = Callable[[Callable[[State], Any]], Any]
@@ -37,7 +37,7 @@ def piece_rows(spec: Spec, total: int, max_rows: int | None = None) -> int:
 
 
 def unpack_untraced(name: str, core: Core, state: State) -> tuple[Programs, StateArrays]:
-    """Opens a state for the method called `name`, which needs one buffer's concrete arrays."""
+    """Unpacks a state for the method called `name`, which needs one buffer's concrete arrays."""
     programs, arrays = core.unpack(state)
     if isinstance(arrays.ring.cursor, jax.core.Tracer) or _xla.tracing():
         raise TypeError(
@@ -63,12 +63,17 @@ def rows(
         max_rows = checks.integer("max_rows", max_rows)
 
     def extents(state: State) -> tuple[Spec, dict[int, range]]:
+        """Returns the spec, and the range of row numbers that each wanted stream holds now.
+
+        A row's number is `lap * core.rows + slot`, so it stays the same when more rows are added.
+        """
         programs, arrays = unpack_untraced("iter_rows", core, state)
         found: dict[int, range] = {}
         for shard, local in sorted(core.mesh.local_shards(arrays).items()):
             counters = jax.device_get([local.ring.lap, local.ring.cursor, local.ring.size])
             lap, cursor, size = (x.astype(np.int64) for x in counters)
-            ends: Any = (lap + 2**32) * core.rows + cursor  # Laps wrap, so row 0 is as good as any.
+            # Laps wrap at 2^32, so adding that names the same rows and keeps the numbers positive.
+            ends: Any = (lap + 2**32) * core.rows + cursor
             spans = map(range, (ends - size).tolist(), ends.tolist())
             found |= dict(enumerate(spans, shard * len(ends)))
         return programs.spec, {s: x for s, x in found.items() if stream in (None, s)}
@@ -78,6 +83,7 @@ def rows(
     size = piece_rows(spec, longest, max_rows)
 
     def read(stream: int, wanted: range, state: State) -> Batch:
+        """Reads the `wanted` rows of a stream to the host, padded with masked rows to `size`."""
         programs, arrays = core.unpack(state)
         local = core.mesh.local_shards(arrays)[stream // programs.engine.geometry.streams]
         lap, slot = np.divmod(
@@ -95,8 +101,10 @@ def rows(
                     wanted = span[begin : begin + size]
                     batch = with_state(functools.partial(read, stream, wanted))
                     bar.update(len(wanted))
-                    # A `ReplayBuffer` may have lost rows meanwhile, by a restore even the newest.
-                    if len(stored := np.flatnonzero(batch.mask)):
+                    # A `ReplayBuffer` may have lost rows since the iteration began: its oldest to
+                    # new steps, or even its newest to a restore.
+                    stored = np.flatnonzero(batch.mask)
+                    if len(stored):
                         yield _part(batch, stored[0], stored[-1] + 1)
 
     return pieces()
@@ -117,19 +125,18 @@ def episodes(pieces: Iterable[Batch], rows: int) -> Iterator[Batch]:
         def join(*arrays: Any) -> Any:
             return (jnp if is_key(arrays[0].dtype) else np).concatenate(arrays)
 
-        return jax.tree.map(join, *parts)  # It copies, so an episode keeps no whole piece alive.
+        return jax.tree.map(join, *parts)  # It copies, so an episode keeps no piece alive.
 
     parts: list[Batch] = []
-    following = None
+    following = None  # The stream and position of the row that would continue the previous piece.
     for piece in pieces:
         stream, slot, lap = (x.tolist() for x in jax.tree.leaves(_part(piece, 0, 1).index))
         position = (lap[0] * rows + slot[0]) % (rows << 32)
         new_episode = np.array(piece.first)
         new_episode[0] |= (stream, position) != following
         following = (stream, (position + len(new_episode)) % (rows << 32))
-        for begin, end in itertools.pairwise(
-            [0, *(np.flatnonzero(new_episode[1:]) + 1), len(new_episode)]
-        ):
+        bounds = [0, *(np.flatnonzero(new_episode[1:]) + 1), len(new_episode)]
+        for begin, end in itertools.pairwise(bounds):
             if new_episode[begin] and parts:
                 yield joined(parts)
                 parts = []

@@ -21,6 +21,7 @@ class MeshLayout:
     """Splits streams and batches over some axes of a mesh. Without a mesh it does nothing."""
 
     devices: Any = None
+    """The `jax.sharding.Mesh`, or None for a buffer without `sharding`."""
     shards: Collectives = dataclasses.field(default_factory=Collectives)
 
     @classmethod
@@ -29,14 +30,14 @@ class MeshLayout:
             return cls()
         spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) else ()
         if not spec or not isinstance(spec[0], str | tuple) or any(spec[1:]):
-            raise (ValueError if isinstance(sharding, NamedSharding) else TypeError)(
+            kind_of_error = ValueError if isinstance(sharding, NamedSharding) else TypeError
+            raise kind_of_error(
                 "sharding must name the mesh axis that splits the streams, as in "
                 f"NamedSharding(mesh, PartitionSpec('data')); got {sharding!r}."
             )
         axes = (spec[0],) if isinstance(spec[0], str) else spec[0]
-        return cls(
-            sharding.mesh, Collectives(axes, math.prod(sharding.mesh.shape[x] for x in axes))
-        )
+        count = math.prod(sharding.mesh.shape[x] for x in axes)
+        return cls(sharding.mesh, Collectives(axes, count))
 
     def number(self, *numbers: int) -> Any:
         """Returns `StateArrays.shard` for these shards."""
@@ -50,6 +51,7 @@ class MeshLayout:
         """Returns the partition specs of a state."""
         storage = dict.fromkeys(state.storage, self.split())
         if HANDLE in storage and self.devices is not None:
+            # Replicas of a shard each have a chunk store, so the handle is split over every axis.
             others = (name for name in self.devices.axis_names if name not in self.shards.axes)
             storage[HANDLE] = P((*self.shards.axes, *others))
         return StateArrays(*[self.split()] * len(state))._replace(storage=storage)  # type: ignore[arg-type]
@@ -78,13 +80,19 @@ class MeshLayout:
 
     def local_shards(self, state: StateArrays) -> dict[int, StateArrays]:
         """Returns the shards that are this process's to save, by their number, on their devices."""
-        if self.devices is None:  # In a program that spans processes, the first one has the chunks.
+        if (
+            self.devices is None
+        ):  # In a program that spans_processes processes, the first one has the chunks.
             cursor: Any = state.ring.cursor
-            spans = not getattr(cursor, "is_fully_addressable", True)
-            if spans and min(x.process_index for x in cursor.devices()) != jax.process_index():
+            spans_processes = not getattr(cursor, "is_fully_addressable", True)
+            if (
+                spans_processes
+                and min(x.process_index for x in cursor.devices()) != jax.process_index()
+            ):
                 return {}
-            return {0: jax.tree.map(_local, state) if spans else state}
-        state, numbers = jax.device_put(state, self._shardings(state)), self._numbers()
+            return {0: jax.tree.map(_local, state) if spans_processes else state}
+        state = jax.device_put(state, self._shardings(state))
+        numbers = self._numbers()
 
         def on(device: Any) -> StateArrays:
             return jax.tree.map(
@@ -96,9 +104,10 @@ class MeshLayout:
         return {numbers[x.device]: on(x.device) for x in shards if x.replica_id == 0}
 
     def assemble(self, load: Callable[[int], StateArrays], spread: int = 1) -> StateArrays:
-        """Builds a state from the NumPy arrays of each shard, loaded one device at a time.
+        """Builds a state from the NumPy arrays that `load` returns for each shard, one at a time.
 
-        Without a mesh, the first axis is `spread` over so many devices, if the process has them.
+        Without a mesh there is one shard. Its first axis, that of a `pmap`, is then split over
+        `spread` devices if the process has that many.
         """
         if self.devices is None:
             if not 1 < spread <= jax.local_device_count():
@@ -125,9 +134,13 @@ class MeshLayout:
         places = NamedSharding(self.devices, self.split()).addressable_devices_indices_map(
             (self.shards.count,)
         )
-        return {device: (index and index[0].start) or 0 for device, index in places.items()}
+        # Each device has a tuple of slices. One that covers all shards has no start.
+        return {
+            device: (slices[0].start or 0) if slices else 0 for device, slices in places.items()
+        }
 
     def _shardings(self, state: StateArrays) -> StateArrays:
+        """Returns the sharding of each of a state's arrays. Leading `vmap` axes are not split."""
         lanes = [None] * (state.ring.cursor.ndim - 1)
 
         def for_leaves(spec: P, tree: Any) -> Any:
@@ -138,7 +151,11 @@ class MeshLayout:
         )
 
     def _reshard(self, spec: P, tree: Any) -> Any:
-        """Along explicit axes `shard_map` takes no argument that is laid out differently."""
+        """Lays `tree` out as `spec` says, along the mesh's explicit axes.
+
+        Along those axes, `shard_map` refuses an argument that is laid out differently from its
+        spec.
+        """
         if self.devices is None or AxisType.Explicit not in self.devices.axis_types:
             return tree
 
@@ -151,9 +168,9 @@ class MeshLayout:
 
 
 def _replicated(array: jax.Array) -> jax.Array:
-    """A buffer without `sharding` is whole on every device, so it needs its inputs that way.
+    """Replicates an input, since a buffer without `sharding` is complete on every device.
 
-    Along automatic axes the compiler sees to that, but not along explicit ones.
+    Along automatic mesh axes the compiler does that itself, but along explicit ones it does not.
     """
     sharding = jax.typeof(array).sharding
     return jax.sharding.reshard(array, sharding.update(spec=P())) if any(sharding.spec) else array

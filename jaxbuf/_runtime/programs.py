@@ -29,8 +29,8 @@ Argument = tuple[Any, P]
 class Programs:
     """Runs the engine on every shard, under jit. Programs that write donate the state's arrays.
 
-    Those that read return the cursors, the entries that changed and their result, and none of the
-    large arrays. So a call from Python neither copies nor consumes those.
+    Programs that read return the cursors, the entries that changed and their result. They return
+    none of the large arrays, so a call from Python neither copies nor consumes those.
     """
 
     def __init__(
@@ -63,10 +63,11 @@ class Programs:
     def _compile_write(
         self, write: Callable[..., StateArrays], **options: Any
     ) -> Callable[..., Any]:
-        """Jits `write` once for the caller's transformations, and once for calls from Python.
+        """Jits `write` once for use under the caller's transformations, and once for Python calls.
 
-        Only the second donates, since an uncompiled `jax.grad` may hand back as a result an array
-        that it has also donated. And the disk never refuses the second: call `check_room` first.
+        Only the second version donates, because an uncompiled `jax.grad` may return an array that
+        it has also donated. A lack of disk space never stops the second version, so call
+        `check_room` before it.
         """
         transformed = _xla.jit(write, **options)
         if not self._donate and self.offload is None:
@@ -84,7 +85,7 @@ class Programs:
     def write_never_refused(
         self, arrays: StateArrays, steps: NewSteps, stream: Array | None, timed: bool
     ) -> StateArrays:
-        """Traces a write to all streams or to one, for a program that `check_room` comes before."""
+        """Traces a write to all streams or to one. Call `check_room` before the program runs."""
         write: Callable[..., StateArrays] = self._extend if timed else self._add
         if stream is not None:
             write = functools.partial(self._write_stream, stream=stream, timed=timed)
@@ -113,7 +114,7 @@ class Programs:
     def _init(self) -> StateArrays:
         mesh = self.mesh
         numbers = (mesh.number(*range(mesh.shards.count)), mesh.split())
-        specs = mesh.devices and mesh.of_state(self.shard_shapes)
+        specs = None if mesh.devices is None else mesh.of_state(self.shard_shapes)
         return mesh.run(lambda shard: _xla.vary(self.engine.init(shard)), numbers, out=specs)
 
     def _run(
@@ -129,6 +130,8 @@ class Programs:
         return self.mesh.run(on_shard, state, (settings, P()), *more, out=out)
 
     def _writing(self, operation: Any, arrays: StateArrays, *more: Argument) -> StateArrays:
+        """Runs an operation that returns a new state on each shard."""
+
         def write(arrays: StateArrays, *values: Any) -> StateArrays:
             after = operation(arrays, *values)
             after = after._replace(storage=self.engine.storage.written(after.storage))
@@ -139,6 +142,10 @@ class Programs:
     def _reading(
         self, operation: Any, arrays: StateArrays, axes: int, *more: Argument, **settings: Any
     ) -> Any:
+        """Runs an operation that returns cursors, entries and a result on each shard.
+
+        The result has `axes` batch axes, of which the last is split over the shards.
+        """
         out = (self.mesh.split(), self.mesh.split(), self.mesh.split(axes - 1))
         return self._run(operation, arrays, *more, out=out, **settings)
 
@@ -161,9 +168,8 @@ class Programs:
         shape = (len(steps.leaves[0]), len(arrays.ring.cursor))
         steps = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], shape + x.shape[1:]), steps)
         own = jax.lax.broadcasted_iota(np.int32, shape, 1) == stream
-        return self._extend(
-            arrays, steps._replace(mask=own if steps.mask is None else own & steps.mask)
-        )
+        mask = own if steps.mask is None else own & steps.mask
+        return self._extend(arrays, steps._replace(mask=mask))
 
     def _truncate(self, arrays: StateArrays, mask: Array | None) -> StateArrays:
         mask = mask if mask is None or self._stream_axis else mask[None]
@@ -177,7 +183,8 @@ class Programs:
         return self._writing(functools.partial(self.engine.update, view=view), arrays, *arguments)
 
     def _update_priorities(self, arrays: StateArrays, index: Index, priority: Array) -> StateArrays:
-        shape, shards = priority.shape, self.mesh.shards.count
+        shape = priority.shape
+        shards = self.mesh.shards.count
         if not shape or shape[-1] % shards:  # Pad with an index of -1, which names no item.
             padding = (0, -math.prod(shape) % shards)
             index, priority = jax.tree.map(
@@ -189,6 +196,7 @@ class Programs:
         return self._writing(self.engine.update_priorities, arrays, *arguments)
 
     def _drawing(self, operation: Any, shape: tuple[int, ...], online: bool) -> Any:
+        """Binds an operation that draws to one shard's share of the batch `shape`."""
         own = (*shape[:-1], shape[-1] // self.mesh.shards.count)
         return functools.partial(operation, shape=own, online=online)
 
@@ -211,14 +219,16 @@ class Programs:
 
     def _shard_rows(self, arrays: StateArrays, index: Index) -> Batch:
         """Reads single rows from the arrays of one shard, without the others."""
-        rows = Draw(
-            index, jnp.ones(len(index._slot), np.float32), jnp.zeros(len(index._slot), bool)
-        )
-        return self.engine.read(arrays, rows, view=Steps(), overrides=Overrides())[2]
+        probability = jnp.ones(len(index._slot), np.float32)
+        epoch_end = jnp.zeros(len(index._slot), bool)
+        rows = Draw(index, probability, epoch_end)
+        _, _, batch = self.engine.read(arrays, rows, view=Steps(), overrides=Overrides())
+        return batch
 
     def _index(self, arrays: StateArrays, stream: Array, position: Array, rows: bool) -> Index:
         def index(arrays: StateArrays, *named: Array) -> Index:
-            return self.engine.index(arrays, *jnp.broadcast_arrays(*named), rows=rows)[2]
+            _, _, found = self.engine.index(arrays, *jnp.broadcast_arrays(*named), rows=rows)
+            return found
 
         return self._run(index, arrays, (stream, P()), (position, P()), out=P())
 
@@ -229,7 +239,6 @@ class Programs:
 
     def close(self, arrays: StateArrays) -> None:
         """Frees the chunks from inside a program, after all earlier reads and writes."""
-
         offload = self.offload
         if offload is None:
             return

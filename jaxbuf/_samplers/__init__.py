@@ -1,1 +1,1 @@
-"""Samplers: which starts are drawn. `base.Sampler` is the protocol."""
+"""A sampler decides which starts are drawn. `base.Sampler` is the protocol."""

@@ -43,7 +43,7 @@ class DrawRequest(NamedTuple):
     seed: Seed
     shape: tuple[int, int]
     online: bool = True
-    """The argument of `Buffer.sample`."""
+    """The `online` argument of `Buffer.sample`."""
     skip: Array | None = None
     """`[shape[0], 1]`: how many items at the front of each batch `Online` will fill itself."""
 
@@ -59,7 +59,11 @@ class Picks(NamedTuple):
 
 
 class Sampler(abc.ABC):
-    """A sampler is a frozen dataclass. Its state is kept for it, and only `_draw` is required."""
+    """A sampler is a frozen dataclass that picks starts. Only `_draw` is required.
+
+    It holds no arrays. It declares its state in `_entries`, and the runtime passes that state to
+    each method.
+    """
 
     _by_episode = False
     """Whether it uses `ValidStarts.episodes`, so that users must pass episode flags to `add`."""
@@ -71,19 +75,22 @@ class Sampler(abc.ABC):
     def _observe(
         self, context: SamplerContext, state: SamplerState, change: StartsChange
     ) -> SamplerState:
-        """Follows a write to the buffer."""
+        """Returns the entries that change when a write to the buffer changes the valid starts."""
         return {}
 
     @abc.abstractmethod
     def _draw(
         self, context: SamplerContext, state: SamplerState, request: DrawRequest
     ) -> tuple[SamplerState, Picks]:
-        """Picks starts. It must leave `PerRow` entries alone: `sample` would have to copy them."""
+        """Picks starts, and returns them with the entries that changed.
+
+        It must not change a `PerRow` entry, because `sample` would then have to copy that entry.
+        """
 
     def _prioritize(
         self, context: SamplerContext, state: SamplerState, at: Rows, priorities: Array
     ) -> SamplerState:
-        """Takes the priorities of some rows. It is called only if an entry is a sum tree."""
+        """Sets the priorities of the rows `at`. It is called only if an entry is a sum tree."""
         return {}
 
     def _stats(
@@ -108,6 +115,7 @@ class Sampler(abc.ABC):
         return None
 
     def _describe(self) -> dict[str, Any]:
+        """Returns the sampler's type and arguments as JSON values."""
         kind = checks.own_class(self, Sampler)
         arguments = {x.name: getattr(self, x.name) for x in dataclasses.fields(kind)}
         nested = {k: x._describe() for k, x in arguments.items() if isinstance(x, Sampler)}
@@ -119,7 +127,7 @@ def in_turn(
     state: SamplerState,
     request: DrawRequest,
 ) -> tuple[SamplerState, Any]:
-    """Calls `draw` once for each batch of the request, and stacks its results."""
+    """Calls `draw` for each batch of the request, passing the state on, and stacks the results."""
     if request.shape[0] == 1:
         state, drawn = draw(state, request.seed)
         return state, jax.tree.map(lambda x: x[None], drawn)

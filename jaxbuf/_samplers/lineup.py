@@ -10,10 +10,15 @@ _WAYS = 16
 
 
 class Lineup:
-    """Lines up `count[stream]` ranks of each stream, one stream after the other: `total` in all."""
+    """Numbers the starts of all streams from 0 to `total - 1`, one stream after the other.
+
+    Each stream has `count[stream]` starts. With `often_level`, the streams usually have equal
+    counts, and a CPU then finds a position's stream by one division.
+    """
 
     def __init__(self, count: Array, often_level: bool = False) -> None:
-        self._count, self._often_level = count, often_level
+        self._count = count
+        self._often_level = often_level
 
         def on_cpu() -> tuple[Array, Array, Array]:
             total, uneven = _xla.reduce_together(
@@ -25,6 +30,8 @@ class Lineup:
             ends = lax.optimization_barrier(_xla.running_total(count))
             return ends[-1], jnp.zeros_like(ends[-1]), ends
 
+        # Only a CPU uses `_uneven`, which is 0 if all counts are equal. Only an accelerator uses
+        # `_ends`, the position after each stream's last. The other platform returns a placeholder.
         self.total, self._uneven, self._ends = _xla.choose(cpu=on_cpu, accelerator=on_accelerator)
 
     def locate(self, position: Array) -> tuple[Array, Array]:
@@ -59,9 +66,10 @@ class Lineup:
 
 
 def _last_at_most(ascending: Array, values: Array) -> Array:
-    """Finds for each value the last place in `ascending`, which begins with 0, that is no larger.
+    """Finds for each value the position of the last element of `ascending` that is no larger.
 
-    It compares with up to 16 entries at a time, which takes few operations and no loop.
+    `ascending` begins with 0. The search compares with up to 16 elements at a time, which takes few
+    operations and no loop.
     """
     if len(ascending) <= _WAYS:
         return _xla.total(ascending[1:, None] <= values[None], 0)

@@ -1,4 +1,4 @@
-"""The online queue."""
+"""The sampler that serves new items from a queue before it draws old ones."""
 
 import dataclasses
 
@@ -29,15 +29,19 @@ from jaxbuf._xla.seed import Seed
 
 @dataclasses.dataclass(frozen=True)
 class Online(Sampler):
-    """DreamerV3's queue (Hafner et al. 2023): fresh items first, once each.
+    """A sampler that serves each new item once, before it draws any others.
 
-    They come oldest first within a stream, with the streams in turn. Queued slices do not overlap.
-    Items that are overwritten while they wait are dropped, and counted in `Buffer.stats`.
-    `sample(..., online=False)` leaves the queue alone.
+    This is the online queue of DreamerV3 (Hafner et al. 2023). New items wait in a queue, and each
+    batch takes from that queue first. The streams take turns, and each gives its oldest waiting
+    item. With the `Slices` view, only slices that do not overlap are queued.
+
+    An item that is overwritten while it waits is dropped, and `Buffer.stats` counts it. To sample
+    without touching the queue, call `sample(..., online=False)`.
 
     Args:
-        fallback: `Uniform` or `Prioritized` fills the rest of each batch. None masks the rest,
-            which makes the buffer a first-in, first-out queue.
+        fallback: The sampler that fills the rest of a batch when the queue runs out, either
+            `Uniform` or `Prioritized`. With `None` the rest is masked, which makes the buffer a
+            first-in, first-out queue.
     """
 
     fallback: Uniform | Prioritized | None = dataclasses.field(default_factory=Uniform)
@@ -51,7 +55,7 @@ class Online(Sampler):
 
     @property
     def _rest(self) -> Sampler:
-        """Returns the sampler that keeps the fallback's entries. `Uniform()` has none."""
+        """The fallback, or `Uniform()` in place of None, since that has no entries to keep."""
         return self.fallback or Uniform()
 
     @property
@@ -62,6 +66,7 @@ class Online(Sampler):
         return self._rest._entries(geometry) | {
             # The rank of each stream's next queued start, which may not exist yet.
             "queue_front": PerStream(within=(0, 2**31 - 1)),
+            # How many queued starts expired before they were served.
             "queue_dropped": PerStream(np.uint32),
             # The stream that gives the first item of the next batch.
             "queue_turn": PerShard(within=(0, geometry.streams - 1)),
@@ -88,15 +93,18 @@ class Online(Sampler):
             return self.fallback._draw(context, state, request)
 
         def batch(queue: SamplerState, seed: Seed) -> tuple[SamplerState, tuple[Picks, Array]]:
-            starts, front, size = request.starts, queue["queue_front"], request.shape[1]
+            starts = request.starts
+            front = queue["queue_front"]
+            size = request.shape[1]
             waiting = _queued_below(context, front, starts.count)
             stream, place, served, taken, turn = round_robin(waiting, queue["queue_turn"], size)
             slot = starts.slot(stream, _xla.take(front, stream) + place * context.spacing)
             choices = _xla.total(waiting if self.fallback is None else starts.count)
             probability = jnp.full(size, one_in(context.shards.sum(choices)))
-            valid, no = _xla.iota(size) < served, jnp.zeros(size, bool)
+            valid = _xla.iota(size) < served
+            epoch_end = jnp.zeros(size, bool)
             queue = {"queue_front": front + taken * context.spacing, "queue_turn": turn}
-            return queue, (Picks(stream, slot, valid, probability, no), served[None])
+            return queue, (Picks(stream, slot, valid, probability, epoch_end), served[None])
 
         queue = {name: state[name] for name in ("queue_front", "queue_turn")}
         queue, (fresh, served) = in_turn(batch, queue, request)

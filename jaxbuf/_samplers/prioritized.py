@@ -18,22 +18,28 @@ from jaxbuf._samplers.base import DrawRequest, Picks, Sampler, SamplerContext, S
 from jaxbuf._step import checks
 from jaxbuf._timeline.starts import StartsChange
 
-# An item's *mass* is its share of the draws. It is 0 exactly where no item starts, so an item's
-# mass has a floor. Its ceiling keeps the sum of 2^31 masses finite.
+# An item's *mass* is its share of the draws. A mass of 0 means that no item starts at a row, so an
+# item's mass is at least `LIGHTEST`. The ceiling `HEAVIEST` keeps the sum of 2^31 masses finite.
 LIGHTEST = 1e-25
 HEAVIEST = 1e28
 
 
 @dataclasses.dataclass(frozen=True)
 class Prioritized(Sampler):
-    """Draws in proportion to `(abs(priority) + eps) ** alpha`, stratified (Schaul et al. 2016).
+    """A sampler that draws items in proportion to `(abs(priority) + eps) ** alpha`.
 
-    Set priorities with `Buffer.update_priorities`, and correct the bias with `Batch.weights`. New
-    items get the highest priority applied since `init` or `clear`, and at least 1.
+    This is prioritized experience replay (Schaul et al. 2016). Each batch is stratified: it takes
+    one item from each of `batch_size` equal parts of the total probability.
+
+    Set priorities with `Buffer.update_priorities`, and correct the bias with `Batch.weights`.
+    Unless you pass `priority` to `add`, a new item gets the highest priority that has been applied
+    since `init` or `clear`, and at least 1.
 
     Args:
-        alpha: 0 is uniform, 1 is proportional.
-        eps: Keeps items of priority 0 in play.
+        alpha: How much the priorities matter. 0 samples uniformly, and 1 samples in proportion to
+            the priority.
+        eps: A small number that is added to every priority, so that an item with priority 0 can
+            still be drawn.
     """
 
     alpha: float = 0.6
@@ -62,28 +68,43 @@ class Prioritized(Sampler):
     def _observe(
         self, context: SamplerContext, state: SamplerState, change: StartsChange
     ) -> SamplerState:
-        changed, waiting, usual = {}, jnp.float32(0), state["max_mass"]
+        """Takes the mass from the rows that are no longer starts, and gives one to the new starts.
+
+        A start gets the mass of the priority that came with its step, and otherwise the largest
+        mass so far. A given mass waits in the tree until its row becomes a start.
+        """
+        changed: SamplerState = {}
+        waiting = jnp.float32(0)  # The masses that came with the steps, or 0 where none did.
+        usual = state["max_mass"]
         if change.priority is not None:
             live = change.written[0].mask
-            live = jnp.ones(change.priority.shape, bool) if live is None else live
-            mass, given = self._mass(jnp.abs(change.priority)), jnp.isfinite(change.priority)
-            changed = _noted(context, state, change.priority, mass, live, live & given)
-            waiting, usual = _xla.where_rows(live & given, mass), changed["max_mass"]
-            if len(waiting) > 1:  # As from T adds, a start gets the highest mass up to its step.
+            if live is None:
+                live = jnp.ones(change.priority.shape, bool)
+            mass = self._mass(jnp.abs(change.priority))
+            finite = jnp.isfinite(change.priority)
+            changed = _noted(context, state, change.priority, mass, live, live & finite)
+            waiting = _xla.where_rows(live & finite, mass)
+            usual = changed["max_mass"]
+            if len(waiting) > 1:
+                # To equal T adds, a start gets the largest mass up to the step that made it valid.
                 so_far = context.shards.max(lax.cummax(waiting.max(axis=1)))
                 usual = jnp.maximum(state["max_mass"], so_far)
                 usual = usual[:, None] if change.at_once else _xla.take(usual, change.due())
         tree = state["mass"]
         if not change.at_once:
-            gone = [*change.written[1:], *([change.expired()] if change.expired else [])]
-            written = [(rows, 0) for rows in gone] + [(x, waiting) for x in change.written[:1]]
+            # Closing rows and expired starts lose their mass, and none waits for them.
+            emptied = list(change.written[1:])
+            if change.expired:
+                emptied.append(change.expired())
+            written = [(rows, 0) for rows in emptied] + [(x, waiting) for x in change.written[:1]]
             tree = tree.admit(written, change.admitted(), usual)
         elif change.priority is None:
             tree = tree.set(change.admitted(), usual)
         else:
             steps, *closing = change.written
             tree = tree.set(steps, jnp.where(waiting > 0, waiting, usual))
-            tree = tree.set(closing[0], usual) if closing else tree
+            if closing:
+                tree = tree.set(closing[0], usual)
         return changed | {"mass": tree}
 
     def _draw(
@@ -101,7 +122,8 @@ class Prioritized(Sampler):
         self, context: SamplerContext, state: SamplerState, at: Rows, priorities: Array
     ) -> SamplerState:
         assert at.mask is not None
-        mass, finite = self._mass(jnp.abs(priorities)), jnp.isfinite(priorities)
+        mass = self._mass(jnp.abs(priorities))
+        finite = jnp.isfinite(priorities)
         tree, applied = state["mass"].replace_masses(at._replace(mask=at.mask & finite), mass)
         return {"mass": tree} | _noted(context, state, priorities, mass, at.mask, applied)
 
@@ -119,9 +141,10 @@ class Prioritized(Sampler):
         return max(values["max_priority"] for values in shards)
 
     def _saved_priorities(self, read: Callable[[str], np.ndarray], maximum: float) -> np.ndarray:
-        """Inverts `_mass` for some saved rows, whose `PerRow` entries `read` returns by name.
+        """Recovers the priorities of some saved rows from their masses, by inverting `_mass`.
 
-        A row whose mass tells no priority gets the `maximum`.
+        `read` returns a `PerRow` entry of those rows, given its name. Where the mass does not
+        reveal a priority, because it is 0 or alpha is 0, the row gets the `maximum`.
         """
         # A negative mass waits for its row to become a start.
         mass = np.abs(read("mass"), dtype=np.float64)
@@ -132,7 +155,7 @@ class Prioritized(Sampler):
         return np.where(mass > 0, priorities, maximum)
 
     def _raise_maximum(self, state: SamplerState, priority: float) -> SamplerState:
-        """Returns the entries that change if an item is taken to have had `priority` once."""
+        """Returns the two maxima as they would be if some item had once been given `priority`."""
         highest = jnp.float32(priority)
         # As NumPy values, they can be combined with a state on any devices.
         return {
@@ -149,7 +172,11 @@ def _noted(
     given: Array,
     applied: Array,
 ) -> SamplerState:
-    """Raises the maxima to the `applied` priorities, and counts the `given` that are not finite."""
+    """Returns the entries that keep track of priorities, after some new ones have come.
+
+    The maxima rise to include the priorities in the mask `applied`. Those in the mask `given` that
+    are not finite are counted as ignored.
+    """
     highest, heaviest, ignored = _xla.reduce_together(
         (lax.max, _xla.where_rows(applied, jnp.abs(priorities)).reshape(-1)),
         (lax.max, _xla.where_rows(applied, mass).reshape(-1)),

@@ -11,11 +11,15 @@ from jaxbuf._step import checks
 
 @dataclasses.dataclass(frozen=True)
 class Uniform(Sampler):
-    """Draws with replacement, every item equally.
+    """A sampler that draws with replacement, and by default gives every item the same chance.
+
+    This is the default sampler.
 
     Args:
-        over: With `"episodes"` it draws an episode that has items, and then an item that starts
-            in it, as TorchRL's SliceSampler does. That favours the items of short episodes.
+        over: What is equally likely, either `"items"` or `"episodes"`. With `"episodes"` the
+            sampler first draws one of the episodes that have items, and then an item that starts in
+            that episode, as TorchRL's `SliceSampler` does. That favours the items of short
+            episodes.
     """
 
     over: str = "items"
@@ -30,7 +34,9 @@ class Uniform(Sampler):
     def _draw(
         self, context: SamplerContext, state: SamplerState, request: DrawRequest
     ) -> tuple[SamplerState, Picks]:
-        starts, seed, shape, *_ = request
+        starts = request.starts
+        seed = request.seed
+        shape = request.shape
         if self._by_episode:
             choices = Lineup(starts.episodes.count(starts.count))
             stream, episode = choices.locate(seed.below(choices.total, shape))
@@ -41,6 +47,7 @@ class Uniform(Sampler):
             choices = Lineup(starts.count, starts.often_level)
             stream, rank = choices.locate(seed.below(choices.total, shape))
             probability = jnp.full(shape, one_in(choices.total))
-        valid, no = jnp.full(shape, choices.total > 0), jnp.zeros(shape, bool)
+        valid = jnp.full(shape, choices.total > 0)
+        epoch_end = jnp.zeros(shape, bool)
         probability /= context.shards.count
-        return {}, Picks(stream, starts.slot(stream, rank), valid, probability, no)
+        return {}, Picks(stream, starts.slot(stream, rank), valid, probability, epoch_end)

@@ -29,10 +29,13 @@ _U = np.uint32
 
 @dataclasses.dataclass(frozen=True)
 class WithoutReplacement(Sampler):
-    """Draws in epochs: each item that was there when the epoch began comes once, in a fresh order.
+    """A sampler that draws in epochs, and gives each item once per epoch.
 
-    An item that was overwritten meanwhile is a masked row. The last batch is masked where the
-    epoch runs out, `batch.epoch_end` marks its last item, and the next call begins a new epoch.
+    An epoch covers the items that were in the buffer when it began, in a new random order. An item
+    that is overwritten before its turn comes back masked.
+
+    `batch.epoch_end` marks the last item of an epoch, and the rest of that batch is masked. The
+    next call begins a new epoch.
     """
 
     def _entries(self, geometry: Geometry) -> Entries:
@@ -54,7 +57,9 @@ class WithoutReplacement(Sampler):
     def _draw(
         self, context: SamplerContext, state: SamplerState, request: DrawRequest
     ) -> tuple[SamplerState, Picks]:
-        starts, shards, size = request.starts, context.shards, request.shape[1]
+        starts = request.starts
+        shards = context.shards
+        size = request.shape[1]
         probability = jnp.full(size, one_in(shards.sum(_xla.total(starts.count))))
 
         def batch(state: SamplerState, seed: Seed) -> tuple[SamplerState, Picks]:
@@ -64,22 +69,27 @@ class WithoutReplacement(Sampler):
             order = jnp.where(position == 0, jnp.stack(seed), state["epoch_order"])
             # All shards begin and end an epoch together, and the fullest one decides when.
             lineup = Lineup(members, starts.often_level)
-            mine, row = lineup.total, _xla.iota(size)
-            totals = shards.each(mine)
+            own_total = lineup.total
+            row = _xla.iota(size)
+            totals = shards.each(own_total)
             left = totals.max() - position
-            last = shards.count - 1 - lax.argmax(totals[::-1], 0, np.int32) == shards.index()
+            last_fullest = shards.count - 1 - lax.argmax(totals[::-1], 0, np.int32)
+            marks_the_end = last_fullest == shards.number()
 
-            inside = row < mine - position
-            place = _shuffle(jnp.where(inside, position + row, 0), mine, Seed(*order))
+            inside = row < own_total - position
+            place = _shuffle(jnp.where(inside, position + row, 0), own_total, Seed(*order))
             stream, rank = lineup.locate(place)
-            rank -= _xla.take(lost, stream)
-            valid, ends = inside & (rank >= 0), last & (row == left - 1)
-            return state | {
+            rank -= _xla.take(lost, stream)  # Ranks have moved down since the epoch began.
+            valid = inside & (rank >= 0)
+            epoch_end = marks_the_end & (row == left - 1)
+            changed = {
                 "epoch_members": members,
                 "epoch_lost": lost,
                 "epoch_position": jnp.where(left <= size, 0, position + size),
                 "epoch_order": order,
-            }, Picks(stream, starts.slot(stream, rank), valid, probability, ends)
+            }
+            picks = Picks(stream, starts.slot(stream, rank), valid, probability, epoch_end)
+            return state | changed, picks
 
         return in_turn(batch, state, request)
 
@@ -101,5 +111,6 @@ def _shuffle(position: Array, count: Array, seed: Seed) -> Array:
         swap = scramble(jnp.maximum(x, partner).astype(_U) ^ salt).astype(np.int32) < 0
         return jnp.where(swap, partner, x), None
 
-    keys = seed.below(count, (_ROUNDS,)), seed.bits((_ROUNDS,), lane=2)
-    return _xla.scan(swap_or_not, position, keys)[0]
+    pivots = seed.below(count, (_ROUNDS,))
+    salts = seed.bits((_ROUNDS,), variant=2)  # `below` has used the variants 0 and 1.
+    return _xla.scan(swap_or_not, position, (pivots, salts))[0]

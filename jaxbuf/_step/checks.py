@@ -33,6 +33,7 @@ def real(name: str, value: Any, minimum: float = 0.0, maximum: float = math.inf)
 
 
 def one_of(name: str, value: Any, *choices: Any) -> None:
+    """Raises a `ValueError` unless `value` is one of the `choices`."""
     if not isinstance(value, Hashable) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
@@ -46,7 +47,7 @@ def leaf_path(name: str, value: Any) -> tuple[str, ...]:
 
 
 def settle(config: object, **fields: Any) -> None:
-    """Stores checked values on a frozen dataclass."""
+    """Stores checked values on a frozen dataclass, from its `__post_init__`."""
     for name, value in fields.items():
         object.__setattr__(config, name, value)
 

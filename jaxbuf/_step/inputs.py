@@ -1,6 +1,8 @@
-"""Checks what a caller passes in, before any state is donated, and brings it to one type.
+"""Checks what a caller passes in, before any state is donated, and converts it to fixed dtypes.
 
-Host values are copied: on the CPU, JAX may alias a NumPy array and read it after the call returns.
+Host values are copied, because on the CPU, JAX may alias a NumPy array and read it after the call
+has returned. In the functions here, `argument` is the name that an error gives to the value, and
+`hint` is a phrase that tells the user which shape was expected.
 """
 
 import functools
@@ -18,6 +20,9 @@ from jaxbuf._step import tensors
 from jaxbuf._step.spec import Leaf, Spec, as_dicts, is_key, is_numeric, path_of, show, x64
 
 Shape = tuple[int, ...]
+
+# The kinds of dtype, in order: a cast to a lower kind can lose values.
+_BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
 
 
 def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
@@ -49,9 +54,11 @@ def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
 
 def subtree(spec: Spec, tree: Any, leading: Shape, argument: str, hint: str) -> dict[int, Any]:
     """Checks a pytree that holds some of a step's leaves, and returns them by their position."""
-    positions, found = {leaf.path: i for i, leaf in enumerate(spec.leaves)}, {}
+    positions = {leaf.path: i for i, leaf in enumerate(spec.leaves)}
+    found = {}
     for keys, value in jax.tree.leaves_with_path(as_dicts(tree)):
-        if (i := positions.get(path_of(keys))) is None:
+        i = positions.get(path_of(keys))
+        if i is None:
             what = f"the leaf '{show(path_of(keys))}'" if keys else "a bare array"
             raise ValueError(
                 f"`{argument}` has {what}, which the example lacks. Give a part of a step, nested "
@@ -79,8 +86,10 @@ def conform(
         return array.copy() if on_host else array
     dtype = array.dtype if is_key(array.dtype) else jax.dtypes.canonicalize_dtype(array.dtype)
     if not fits(dtype, leaf.dtype, weak):
-        if on_host and not by_dtype and (cast := exactly(array, leaf.dtype)) is not None:
-            return cast
+        if on_host and not by_dtype:
+            cast = exactly(array, leaf.dtype)
+            if cast is not None:
+                return cast
         raise TypeError(
             f"`{argument}` leaf '{show(leaf.path)}' is {array.dtype}, but the buffer stores "
             f"{leaf.dtype}, and that cast could change a value. Cast it yourself with .astype, or "
@@ -88,9 +97,10 @@ def conform(
         )
     if not on_host:
         return lax.convert_element_type(array, leaf.dtype)
-    if array.dtype.kind in "iu" and _kind(leaf.dtype) == 1:
+    if array.dtype.kind in "iu" and _kind(leaf.dtype) == _INTEGER:
         limits = jnp.iinfo(leaf.dtype)
-        if (outside := (array < int(limits.min)) | (array > int(limits.max))).any():
+        outside = (array < int(limits.min)) | (array > int(limits.max))
+        if outside.any():
             fix = "Give the example passed to init a wider dtype."
             if leaf.dtype.itemsize == 4 and not x64():
                 fix = (
@@ -113,7 +123,8 @@ def exactly(array: np.ndarray, dtype: Any) -> np.ndarray | None:
         wide = array if array.dtype.kind in "iu" and array.itemsize == 8 else array.astype(float)
         cast = wide.astype(dtype)
         back = cast.real if cast.dtype.kind == "c" else cast
-        # Large integers can wrap there and back, or meet as floats, but not both.
+        # A changed integer can look equal by wrapping around and back, or by rounding to the same
+        # float, but never in both ways. So compare in both.
         same = (back.astype(wide.dtype) == wide) & (back.astype(float) == wide)
         return cast if (same | (np.isnan(wide) & np.isnan(back.astype(float)))).all() else None
 
@@ -121,7 +132,8 @@ def exactly(array: np.ndarray, dtype: Any) -> np.ndarray | None:
 def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any, bool]:
     """Returns a JAX or NumPy array, and whether it is weakly typed, as Python scalars are."""
     if isinstance(value, np.ndarray | np.generic):
-        array, weak = np.asarray(value), False
+        array = np.asarray(value)
+        weak = False
     elif isinstance(value, Array):
         return value, getattr(value, "weak_type", False)
     else:
@@ -137,13 +149,13 @@ def _as_array(value: Any, argument: str, leaf: Leaf | None = None) -> tuple[Any,
 
 @functools.cache
 def _kind(dtype: np.dtype) -> int:
-    """Returns 0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
+    """Returns `_BOOL`, `_INTEGER`, `_FLOAT` or `_COMPLEX`."""
     kinds = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
 
 
 def _is_real(dtype: np.dtype) -> bool:
-    return not is_key(dtype) and _kind(dtype) < 3
+    return not is_key(dtype) and _kind(dtype) < _COMPLEX
 
 
 @functools.cache
@@ -155,20 +167,21 @@ def fits(source: np.dtype, target: np.dtype, weak: bool) -> bool:
         return False
     if weak:
         return True
-    if _kind(target) == 2 and float(jnp.finfo(target).min) > 0:  # float8_e8m0fnu has no zero.
+    if _kind(target) == _FLOAT and float(jnp.finfo(target).min) > 0:  # float8_e8m0fnu has no zero.
         return False
     if source == np.bool_:
         return True
-    if _kind(source) == 1:
+    if _kind(source) == _INTEGER:
         have = jnp.iinfo(source)
-        if _kind(target) == 1:
+        if _kind(target) == _INTEGER:
             return jnp.iinfo(target).min <= have.min and have.max <= jnp.iinfo(target).max
         return have.max <= min(2 ** (jnp.finfo(target).nmant + 1), float(jnp.finfo(target).max))
-    narrow, wide = jnp.finfo(source), jnp.finfo(target)
+    narrow = jnp.finfo(source)
+    wide = jnp.finfo(target)
     return (
         narrow.nmant <= wide.nmant
         and narrow.nexp <= wide.nexp
-        and narrow.bits < wide.bits + (_kind(target) == 3)
+        and narrow.bits < wide.bits + (_kind(target) == _COMPLEX)
     )
 
 
@@ -202,11 +215,12 @@ def _is_column(array: Any, shapes: tuple[Shape, ...]) -> bool:
 
 def key(value: Any) -> Any:
     """Checks that `value` is one typed or legacy PRNG key, and returns it."""
-    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
-    if dtype is not None and (
-        shape == () if is_key(dtype) else dtype == np.uint32 and shape in ((2,), (4,))
-    ):
-        return value.copy() if isinstance(value, np.ndarray) else value
+    dtype = getattr(value, "dtype", None)
+    shape = getattr(value, "shape", None)
+    if dtype is not None:
+        is_one_key = shape == () if is_key(dtype) else dtype == np.uint32 and shape in ((2,), (4,))
+        if is_one_key:
+            return value.copy() if isinstance(value, np.ndarray) else value
     came = repr(value) if dtype is None else f"{dtype} of shape {shape}"
     raise TypeError(f"`key` must be one PRNG key, such as jax.random.key(0); got {came:.80}.")
 
@@ -240,7 +254,8 @@ def items(value: Any) -> Draw | Index:
             "`items` must be a Draw, from draw, or an Index, such as `batch.index`; got "
             f"{type(value).__name__}.{fix}"
         )
-    if len(shapes := {np.shape(x) for x in jax.tree.leaves(value)}) > 1:
+    shapes = {np.shape(x) for x in jax.tree.leaves(value)}
+    if len(shapes) > 1:
         raise ValueError(
             f"The arrays of `items` differ in shape: {sorted(shapes)}. Slice all of them alike, "
             "with jax.tree.map."
@@ -253,7 +268,10 @@ def _copied(tree: Any) -> Any:
 
 
 def priorities(value: Any, shape: Shape, argument: str, hint: str) -> Any:
-    """Returns float32s of a `shape`, from those, a column of them, or one number for all."""
+    """Checks priorities, and returns them as float32s of the given `shape`.
+
+    `value` may have that shape, that shape with an extra last axis of size 1, or be one number.
+    """
     array, _ = _as_array(value, argument)
     if array.shape not in (shape, ()):
         if not _is_column(array, (shape,)):
@@ -268,11 +286,14 @@ def priorities(value: Any, shape: Shape, argument: str, hint: str) -> Any:
 
 @_xla.explicit_transfers
 def integers(value: Any, argument: str) -> Any:
-    """Returns int32s. A value beyond their range becomes the nearest one, which names nothing."""
+    """Checks streams or positions, and returns them as int32s.
+
+    A value beyond the range of int32 is clipped to it, and so still names no item.
+    """
     array, _ = _as_array(value, argument)
     if not array.size and not isinstance(array, Array):
         return array.astype(np.int32)
-    if is_key(array.dtype) or _kind(array.dtype) != 1:
+    if is_key(array.dtype) or _kind(array.dtype) != _INTEGER:
         raise TypeError(f"`{argument}` must be integers; got {array.dtype}.")
     if not np.can_cast(array.dtype, np.int32):
         low = max(-(2**31), int(jnp.iinfo(array.dtype).min))
@@ -298,7 +319,8 @@ def axes_hint(streams: int | None, timed: bool, one_stream: bool = False) -> str
 
 def length(spec: Spec, leaves: list[Any]) -> int:
     """Returns the size of the leading time axis of the steps given to `extend`."""
-    if not (shape := np.shape(leaves[0])):
+    shape = np.shape(leaves[0])
+    if not shape:
         raise ValueError(
             f"`steps` leaf '{show(spec.leaves[0].path)}' is a scalar, but extend takes a leading "
             "time axis. Use add for one step."

@@ -22,6 +22,7 @@ class RowFormat:
         return sum(self.spec.leaves[i].nbytes for i in self.leaves)
 
     def offset(self, leaf: int) -> int:
+        """Returns the byte at which a leaf begins, given its position in `Spec.leaves`."""
         return sum(self.spec.leaves[i].nbytes for i in self.leaves[: self.leaves.index(leaf)])
 
     def dtype(self) -> np.dtype:
@@ -39,6 +40,7 @@ def field_name(path: LeafPath) -> str:
 
 
 def _field(leaf: Leaf) -> tuple[str, str, tuple[int, ...]]:
+    """Describes a leaf as a field of a NumPy record. Dtypes that NumPy lacks become words."""
     name = field_name(leaf.path)
     if is_key(leaf.dtype):
         return name, leaf.word.str, (*leaf.shape, leaf.dtype.itemsize // 4)

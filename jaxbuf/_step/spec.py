@@ -48,10 +48,12 @@ def as_dicts(tree: Any, all_kinds: bool = False) -> Any:
 
 
 def x64() -> bool:
+    """Returns whether JAX's 64-bit mode is on."""
     return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
 
 def is_key(dtype: Any) -> bool:
+    """Returns whether `dtype` is that of a typed PRNG key."""
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
@@ -63,11 +65,12 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One array of a step.
+    """Describes one array of a step.
 
-    Storages hold a leaf as `words`: flat unsigned integers with the same bits. So they need no
-    case for any dtype, and XLA never widens a bfloat16 ring to scatter into it. No word has more
-    than 32 bits: a callback's thread does not see `with jax.enable_x64()`, and would cut it.
+    Storages hold a leaf as *words*: flat unsigned integers with the same bits. So they need no
+    special case for any dtype, and XLA never widens a bfloat16 ring to scatter into it. No word has
+    more than 32 bits, because a callback's thread does not see `with jax.enable_x64()` and would
+    cut a longer one.
     """
 
     path: LeafPath
@@ -76,15 +79,17 @@ class Leaf:
 
     @property
     def word(self) -> np.dtype:
+        """The dtype of the leaf's words."""
         return np.dtype(f"u{min(self.dtype.itemsize, 4)}")
 
     @property
     def words(self) -> int:
+        """The number of words in one step's value."""
         return self.nbytes // self.word.itemsize
 
     @property
     def nbytes(self) -> int:
-        """The size in bytes. An element narrower than a byte takes a whole one."""
+        """The size in bytes. An element that is narrower than a byte still takes one byte."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
@@ -121,6 +126,7 @@ class Leaf:
 
     @property
     def _bits(self) -> np.dtype:
+        """The unsigned dtype that is as wide as one element, up to 32 bits."""
         return jnp.dtype(f"uint{min(jax.dtypes.itemsize_bits(self.dtype), 32)}")
 
     def __str__(self) -> str:
@@ -129,6 +135,8 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """Describes one step by its pytree structure and its leaves, in JAX's order of flattening."""
+
     tree: Any
     leaves: tuple[Leaf, ...]
 
@@ -167,6 +175,7 @@ class Spec:
         return self.tree.unflatten(range(len(self.leaves)))
 
     def example(self) -> Any:
+        """Returns a step of `ShapeDtypeStruct`s."""
         return self.tree.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves)
 
 
@@ -191,6 +200,7 @@ def _warn_of_lists(example: Any) -> None:
 
 
 def _leaf(path: LeafPath, value: Any) -> Leaf:
+    """Describes one leaf of the example, with the dtype in which JAX will store it."""
     value = tensors.as_numpy(value)
     if isinstance(value, bool | int | float | complex):
         value = np.asarray(value)

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 _NOT_IN_NUMPY = ("bfloat16", "float8_")
-"""How the names of the dtypes begin that PyTorch and JAX have, but NumPy lacks."""
+"""The prefixes of the dtypes that PyTorch and JAX have, but NumPy lacks."""
 
 
 def is_tensor(value: Any) -> bool:

@@ -1,4 +1,5 @@
 """The protocol of a storage, and the storage that keeps its rows on the device.
 
-`Host` and `Disk` are in `jaxbuf._offload`. The rest of the package reaches them through `door.py`.
+`Host` and `Disk` are in `jaxbuf._offload`. The rest of the package reaches them only through the
+protocols in `door.py`.
 """

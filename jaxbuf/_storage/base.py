@@ -15,10 +15,16 @@ from jaxbuf._storage.door import Offload, StorageState
 from jaxbuf._timeline.ring import Ring
 
 HANDLE = "handle"
-"""The entry of a `StorageState` that names its chunk store. Even replicas each have their own."""
+"""The key in a `StorageState` of the array that names the state's chunk store.
+
+On a mesh each device has its own, even where several hold replicas of one shard.
+"""
 Gathered = dict[int, Any]
-"""A request's leaves. Each is the `[N, L, words]` of its rows. For a request with picks, a storage
-may instead give a tuple of the stacks themselves, as `frames.stack_words` builds them."""
+"""The leaves that a request asked for, each as the `[N, L, words]` words of its rows.
+
+For a request with picks, a storage may instead give a tuple of the stacks themselves, as
+`frames.stack_words` builds them.
+"""
 
 
 class Storage(abc.ABC):
@@ -34,6 +40,7 @@ class Storage(abc.ABC):
 
     @property
     def _compresses(self) -> bool:
+        """Whether it compresses any leaf, so that `stats` has `stored_bytes`."""
         return False
 
     @property
@@ -42,7 +49,7 @@ class Storage(abc.ABC):
         return None
 
     def _prepare(self) -> None:
-        """Raises now what that folder would otherwise raise from inside a program."""
+        """Checks that folder, so that its errors are raised now and not from inside a program."""
         return
 
     @abc.abstractmethod
@@ -62,11 +69,12 @@ class DrawnRows(NamedTuple):
 class ShardStorage:
     """Writes and gathers one shard's rows. It knows nothing of episodes or items.
 
-    The `resident` leaves stay on the device for the full capacity, in the entry `columns`.
+    The `resident` leaves stay on the device for the full capacity, under the state's key `columns`.
+    `Host` and `Disk` use a subclass, which moves the other leaves off the device.
     """
 
     offload: Offload | None = None
-    """The door to the other leaves, if there are any."""
+    """The way to reach the leaves that are not resident, if there are any."""
 
     def __init__(self, geometry: Geometry, spec: Spec, resident: Iterable[int]) -> None:
         self.geometry = geometry
@@ -102,7 +110,10 @@ class ShardStorage:
         `unbroken` promises that each item's slots count up without passing the end of the ring.
         """
         results: list[Gathered] = []
-        for leaves, rows, *_ in requests:
+        for request in requests:
+            leaves = request.leaves
+            rows = request.rows
+            # A leaf of size 0 is in no column.
             empty = {
                 i: jnp.zeros((*rows.slot.shape, 0), self.spec.leaves[i].word)
                 for i in leaves
@@ -112,7 +123,11 @@ class ShardStorage:
         return results
 
     def prefetch(self, state: StorageState, ring: Ring, drawn: DrawnRows) -> Array | None:
-        """Starts to fetch some rows if that helps, and then returns a zero that must be used."""
+        """Starts to fetch the drawn rows in the background, if this storage gains by that.
+
+        It then returns a zero, which the caller must use so that the compiler keeps the fetch.
+        Otherwise it returns None.
+        """
         return None
 
     def overwrite(
@@ -126,5 +141,5 @@ class ShardStorage:
         return jnp.float32(0)
 
     def cleared(self, state: StorageState) -> StorageState:
-        """Frees what it can, after the last row has gone."""
+        """Frees what it can, once `Buffer.clear` has removed all rows."""
         return state

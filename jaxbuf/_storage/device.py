@@ -10,7 +10,11 @@ from jaxbuf._storage.base import ShardStorage, Storage
 
 @dataclasses.dataclass(frozen=True)
 class Device(Storage):
-    """All steps are in the state, on the device. The compiled program has no host callback."""
+    """A storage that keeps all steps on the device, in the state's own arrays.
+
+    This is the default storage. Compiled programs that use it contain no host callback. If the
+    buffer does not fit on the device, use `Host` or `Disk`.
+    """
 
     def _bind(self, geometry: Geometry, spec: Spec, shards: int) -> ShardStorage:
         return ShardStorage(geometry, spec, range(len(spec.leaves)))

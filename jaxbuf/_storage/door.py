@@ -1,4 +1,7 @@
-"""The one door to the steps that have left the device. `jaxbuf._offload` implements it."""
+"""The protocols through which the package reaches the steps that have left the device.
+
+`jaxbuf._offload` implements them.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -15,8 +18,8 @@ T = TypeVar("T")
 class Claim(Protocol):
     """The right to free some chunks. It holds no array, so it outlasts a state that is donated.
 
-    It covers the chunks that a state *had* when the claim was taken, and perhaps those that are
-    *made* later for the state's descendants.
+    It covers the chunks that a state *had* when the claim was taken. Some claims also cover those
+    that are *made* later, for the states that descend from that one.
     """
 
     def close(self) -> None:
@@ -50,11 +53,11 @@ class Offload(Protocol):
 
     @property
     def reads_can_fail(self) -> bool:
-        """Whether a read could now meet a damaged chunk. Asking takes no time."""
+        """Whether a read could now meet a damaged chunk. It is cheap to ask."""
 
     @property
     def may_lack_room(self) -> bool:
-        """Whether `check_room` could raise now. Asking takes neither a state nor any time."""
+        """Whether `check_room` could raise now. It is cheap to ask, and needs no state."""
 
     def memory(self) -> tuple[int, int]:
         """Returns the bytes that one full shard takes on the host and on disk."""
@@ -69,29 +72,36 @@ class Offload(Protocol):
         """Raises an `OSError`, and changes nothing, if the disk will not take another write."""
 
     def never_refused(self, write: Callable[..., T]) -> Callable[..., T]:
-        """Returns a version of a traced write for calls that `check_room` comes before."""
+        """Returns a version of a traced write that a lack of disk space does not stop.
+
+        It is for callers that have called `check_room` first.
+        """
 
     def export(self, state: StorageState, size: np.ndarray) -> list[PendingFile]:
         """Returns files that hold one shard's rows as they are now, despite later writes."""
 
     def load(self, source: SavedSteps, size: np.ndarray, lanes: int, claim: Any) -> StorageState:
-        """Builds one shard of one of so many lanes. `claim` must come from `new_claim`."""
+        """Builds one shard's storage state from saved steps, for one of `lanes` lanes.
+
+        `size` is each stream's number of rows, and `claim` must come from `new_claim`.
+        """
 
     def new_claim(self) -> Claim:
-        """Returns the claim on all that `load` makes with it."""
+        """Returns a new claim, which will cover all the chunks that `load` makes with it."""
 
     def claim(self, state: StorageState, descendants: bool) -> Claim:
         """Returns the claim on a state's own chunks.
 
-        With `descendants`, and if no write has led to the state, it covers all that stem from it.
-        For those that a `vmap` made, it needs as many lanes, since it could be one of them.
+        With `descendants`, and if no write has led to the state, the claim also covers the chunks
+        of all states that descend from it. It covers descendants that a `vmap` made only if `state`
+        has as many lanes as they do. Otherwise `state` could be just one of those lanes.
         """
 
     def claim_of_init(self, state: StorageState) -> Claim:
-        """Returns the claim on all that will stem from a state that `init` has just made."""
+        """Returns the claim on all that will descend from a state that `init` has just made."""
 
     def adopt(self, state: StorageState) -> tuple[StorageState, Claim]:
-        """Returns an equal state, and the claim on its own chunks and its descendants' alone."""
+        """Returns an equal state, and a claim on only its chunks and those of its descendants."""
 
     def close_in_program(self, state: StorageState) -> None:
         """Frees a traced state's own chunks, after all the earlier reads and writes."""

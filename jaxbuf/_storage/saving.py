@@ -58,6 +58,7 @@ class NewestRows:
             yield _Stretch(first, np.clip(self._count - begin, 0, step))
 
     def addresses(self, table: Table, stream: np.ndarray, row: np.ndarray) -> np.ndarray:
+        """Returns where some rows are in `table`. `row` is 0 for a stream's oldest stored row."""
         slot = (self._cursor[stream] - (self._size[stream] - row)) % table.geometry.rows
         return table.geometry.address(stream, slot)  # type: ignore[arg-type, return-value]
 
@@ -68,7 +69,10 @@ def export_rows(
     newest: NewestRows,
     compressed: Collection[RowFormat] = (),
 ) -> list[PendingFile]:
-    """Returns one pending file for each column and stretch of time. By default they are raw."""
+    """Returns one pending file for each column and stretch of time.
+
+    The files of the columns whose format is in `compressed` are compressed, and the others raw.
+    """
 
     def contents(column: Column, array: np.ndarray, stretch: _Stretch) -> FileContents:
         address = newest.addresses(table, *stretch.rows())
@@ -89,7 +93,11 @@ def export_rows(
 def load_rows(
     table: Table, source: SavedSteps, newest: NewestRows, lent: bool = False
 ) -> tuple[np.ndarray, ...]:
-    """Returns the columns. If `lent`, a CPU uses them as they are, and the first write copies."""
+    """Reads the table's columns from a checkpoint, as NumPy arrays.
+
+    With `lent` they are aligned, so that JAX on a CPU uses their memory without copying it. The
+    first write to the buffer then makes the copy.
+    """
     zeros: Any = _aligned_zeros if lent else np.zeros
     arrays = tuple(zeros(column.shape, column.word) for column in table.columns)
 
@@ -109,6 +117,8 @@ def load_rows(
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns zeros whose memory begins at a multiple of `_ALIGNMENT` bytes."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    begin = -memory.ctypes.data % _ALIGNMENT
+    return memory[begin : begin + size].view(dtype).reshape(shape)

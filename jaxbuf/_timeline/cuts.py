@@ -12,10 +12,10 @@ from jaxbuf._timeline.starts import StartsChange
 
 @struct.dataclass
 class EpisodeCuts:
-    """A *cut* is the rank, above 0, of a start that is the first of its episode.
+    """Lists each stream's *cuts*: the ranks, above 0, of starts that are first in their episode.
 
-    Ranks move whenever a start expires. So the queue holds each cut plus `origin`, a wrapping count
-    of the stream's expired starts, and that sum never changes.
+    Ranks move down whenever a start expires. So the queue holds each cut plus `origin`, which
+    counts the stream's expired starts and may wrap around. That sum never changes.
     """
 
     queue: Fifo
@@ -23,7 +23,8 @@ class EpisodeCuts:
 
     def advance(self, change: StartsChange) -> "EpisodeCuts":
         """Returns the cuts after a write."""
-        origin, admitted = self.origin + change.gone, change.admitted().mask
+        origin = self.origin + change.gone
+        admitted = change.admitted().mask
         assert admitted is not None
         _, expired = self.queue.oldest(change.depth, lambda cut: cut - origin[None] <= 0)
         rank = (change.count - _xla.total(admitted, 0))[None] + _xla.sum_before(admitted)
@@ -32,11 +33,14 @@ class EpisodeCuts:
         return EpisodeCuts(queue, origin)
 
     def count(self, starts: Array) -> Array:
-        """Returns how many episodes of each stream hold any of its `starts` starts."""
+        """Returns how many of each stream's episodes have a start, given its number of `starts`."""
         return self.queue.count + (starts > 0).astype(np.int32)
 
     def ranks(self, starts: Array, stream: Array, episode: Array) -> tuple[Array, Array]:
-        """Returns the first rank and the number of starts of some episodes; 0 is the oldest."""
+        """Returns the first rank and the number of starts of some episodes.
+
+        `starts` is each stream's number of valid starts, and `episode` is 0 for a stream's oldest.
+        """
 
         def cut(number: Array) -> Array:
             return self.queue.at(stream, number) - _xla.take(self.origin, stream)

@@ -17,11 +17,17 @@ from jaxbuf._timeline.starts import (
 
 
 class EpisodeStarts:
-    """The view says how many starts each episode has so far, and each new one joins the queue."""
+    """Keeps the slots of the valid starts in a `Fifo`.
+
+    The view's rule says how many starts each episode has so far, and each new start joins the
+    queue.
+    """
 
     def __init__(self, geometry: Geometry, item: ItemShape) -> None:
         assert item.episodes is not None
-        self.geometry, self.item, self.rule = geometry, item, item.episodes
+        self.geometry = geometry
+        self.item = item
+        self.rule = item.episodes
 
     def empty(self) -> Fifo:
         return Fifo.empty(self.geometry)
@@ -34,7 +40,8 @@ class EpisodeStarts:
 
     def advance(self, state: Fifo, ring: Ring, placed: Placement) -> tuple[Fifo, StartsChange]:
         """Returns the starts after the write that has led to `ring`, and how they changed."""
-        geometry, stream = self.geometry, _xla.iota(self.geometry.streams)[None]
+        geometry = self.geometry
+        stream = _xla.iota(self.geometry.streams)[None]
         max_age = ring.size - lacking_frames(geometry, ring, self.item.lookback)
         depth = placed.limit + self.item.lookback  # At most so many starts can have expired.
         old_cursor = geometry.back(ring.cursor, placed.count)
@@ -42,36 +49,45 @@ class EpisodeStarts:
         slot, lost = state.oldest(depth, lambda slot: geometry.age(old_cursor[None], slot) > limit)
         expired = Rows(stream, slot, lost)
 
+        # A new start is not kept if the same write has already overwritten a row that it needs.
         offset, arrived, first = self._arrivals(ring, placed)
         age = placed.count[None] - offset
         kept = arrived & (age <= max_age[None])
         admitted = Rows(stream, geometry.back(ring.cursor[None], age), kept)
         after = state.advance(_xla.total(lost, 0), admitted.slot, kept)
         gone = state.count - after.count + _xla.total(arrived, 0)
-        others = (lambda: expired) if self.item.lookback else None
+        # Without stacked frames, a start expires only when its own row is overwritten.
+        expired_rows = (lambda: expired) if self.item.lookback else None
 
         def due() -> Array:
             return first_step_with(offset, self._newest_after_each(placed))
 
         return after, StartsChange(
-            after.count, gone, lambda: admitted, others, lambda: first, due, depth
+            after.count, gone, lambda: admitted, expired_rows, lambda: first, due, depth
         )
 
     def _newest(self, begin: Array, episode: EpisodeSoFar) -> Array:
-        """Returns the newest start of episodes from `begin` on, or the row before if none."""
+        """Returns the offset of the newest start of episodes whose first rows are at `begin`.
+
+        For an episode without a start it returns `begin - 1`.
+        """
         return begin + jnp.maximum((self.rule.count(episode) - 1) * self.item.stride, -1)
 
     def _newest_after_each(self, placed: Placement) -> Array:
-        rows, ended = placed.offset + placed.rows - placed.begin, placed.ended
+        """Returns for each new step the newest start of its episode, just after that step."""
+        rows = placed.offset + placed.rows - placed.begin
+        ended = placed.ended
         so_far = EpisodeSoFar(rows, ended, placed.terminated, ended & placed.closes)
         return self._newest(placed.begin, so_far)
 
     def _arrivals(self, ring: Ring, placed: Placement) -> tuple[Array, Array, Array]:
         """Returns candidate rows, a mask of the new starts, and a mask of episodes' first rows.
 
-        The candidates are offsets from the old cursor: stored rows of the open episode, then steps.
+        The candidates are offsets from the old cursor. First come rows that the running episode had
+        already stored, and then the new steps.
         """
-        rule, stride = self.rule, self.item.stride
+        rule = self.rule
+        stride = self.item.stride
 
         def running(rows: Array) -> EpisodeSoFar:
             no = jnp.zeros(rows.shape, bool)
@@ -87,7 +103,8 @@ class EpisodeStarts:
         waiting = _xla.iota(max(1, rule.waiting(placed.limit)))[:, None]
         position = (rule.count(running(-placed.begin[0]))[None] + waiting) * stride
         offset = position + placed.begin[:1]
-        arrived, first = (offset < 0) & (offset <= newest[:1]), position == 0
+        arrived = (offset < 0) & (offset <= newest[:1])
+        first = position == 0
         if placed.limit >= rule.fewest_rows:
             position = placed.offset - placed.begin
             on_stride = _xla.quotient(position, stride) * stride == position

@@ -19,7 +19,8 @@ def draw(
     assert at.mask is not None
     later = _later_rows(geometry, ring, at)
     if gamma is None:
-        distance, probability = seed.below(later, later.shape) + 1, 1 / later.astype(np.float32)
+        distance = seed.below(later, later.shape) + 1
+        probability = 1 / later.astype(np.float32)
     else:
         distance, probability = _geometric(seed, later, gamma)
     slot = geometry.forward(at.slot, distance)
@@ -41,15 +42,17 @@ def _later_rows(geometry: Geometry, ring: Ring, at: Rows) -> Array:
     own = read_marks(geometry, ring, at.stream, at.slot)
 
     def same(distance: Array) -> Array:
-        """Returns whether the rows `[N, K]` rows later are stored and have the same number."""
+        """Returns whether the rows at `[N, K]` distances exist and have the same episode number."""
         slot = geometry.forward(at.slot[:, None], distance)
         marks = read_marks(geometry, ring, at.stream[:, None], slot)
         return (distance <= newer[:, None]) & ((marks ^ own[:, None]) >> EPISODE_SHIFT == 0)
 
     def moved(found: Array, step: Array | int) -> Array:
+        """Adds `step` to each distance `found`, where that stays within the episode."""
         further = found + jnp.minimum(step, newer - found + 1)
         return jnp.where(same(further[:, None])[:, 0], further, found)
 
+    # A row of the running episode needs no search, since all newer rows are in its episode.
     found = jnp.where(age <= _xla.take(ring.open_rows, at.stream), newer, 0)
 
     def jump_while_possible() -> Array:

@@ -17,13 +17,14 @@ from jaxbuf import _xla
 from jaxbuf._arrays.geometry import Geometry, Rows
 from jaxbuf._xla.order import move_cursors, ordered_read
 
-# A row's mark is a uint16: four flags, and above them its episode's number modulo 4096.
+# A row's mark is a uint16: four flags, and above them its episode's number modulo 4096. `FIRST` and
+# `LAST` are set on an episode's first and last row, and the last may be a closing row.
 TERMINATED, TRUNCATED, FIRST, LAST = 1, 2, 4, 8
 EPISODE_SHIFT = 4
 EPISODE_NUMBERS = 1 << 12
 
 LONG_EPISODE = 1 << 29
-"""An open episode's row count is exact up to here, and beyond it only modulo the stride."""
+"""A running episode's row count is exact up to here, and beyond it only modulo the stride."""
 
 
 def has(marks: Array, flags: int) -> Array:
@@ -32,21 +33,22 @@ def has(marks: Array, flags: int) -> Array:
 
 
 def is_closing(marks: Array) -> Array:
-    """Returns whether each mark is a closing row's, which is `LAST` but has no other ending."""
+    """Returns whether each mark is a closing row's: `LAST`, but not terminated or truncated."""
     return marks & (TERMINATED | TRUNCATED | LAST) == LAST
 
 
 @struct.dataclass
 class Ring:
-    """The bookkeeping of all streams. `marks` has one entry per row, the rest one per stream."""
+    """The bookkeeping of all streams. `marks` has one value per row, the rest one per stream."""
 
     cursor: Array
     """The slot that the next row will take."""
     lap: Array
     """How often the cursor has come back to slot 0."""
     size: Array
+    """How many rows are stored."""
     open_rows: Array
-    """The rows of the episode that is still running."""
+    """How many rows the running episode has so far. Saved states fix this field's name."""
     episode: Array
     """The number of that episode."""
     marks: Array
@@ -83,15 +85,18 @@ class Placement:
     """Says where `[T, streams]` steps go, as offsets from the old cursor."""
 
     offset: Array
+    """The offset of each step's row."""
     rows: Array
     """The rows that a step takes: 0 if it is masked, 2 if it has a closing row, and else 1."""
     begin: Array
     """The offset of the first row of the step's episode."""
     ended: Array
+    """Whether the step ends its episode, by termination or by truncation."""
     terminated: Array
     closes: bool
+    """Whether a closing row follows each step that ends an episode."""
     count: Array
-    """`[streams]`: all rows written."""
+    """`[streams]`: how many rows are written in all."""
     size: Array
     """`[streams]`: the ring's new sizes, in a form that fuses with their computation."""
     limit: int
@@ -130,13 +135,13 @@ def append(
     number = episode << EPISODE_SHIFT
     mark = number | flag(offset == begin, FIRST) | flag(terminated, TERMINATED)
     mark |= flag(ended & ~terminated, TRUNCATED) | flag(ended, 0 if flags.closes else LAST)
-    open_rows = count - ends[-1]
-    shortened = open_rows - LONG_EPISODE // stride * stride
+    running_rows = count - ends[-1]
+    shortened = running_rows - LONG_EPISODE // stride * stride
     counters = {
         "cursor": geometry.forward(ring.cursor, count),
         "lap": ring.lap + (count >= geometry.rows - ring.cursor).astype(np.uint32),
         "size": jnp.minimum(ring.size, geometry.rows - count) + count,
-        "open_rows": jnp.where(open_rows > 2 * LONG_EPISODE, shortened, open_rows),
+        "open_rows": jnp.where(running_rows > 2 * LONG_EPISODE, shortened, running_rows),
     }
     if flags.given:
         counters["episode"] = (episode[-1] + ended[-1].astype(np.int32)) & (EPISODE_NUMBERS - 1)
@@ -164,12 +169,12 @@ def append(
 
 
 def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placement]:
-    """Ends the open episodes of the streams in `mask` at their newest row."""
+    """Ends the running episodes of the streams in `mask` at their newest row."""
     ended = mask & (ring.open_rows > 0)
     mark = ring.episode << EPISODE_SHIFT | TRUNCATED | LAST
     mark = jnp.where(ring.open_rows == 1, mark | FIRST, mark).astype(np.uint16)
     newest = geometry.address(_xla.iota(geometry.streams), geometry.back(ring.cursor, 1))
-    open_rows = jnp.where(ended, 0, ring.open_rows)
+    running_rows = jnp.where(ended, 0, ring.open_rows)
     none = jnp.zeros_like(ring.cursor)
     # To the views this is one step that takes no rows.
     placement = Placement(
@@ -177,7 +182,7 @@ def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placeme
         closes=False, count=none, size=ring.size, limit=0,
     )  # fmt: skip
     ring = ring.replace(
-        open_rows=open_rows,
+        open_rows=running_rows,
         episode=(ring.episode + ended.astype(np.int32)) & (EPISODE_NUMBERS - 1),
         marks=_xla.put(ring.marks, newest, mark, ended),
     )

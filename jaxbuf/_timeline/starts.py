@@ -34,7 +34,7 @@ class EpisodeRule:
     count: Callable[[EpisodeSoFar], Array]
     """Returns how many starts an episode has so far. That never falls as the episode goes on."""
     waiting: Callable[[int], int]
-    """Returns the most stored rows that can become starts when so many more rows are written."""
+    """Given how many rows are written, returns the most older rows that can become starts."""
     fewest_rows: int = 1
     """The fewest rows that an episode with a start can have."""
 
@@ -50,14 +50,21 @@ class ItemShape(NamedTuple):
     length: int | None = None
     """The size of the batch's time axis, if it has one."""
     spacing: int = 1
-    """Every how many starts `Online` queues one, so that its slices do not overlap."""
+    """`Online` queues only every `spacing`-th start, so that its slices do not overlap."""
     episodes: EpisodeRule | None = None
-    """Without it, every `stride`-th row of a stream is a start as soon as `span` rows exist."""
+    """The rule for a view whose items stay within episodes.
+
+    Without one, every `stride`-th row of a stream is a start as soon as `span` rows exist from it
+    on.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class StartsChange:
-    """Says how one write changed the valid starts. The functions spare tracing what nobody uses."""
+    """Says how one write changed the valid starts.
+
+    Some fields are functions, so that they are traced only if the sampler uses them.
+    """
 
     count: Array
     """`[streams]`: the number of valid starts afterwards."""
@@ -84,7 +91,8 @@ class StartsChange:
 def first_step_with(start: Array, newest: Array) -> Array:
     """Finds the first step after which each of `[N, streams]` starts exists, by bisection.
 
-    `newest` is each stream's newest start after each of T steps. Both are offsets from one row.
+    `newest` is `[T, streams]`, and has each stream's newest start after each step. Both arguments
+    are offsets from the same row.
     """
     steps, streams = newest.shape
 

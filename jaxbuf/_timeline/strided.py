@@ -14,6 +14,7 @@ from jaxbuf._timeline.starts import ItemShape, StartsChange, ValidStarts, first_
 @struct.dataclass
 class StridedState:
     count: Array
+    """How many valid starts each stream has."""
     since: Array
     """The rows written since the newest start became valid. It is negative before the first."""
 
@@ -22,7 +23,8 @@ class StridedStarts:
     """Every `stride`-th row of a stream is a start once `span` rows exist from it on."""
 
     def __init__(self, geometry: Geometry, item: ItemShape) -> None:
-        self.geometry, self.item = geometry, item
+        self.geometry = geometry
+        self.item = item
 
     def empty(self) -> StridedState:
         zero = jnp.zeros(self.geometry.streams, np.int32)
@@ -39,6 +41,7 @@ class StridedStarts:
         return ValidStarts(state.count, slot, often_level=True)
 
     def _oldest(self, state: StridedState, cursor: Array) -> Array:
+        """Returns the slot of each stream's oldest valid start."""
         age = self.item.span + state.since + (state.count - 1) * self.item.stride
         return self.geometry.back(cursor, age)
 
@@ -46,14 +49,19 @@ class StridedStarts:
         self, state: StridedState, ring: Ring, placed: Placement
     ) -> tuple[StridedState, StartsChange]:
         """Returns the starts after the write that has led to `ring`, and how they changed."""
-        geometry, (lookback, span, stride, *_) = self.geometry, self.item
+        geometry = self.geometry
+        lookback = self.item.lookback
+        span = self.item.span
+        stride = self.item.stride
         since = state.since + placed.count
         arrived = _xla.quotient(jnp.maximum(since, 0), stride)
         since -= arrived * stride
+        # `slack` is how many rows before the newest start could still be starts themselves.
         slack = placed.size - lacking_frames(geometry, ring, lookback) - span - since
         count = jnp.where((slack < 0) | (since < 0), 0, _xla.quotient(slack, stride) + 1)
         gone = state.count - count + arrived
-        depth, stream = -(-(placed.limit + lookback) // stride), _xla.iota(geometry.streams)[None]
+        depth = -(-(placed.limit + lookback) // stride)  # At most so many starts can have expired.
+        stream = _xla.iota(geometry.streams)[None]
 
         def admitted() -> Rows:
             later = arrived[None] - 1 - _xla.iota(max(1, -(-placed.limit // stride)))[:, None]

@@ -1,1 +1,1 @@
-"""Views: which rows start an item, and which rows the item reads. `base.View` is the protocol."""
+"""A view says which rows start an item, and which rows it reads. `base.View` is the protocol."""

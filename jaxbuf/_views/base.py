@@ -43,7 +43,8 @@ class View(abc.ABC):
     stack: Any
 
     @abc.abstractmethod
-    def _shape(self) -> ItemShape: ...
+    def _shape(self) -> ItemShape:
+        """Returns how many rows an item reads, and at which rows one can start."""
 
     def _check(self, spec: Spec) -> None:
         """Refuses a step that the view's arguments do not fit."""
@@ -54,24 +55,36 @@ class View(abc.ABC):
         return None
 
     def _covered(self, reader: ItemReader) -> Array:
-        """Returns as `[N, L]` which rows are in each item's `data`, or a transition's `first`."""
+        """Returns an `[N, L]` mask of the rows in each item's `data`, or a transition's `first`."""
         shape = (len(reader.valid), self._shape().length or 1)
         return jnp.broadcast_to(reader.valid[:, None], shape)
 
     def _read(self, reader: ItemReader, overrides: Overrides) -> ItemData:
         """Returns the items at the reader's starts."""
-        mask, timed = self._covered(reader), self._shape().length is not None
-        (data,) = reader.steps(Window(0, mask if timed else mask[:, 0]), marks=mask.shape[1])
+        mask = self._covered(reader)
+        has_time_axis = self._shape().length is not None
+        (data,) = reader.steps(
+            Window(0, mask if has_time_axis else mask[:, 0]), marks=mask.shape[1]
+        )
         marks = _xla.where_rows(mask, reader.marks(mask.shape[1]))
-        return ItemData(data, mask, marks) if timed else ItemData(data, mask[:, 0], marks[:, 0])
+        if has_time_axis:
+            return ItemData(data, mask, marks)
+        return ItemData(data, mask[:, 0], marks[:, 0])
 
     def _is_start(self, reader: ItemReader) -> Array:
-        """Returns whether the reader's rows would start items, strides and stacked frames aside."""
-        _, span, *_, rule = self._shape()
+        """Returns whether an item could start at each of the reader's rows.
+
+        It ignores the stride, and does not check that the earlier frames of stacks still exist.
+        """
+        item = self._shape()
+        span = item.span
+        rule = item.episodes
         if rule is None:
             return reader.age >= span
-        # An item needs no earlier row, so each row can stand for the first of an episode.
-        marks, position = reader.marks(span), _xla.iota(span)[None]
+        # An item needs no earlier row. So pretend that an episode begins at each row, and ask the
+        # rule whether that episode has a start.
+        marks = reader.marks(span)
+        position = _xla.iota(span)[None]
         ends = has(marks, LAST) & (position < reader.age[:, None])
         last = jnp.min(jnp.where(ends, position, span), axis=1)
         mark = jnp.max(_xla.where_rows(position == last[:, None], marks), axis=1)
@@ -80,6 +93,7 @@ class View(abc.ABC):
         return rule.count(episode) > 0
 
     def _describe(self) -> dict[str, Any]:
+        """Returns the view's type and arguments as JSON values."""
         fields = dataclasses.fields(checks.own_class(self, View))
         arguments = {x.name: getattr(self, x.name) for x in fields}
         stack = {show(path): dataclasses.asdict(x) for path, x in self.stack}
@@ -87,7 +101,7 @@ class View(abc.ABC):
 
 
 def until_episode_end(reader: ItemReader, length: int) -> Array:
-    """Returns as `[N, length]` which rows from each start on are in its episode."""
+    """Returns an `[N, length]` mask of the rows from each start on that are in its episode."""
     position = _xla.iota(length)[None]
     last = jnp.where(has(reader.marks(length), LAST), position, length)
     return (position <= jnp.min(last, axis=1, keepdims=True)) & reader.valid[:, None]

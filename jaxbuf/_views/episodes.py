@@ -16,13 +16,16 @@ from jaxbuf._views.stack import freeze_stacks, lookback
 
 @dataclasses.dataclass(frozen=True)
 class Episodes(View):
-    """One item is a finished episode, padded and masked: `batch.data` is `[B, max_length, ...]`.
+    """A view in which each item is one finished episode.
 
-    An episode whose first row was overwritten is no item.
+    The leaves of `batch.data` have the shape `[B, max_length, ...]`. A shorter episode is padded
+    with zeros, and `batch.mask` is false for the padding. An episode can no longer be sampled once
+    its first row has been overwritten.
 
     Args:
-        max_length: The rows in an item. A closing row counts, and a longer episode is cut.
-        stack: Leaves to return as frame stacks; see `Stack`.
+        max_length: The number of rows in an item. A closing row counts as one of them. A longer
+            episode is cut to its first `max_length` rows.
+        stack: The leaves to return as frame stacks, such as `{"obs": 4}`. See `Stack`.
     """
 
     max_length: int
@@ -34,7 +37,8 @@ class Episodes(View):
         checks.settle(self, max_length=length, stack=freeze_stacks(self.stack))
 
     def _shape(self) -> ItemShape:
-        rule, length = EpisodeRule(_one_start, waiting=lambda rows: 1), self.max_length
+        rule = EpisodeRule(_one_start, waiting=lambda rows: 1)
+        length = self.max_length
         return ItemShape(lookback(self.stack), span=length, length=length, episodes=rule)
 
     def _is_start(self, reader: ItemReader) -> Array:
@@ -45,4 +49,5 @@ class Episodes(View):
 
 
 def _one_start(episode: EpisodeSoFar) -> Array:
+    """Counts an episode's starts: one if it has ended and its length is known exactly, else 0."""
     return (episode.ended & (episode.rows <= LONG_EPISODE)).astype(np.int32)

@@ -18,7 +18,7 @@ from jaxbuf._views import stack as stacking
 Values = dict[int, tuple[Array, ...]]
 """What a request gives for each leaf: its rows, or one array of stacks for each of its picks."""
 Gather = Callable[[Sequence[RowRequest], Rows | None], tuple[Sequence[Values], Array | None]]
-"""Serves some requests, and reads the marks of some rows along with them: `Gatherer.gather`."""
+"""The type of `Gatherer.gather`, which serves requests and reads some marks along with them."""
 
 
 class Window(NamedTuple):
@@ -30,21 +30,24 @@ class Window(NamedTuple):
     only: tuple[int, ...] | None = None
     """If given, just these leaves are read, without stacking. The others come back as zeros."""
     within: int = 0
-    """If above 0, this single row is at most so many rows after that of the previous window, in the
-    same episode, as `next` is after `first`. The frames that their stacks share are read once."""
+    """If above 0, this window is one row, at most `within` rows after the previous window's.
+
+    Both are in one episode, as a transition's `next` and `first` are. The frames that their stacks
+    share are then read only once.
+    """
 
 
 class _Frames(NamedTuple):
     """Says where the frames of `[N, L]` stacks are among the `[N, W]` rows of a request."""
 
     source: Array
-    """`[N, L, frames]`. A frame from before the episode has the episode's first in its place."""
+    """`[N, L, frames]` positions. A frame from before the episode gets the episode's first."""
     exists: Array
-    """It is false for those frames."""
+    """False for the frames from before the episode."""
 
 
 _Plan = list[tuple[RowRequest, list[int]]]
-"""Each request, with the numbers of the windows that it serves."""
+"""The requests to the storage, each with the numbers of the windows that it serves."""
 
 
 class ItemReader:
@@ -60,8 +63,12 @@ class ItemReader:
         starts: Rows,
     ) -> None:
         assert starts.mask is not None
-        self.spec, self.valid = spec, starts.mask
-        self._geometry, self._ring, self._gather, self._starts = geometry, ring, gather, starts
+        self.spec = spec
+        self.valid = starts.mask
+        self._geometry = geometry
+        self._ring = ring
+        self._gather = gather
+        self._starts = starts
         self._stacks = stacking.stacked_leaves(stacks, spec)
         self._marks: Array | None = None  # The longest run of marks that was read so far.
 
@@ -73,14 +80,14 @@ class ItemReader:
 
     @property
     def age(self) -> Array:
-        """Returns how many rows exist from each start on."""
+        """How many rows exist from each start on, including the start itself."""
         return self._geometry.age(
             _xla.take(self._ring.cursor, self._starts.stream), self._starts.slot
         )
 
     @property
     def finished(self) -> Array:
-        """Returns whether each start's episode has ended."""
+        """Whether each start's episode has ended."""
         return self.age > _xla.take(self._ring.open_rows, self._starts.stream)
 
     def marks(self, length: int) -> Array:
@@ -90,8 +97,12 @@ class ItemReader:
         return self._marks[:, :length]
 
     def rows(self, offset: Array | int, length: int, before: int = 0) -> Rows:
-        """Names `length` rows from `offset` after each start on, preceded by `before` more."""
-        geometry, slot = self._geometry, self._starts.slot
+        """Returns the `[N, before + length]` rows around `offset` rows after each start.
+
+        They are `length` rows from that point on, preceded by `before` earlier ones.
+        """
+        geometry = self._geometry
+        slot = self._starts.slot
         if not isinstance(offset, int) or offset:
             slot = geometry.forward(slot, offset)
         if before:
@@ -106,10 +117,12 @@ class ItemReader:
 
         A caller that will ask for `self.marks(length)` afterwards saves time with `marks=length`.
         """
-        plan, known = self._plan(windows), 0 if self._marks is None else self._marks.shape[1]
-        ahead = self.rows(0, marks) if marks > known else None
-        found, more_marks = self._gather([request for request, _ in plan], ahead)
-        self._marks = self._marks if more_marks is None else more_marks
+        plan = self._plan(windows)
+        marks_known = 0 if self._marks is None else self._marks.shape[1]
+        rows_for_marks = self.rows(0, marks) if marks > marks_known else None
+        found, more_marks = self._gather([request for request, _ in plan], rows_for_marks)
+        if more_marks is not None:
+            self._marks = more_marks
         values: list[dict[int, Array]] = [{} for _ in windows]
         for leaves, (_, served) in zip(found, plan, strict=True):
             for i, arrays in leaves.items():
@@ -118,6 +131,7 @@ class ItemReader:
         return [self._step(x, window.mask) for x, window in zip(values, windows, strict=True)]
 
     def _step(self, values: dict[int, Array], mask: Array) -> Any:
+        """Gives one window's leaves the structure of a step, with zeros for any not read."""
         shape = _with_time_axis(mask).shape
         step = self.spec.tree.unflatten(
             values[i] if i in values else x.decode(jnp.zeros((*shape, x.words), x.word))
@@ -136,7 +150,9 @@ class ItemReader:
             kinds: dict[stacking.Stack | None, list[int]] = {}
             for i in range(len(self.spec.leaves)) if window.only is None else window.only:
                 stack = self._stacks.get(i) if window.only is None else None
-                kinds.setdefault(stack and dataclasses.replace(stack, axis=0), []).append(i)
+                # Stacks that differ only in their axis read the same rows.
+                kind = None if stack is None else dataclasses.replace(stack, axis=0)
+                kinds.setdefault(kind, []).append(i)
             for stack, leaves in kinds.items():
                 if stack is None:
                     rows = self.rows(window.offset, mask.shape[1])._replace(mask=mask)
@@ -154,6 +170,10 @@ class ItemReader:
         window: Window,
         follower: Window | None,
     ) -> RowRequest:
+        """Makes the request for the stacked `leaves` of a window and of its `follower`.
+
+        The follower is the next window, if that shares frames with this one (see `Window.within`).
+        """
         rows, frames = self._stacked(window, stack.frames, follower)
         masks = (_with_time_axis(x.mask) for x in (window, follower) if x)
         picks = tuple(
@@ -166,8 +186,12 @@ class ItemReader:
     def _stacked(
         self, window: Window, depth: int, follower: Window | None
     ) -> tuple[Rows, list[_Frames]]:
-        """Returns the rows for the stacks of a window and of its `follower`, and their frames."""
-        mask, before = _with_time_axis(window.mask), depth - 1
+        """Returns the rows that stacks of `depth` frames need, and where each frame is in them.
+
+        The list has the frames of the window, and then those of its `follower` if there is one.
+        """
+        mask = _with_time_axis(window.mask)
+        before = depth - 1
         rows = self.rows(window.offset, mask.shape[1], before)
         floor = stacking.episode_floor(self._marks_at(rows))[:, before:, None]
         earlier = mask[:, :1] & (_xla.iota(before)[None] >= floor[:, 0])
@@ -178,7 +202,8 @@ class ItemReader:
             return rows, frames
 
         # The follower is `later` rows on. Only its newest `count` frames can be new: append them.
-        count, later = min(follower.within, depth), jnp.asarray(follower.offset - window.offset)
+        count = min(follower.within, depth)
+        later = jnp.asarray(follower.offset - window.offset)
         new = follower.mask[:, None] & (_xla.iota(count)[None] >= count - later[:, None])
         more = self.rows(follower.offset, 1, count - 1)._replace(mask=new)
         moved = wanted + later[:, None, None]

@@ -17,20 +17,27 @@ from jaxbuf._views.stack import freeze_stacks, lookback
 
 @dataclasses.dataclass(frozen=True)
 class Slices(View):
-    """One item is `length` consecutive rows of one stream: `batch.data` is `[B, length, ...]`.
+    """A view in which each item is `length` consecutive rows of one stream.
 
-    R2D2 (Kapturowski et al. 2019) uses `Slices(80, stride=40, pad=True)`, and DreamerV3 (Hafner
-    et al. 2023) `Slices(64, cross_episodes=True)`.
+    The leaves of `batch.data` have the shape `[B, length, ...]`. R2D2 (Kapturowski et al. 2019)
+    uses `Slices(80, stride=40, pad=True)`, and DreamerV3 (Hafner et al. 2023) uses
+    `Slices(64, cross_episodes=True)`.
 
     Args:
-        length: The rows in an item. A closing row counts.
-        stride: Starts are every `stride`-th row, from the episode's first, or from the stream's
-            when crossing episodes.
-        cross_episodes: Ignore episode boundaries. By default an item lies in one episode,
-            finished or still running.
-        pad: Also admit the starts whose episode ended early, and mask the rest of the item.
-            Inside episodes a stride above 1 needs an explicit choice.
-        stack: Leaves to return as frame stacks; see `Stack`.
+        length: The number of rows in a slice. A closing row counts as one of them.
+        stride: A slice can start at every `stride`-th row. The rows are counted from the first of
+            the episode, or with `cross_episodes` from the first of the stream.
+        cross_episodes: Whether a slice may run from one episode into the next. By default each
+            slice lies within one episode, which may be finished or still running.
+        pad: Whether a slice may start so late that its episode ends before the slice does. The rest
+            of such a slice is zeros, and is masked. The default is no padding. If `stride` is above
+            1 and slices stay within episodes, you must choose `True` or `False`, because `False`
+            then skips the last steps of most episodes.
+        stack: The leaves to return as frame stacks, such as `{"obs": 4}`. See `Stack`.
+
+    Raises:
+        ValueError: `pad=True` is combined with `cross_episodes=True`, or `pad` is left out where it
+            must be chosen.
     """
 
     length: int
@@ -58,12 +65,15 @@ class Slices(View):
         checks.settle(self, length=length, stride=stride, stack=freeze_stacks(self.stack))
 
     def _shape(self) -> ItemShape:
-        length, stride = self.length, self.stride
+        length = self.length
+        stride = self.stride
         rule = EpisodeRule(self._starts, self._waiting, fewest_rows=1 if self.pad else length)
-        spacing, episodes = -(-length // stride), None if self.cross_episodes else rule
+        spacing = -(-length // stride)  # This division rounds up.
+        episodes = None if self.cross_episodes else rule
         return ItemShape(lookback(self.stack), length, stride, length, spacing, episodes)
 
     def _starts(self, episode: EpisodeSoFar) -> Array:
+        """Counts the slices that each episode has so far. It is the view's `EpisodeRule.count`."""
         steps = episode.rows - episode.closed.astype(np.int32)
         candidates = jnp.clip(episode.rows - (self.length - 1), 0, steps)
         if self.pad:
@@ -71,7 +81,9 @@ class Slices(View):
         return _xla.quotient(candidates + (self.stride - 1), self.stride)
 
     def _waiting(self, rows: int) -> int:
-        return -(-(self.length - 1 if self.pad else min(rows, self.length - 1)) // self.stride)
+        """Returns the most stored rows that can become starts when `rows` more are written."""
+        candidates = self.length - 1 if self.pad else min(rows, self.length - 1)
+        return -(-candidates // self.stride)
 
     def _covered(self, reader: ItemReader) -> Array:
         return until_episode_end(reader, self.length) if self.pad else super()._covered(reader)

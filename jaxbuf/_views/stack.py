@@ -15,15 +15,20 @@ from jaxbuf._timeline.ring import FIRST, has
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Returns a leaf with a new axis of its `frames` latest values, oldest first.
+    """Makes a view return a leaf as a stack of its latest values, such as the last four frames.
 
-    Give it to any view as `stack={"obs": Stack(4)}`, or just `stack={"obs": 4}`. Name a nested
-    leaf by a tuple of keys. A step whose earlier frames were overwritten starts no item.
+    Each frame is stored once, and the stacks are built when you sample. The leaf gets a new axis of
+    size `frames`, with the oldest frame first. No item starts at a step whose earlier frames have
+    been overwritten.
+
+    Pass it to any view as `stack={"obs": Stack(4)}`, or more briefly as `stack={"obs": 4}`. To name
+    a nested leaf, use a tuple of keys.
 
     Args:
-        frames: How many, the step's own included.
-        fill: What stands for frames from before the episode: its `"first"` frame, or `"zeros"`.
-        axis: Where the new axis goes among the leaf's own.
+        frames: The number of frames in a stack, including the step's own.
+        fill: What replaces the frames from before the episode began. `"first"` repeats the
+            episode's first frame, and `"zeros"` uses zeros.
+        axis: Where the new axis goes among the leaf's own axes. By default it is the last.
     """
 
     frames: int
@@ -75,16 +80,20 @@ def stacked_leaves(stacks: Stacks, spec: Spec) -> dict[int, Stack]:
 
 
 def episode_floor(marks: Array) -> Array:
-    """Returns for each row of `[N, W]` windows where in the window its episode begins, or 0."""
+    """Takes the marks of `[N, W]` windows, and returns where each row's episode begins in them.
+
+    That position is 0 if the episode began before the window.
+    """
     position = lax.broadcasted_iota(jnp.int32, marks.shape, 1)
     return lax.cummax(jnp.where(has(marks, FIRST), position, 0), axis=1)
 
 
 def picks(stack: Stack, source: Array, exists: Array, mask: Array, rows: int) -> Array:
-    """Returns the picks of `[N, L]` stacks, for a request with so many `rows` for each item.
+    """Returns the picks of `[N, L]` stacks, as `_arrays/frames.py` defines them.
 
-    `source` is `[N, L, frames]`: each frame's row among its item's. `exists` is false for the
-    frames from before the episode, and `mask` is `[N, L]`.
+    The request has `rows` rows for each item. `source` is `[N, L, frames]`, and gives each frame's
+    position among the rows of its item. `exists` is false for the frames from before the episode,
+    and the `[N, L]` `mask` says which stacks are wanted.
     """
     keep = jnp.broadcast_to(mask[..., None], source.shape)
     if stack.fill == "zeros":

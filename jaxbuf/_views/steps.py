@@ -11,10 +11,14 @@ from jaxbuf._views.stack import freeze_stacks, lookback
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Steps(View):
-    """One item is one step, as it was added. Flags are optional, and `final` is refused.
+    """A view in which each item is one step, as it was added.
+
+    This is the default view. The leaves of `batch.data` have the shape `[B, ...]`. Passing
+    `terminated` and `truncated` to `add` is optional, unless frames are stacked or the sampler
+    draws by episode. `add` refuses `final`, because no item reads a next observation.
 
     Args:
-        stack: Leaves to return as frame stacks; see `Stack`.
+        stack: The leaves to return as frame stacks, such as `{"obs": 4}`. See `Stack`.
     """
 
     stack: Any = None

@@ -23,21 +23,30 @@ from jaxbuf._views.stack import freeze_stacks, lookback, stacked_leaves
 
 @dataclasses.dataclass(frozen=True)
 class Transitions(View):
-    """One item is an n-step transition: `batch.data` is a `Transition`.
+    """A view in which each item is an n-step transition.
 
-    No next observation is stored. An item covers n steps, or fewer at an episode's end. The
-    batch's `terminated` and `truncated` are the last covered step's, and its `first` is the first
-    one's. A truncated step without a closing row has no known successor, so it starts no item.
+    `batch.data` is a `Transition`. An item covers `n` steps, or fewer at the end of an episode. The
+    batch's `terminated` and `truncated` are the flags of the last step that the item covers, and
+    the batch's `first` says whether the item begins an episode.
+
+    You do not store next observations, because each one is the observation of a later row. Only an
+    episode's last observation has no step of its own, so pass it to `add` as `final`. Without it, a
+    truncated step has no known successor, and no item starts at that step.
 
     Args:
-        n: The most steps in an item. `sample(..., n=k)` lowers it to a traced value.
-        gamma: The discount per step. `sample(..., gamma=g)` overrides it with a traced value.
-        reward: A key, an attribute name, a tuple of them, or a function of one step. It may yield
-            an array or a pytree, such as one reward per agent.
-        stack: Leaves to return as frame stacks, in `first` and `next`; see `Stack`.
-        discount: Names a number of each step, as `reward` does, that multiplies gamma at that step.
-            A 0 cuts the return without ending the episode or its frame stack: Atari's lost life.
-            It may yield a pytree that matches the rewards', such as one discount per agent.
+        n: The most steps that an item covers. `sample(..., n=k)` lowers it for one call, and `k`
+            may be traced.
+        gamma: The discount factor per step. `sample(..., gamma=g)` replaces it for one call, and
+            `g` may be traced.
+        reward: Where to find a step's reward. It is a key, an attribute name, a tuple of those for
+            a nested leaf, or a function of one step. The reward may be an array or a pytree, such
+            as one reward for each agent.
+        stack: The leaves to return as frame stacks in `first` and `next`, such as `{"obs": 4}`. See
+            `Stack`.
+        discount: Where to find a step's own discount, given in the same way as `reward`. It
+            multiplies gamma at that step. A discount of 0 cuts off the return without ending the
+            episode or its frame stack, which suits a lost life in Atari. It may be a pytree that
+            matches the rewards, such as one discount for each agent.
     """
 
     n: int = 1
@@ -64,6 +73,10 @@ class Transitions(View):
         return ItemShape(lookback(self.stack), span=self.n + 1, episodes=rule)
 
     def _starts(self, episode: EpisodeSoFar) -> Array:
+        """Counts the transitions that each episode has so far. It is `EpisodeRule.count`.
+
+        In a running episode, a step starts one only when `n` more rows follow it.
+        """
         last_is_no_start = episode.closed | ~episode.terminated
         complete = episode.rows - last_is_no_start.astype(np.int32)
         return jnp.where(episode.ended, complete, jnp.maximum(episode.rows - self.n, 0))
@@ -71,7 +84,7 @@ class Transitions(View):
     def _check(self, spec: Spec) -> None:
         super()._check(spec)
         if unsaved in (self.reward, self.discount):
-            return  # Such a buffer can do all but read this view.
+            return  # A buffer that lacks its function can do everything except read this view.
         self._summed_leaves(spec)
         if self.discount is not None:
             reward = _shapes_of(self.reward, spec)
@@ -103,19 +116,23 @@ class Transitions(View):
         return None
 
     def _read(self, reader: ItemReader, overrides: Overrides) -> ItemData:
-        valid, position = reader.valid, _xla.iota(self.n)[None]
+        valid = reader.valid
+        position = _xla.iota(self.n)[None]
         marks = reader.marks(self.n)
         # Row `reach` is `next`: n rows on, unless the episode's last row comes sooner. If that
         # row is itself the terminating step, its reward counts too.
         reach = jnp.min(jnp.where(has(marks, LAST), position, self.n), axis=1)
-        dies = has(marks, TERMINATED) & (position <= reach[:, None])
+        terminates = has(marks, TERMINATED) & (position <= reach[:, None])
         if overrides.n is not None:
             n = jnp.clip(overrides.n, 1, self.n)
-            reach, dies = jnp.minimum(reach, n), dies & (position < n)
-        counted = ((position < reach[:, None]) | dies) & valid[:, None]
+            reach = jnp.minimum(reach, n)
+            terminates &= position < n
+        counted = ((position < reach[:, None]) | terminates) & valid[:, None]
         steps = _xla.total(counted, 1)
         ending = jnp.max(_xla.where_rows(counted, marks & (TERMINATED | TRUNCATED)), axis=1)
 
+        # The first two windows are `first` and `next`. A third reads the rewards and discounts of
+        # all counted steps, unless `first` already has them: with n = 1, if they are not stacked.
         windows = [Window(0, valid), Window(reach, valid, within=self.n)]
         summed = self._summed_leaves(reader.spec)
         if self.n > 1 or stacked_leaves(self.stack, reader.spec).keys() & summed:
@@ -171,7 +188,7 @@ class Transitions(View):
 
 
 def unsaved(step: Any) -> Any:
-    """Stands for a reward or discount function in a buffer that was rebuilt from a checkpoint."""
+    """Stands in for a reward or discount function in a buffer rebuilt from a checkpoint."""
     raise ValueError(
         "This buffer's reward or discount was a function, which a checkpoint does not hold. Pass "
         "view=Transitions(...) to read, or give jaxbuf.restore a buffer with the function."
@@ -205,6 +222,7 @@ def _part_of(name: Any, step: Any) -> Any:
 
 
 def _shapes_of(name: Any, spec: Spec) -> Any:
+    """Returns the shapes and dtypes of what `name` selects from one step."""
     return jax.eval_shape(functools.partial(_part_of, name), spec.example())
 
 
@@ -220,11 +238,12 @@ def _paired(reward: Any, discount: Any) -> list[tuple[Any, Any]]:
 
 
 def _batched(leaf: Any) -> str:
+    """Formats the shape that a step's leaf has in a batch, such as "[B, 1]"."""
     return f"[{', '.join(['B', *map(str, leaf.shape)])}]"
 
 
 def _running_product(gamma: Array, discounts: Array, counted: Array) -> Array:
-    """Returns as `[N, n, ...]` the product of gamma and the discounts up to each counted step."""
+    """Returns the `[N, n, ...]` running products of `gamma * discounts` over the counted steps."""
     factors = gamma * discounts.astype(np.float32)
     uncounted = _xla.where_rows(~counted, jnp.ones_like(factors))
     return lax.cumprod(_xla.where_rows(counted, factors) + uncounted, axis=1)
@@ -236,7 +255,7 @@ def _one_step_later(products: Array) -> Array:
 
 
 def _discounted(rewards: Array, weights: Array, counted: Array) -> Array:
-    """Sums `[N, n, ...]` rewards over n, in float32 or wider."""
+    """Returns the weighted sum of the counted `[N, n, ...]` rewards, in float32 or wider."""
     if rewards.dtype not in (np.float64, np.complex64, np.complex128):
         rewards = rewards.astype(np.float32)
     weights = jnp.expand_dims(weights.astype(rewards.dtype), range(weights.ndim, rewards.ndim))

@@ -1,4 +1,4 @@
-"""Array primitives, and the workarounds for the compiler that they hold, each with its reason."""
+"""Array primitives that work around the XLA compiler. Each says why it is needed."""
 # ruff: noqa: F401
 
 from jaxbuf._xla.arithmetic import (

@@ -20,7 +20,10 @@ def total(values: Array, axis: int | None = None) -> Array:
 
 
 def reduce_together(*pairs: tuple[Callable[[Array, Array], Array], Array]) -> tuple[Array, ...]:
-    """Reduces each vector by its function, from 0, all in one operation."""
+    """Takes pairs of a function and a vector, and reduces all the vectors in one operation.
+
+    Each reduction starts from 0.
+    """
     functions, vectors = zip(*pairs, strict=True)
     return lax.reduce(
         vectors,
@@ -40,8 +43,8 @@ def running_total(values: Array) -> Array:
     """Returns the cumulative sums of a vector, in one kernel if it is short."""
     if len(values) > _SHORT:
         return lax.cumsum(values)
-    index = iota(len(values))
-    return total(jnp.where(index[None] <= index[:, None], values[None], 0), 1)
+    position = iota(len(values))
+    return total(jnp.where(position[None] <= position[:, None], values[None], 0), 1)
 
 
 def quotient(values: Array, divisor: Array | int) -> Array:

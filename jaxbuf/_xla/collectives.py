@@ -16,7 +16,7 @@ class Collectives:
     axes: tuple[str, ...] = ()
     count: int = 1
 
-    def index(self) -> Array:
+    def number(self) -> Array:
         """Returns the number of this shard."""
         return lax.axis_index(self.axes) if self.axes else jnp.int32(0)
 
@@ -30,5 +30,5 @@ class Collectives:
         """Returns every shard's `value`, on a new first axis."""
         if not self.axes:
             return value[None]
-        mine = _xla.iota(self.count) == self.index().astype(np.int32)
+        mine = _xla.iota(self.count) == self.number().astype(np.int32)
         return self.sum(_xla.where_rows(mine, jnp.broadcast_to(value, (self.count, *value.shape))))

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 @dataclasses.dataclass
 class Order:
+    """Holds the token of the operation that is being traced. Each read replaces it."""
+
     token: Array
 
 
@@ -35,6 +37,7 @@ _current: contextvars.ContextVar[Order | None] = contextvars.ContextVar("order",
 
 @contextlib.contextmanager
 def _using(order: T) -> Iterator[T]:
+    """Makes `order` the current one for a while. With None, nothing is ordered."""
     previous = _current.set(order)  # type: ignore[arg-type]
     try:
         yield order
@@ -43,7 +46,7 @@ def _using(order: T) -> Iterator[T]:
 
 
 def ordering(cursor: Array) -> contextlib.AbstractContextManager[Order]:
-    """Orders the reads and writes that are traced within the block."""
+    """Orders the reads and writes that are traced within the `with` statement."""
     return _using(Order(cursor))
 
 
@@ -52,7 +55,8 @@ def ordered_read(compute: Callable[[], T]) -> T:
 
     All that `compute` reads counts as one read, which is cheaper than several.
     """
-    if (order := _current.get()) is None:
+    order = _current.get()
+    if order is None:
         return compute()
     with _using(None):
         result, order.token = fence(compute, order.token)
@@ -60,8 +64,12 @@ def ordered_read(compute: Callable[[], T]) -> T:
 
 
 def wait_for(array: Array) -> None:
-    """Makes every later write wait for an array of 32-bit numbers that XLA keeps in memory."""
-    if (order := _current.get()) is not None:
+    """Makes every later write wait until `array` has been computed.
+
+    The array must hold 32-bit numbers, and be one that XLA keeps in memory anyway.
+    """
+    order = _current.get()
+    if order is not None:
         token = vary(order.token, like=(order.token, array))
         word = lax.bitcast_convert_type(array.reshape(-1)[0], np.int32)
         order.token = choose(
@@ -72,13 +80,15 @@ def wait_for(array: Array) -> None:
 
 def move_cursors(cursor: Array) -> None:
     """Makes new cursors the token. It must come before the operation's first read."""
-    if (order := _current.get()) is not None:
+    order = _current.get()
+    if order is not None:
         order.token = cursor
 
 
 def after_reads(address: Array) -> Array:
     """Returns the same integers, which are not available until all earlier reads have ended."""
-    if (order := _current.get()) is None:
+    order = _current.get()
+    if order is None:
         return address
     return address + (order.token.reshape(-1)[0] >> 31).astype(address.dtype)
 
@@ -104,6 +114,6 @@ def fence(compute: Callable[[], T], token: Array) -> tuple[T, Array]:
         return alike(lax.optimization_barrier((once(), token)))
 
     def alike(results: tuple[T, Array]) -> tuple[T, Array]:
-        return vary(results, like=results)  # For the same type under shard_map.
+        return vary(results, like=results)  # Under shard_map, both forms need the same type.
 
     return choose(cpu=conditional, accelerator=barrier)

@@ -24,9 +24,10 @@ def choose(*, cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
 
 
 def tiled() -> bool:
-    """Returns whether matrices are to be kept as lines (see `tiles.py`). It starts the backend.
+    """Returns whether matrices are stored as lines of 128 words, as a TPU needs (see `tiles.py`).
 
-    This decides the state's shapes, so it cannot wait until a program is compiled.
+    The answer decides the state's shapes, so it cannot wait until a program is compiled. Asking
+    therefore starts JAX's backend.
     """
     return jax.default_backend() == "tpu"
 
@@ -34,7 +35,7 @@ def tiled() -> bool:
 def scan(
     step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any = None, length: Any = None
 ) -> Any:
-    """Is `lax.scan` for a few steps, which an accelerator runs unrolled."""
+    """Runs `lax.scan` for a few steps, as a loop on a CPU and unrolled on an accelerator."""
     once = jax.jit(step)  # Both platforms share one trace.
     return choose(
         cpu=lambda: lax.scan(once, carry, xs, length),
@@ -43,10 +44,12 @@ def scan(
 
 
 def together(tree: T, cursor: jax.Array) -> T:
-    """Has an accelerator compute some `[..., streams]` integers in one kernel, before their users.
+    """Returns `tree` unchanged, but makes an accelerator compute all of it in one kernel.
 
-    XLA fuses computations only if they share an operand, so each is made to use the cursors. Their
-    users then no longer need the old values, which XLA would have to copy to update them in place.
+    The leaves are `[..., streams]` integers, and that kernel runs before any of their users. XLA
+    fuses computations only if they share an operand, so each leaf is made to depend on the cursors.
+    The users then no longer need the old values, which XLA would have to copy before it could
+    update them in place.
     """
 
     def joined(array: jax.Array) -> jax.Array:

@@ -23,7 +23,10 @@ def scramble(x: Array) -> Array:
 
 
 class Seed(NamedTuple):
-    """64 bits from which a sampler derives its draws. Use each seed, or each `fold`, once."""
+    """Holds 64 bits from which a sampler derives its draws.
+
+    A seed gives the same numbers every time. For an independent draw, `fold` it first.
+    """
 
     a: Array
     b: Array
@@ -43,20 +46,21 @@ class Seed(NamedTuple):
         b = self.b ^ scramble(self.a + lax.convert_element_type(data, _U) + _U(0x9E3779B9))
         return Seed(self.a ^ scramble(b), b)
 
-    def bits(self, shape: tuple[int, ...], lane: Array | int = 0) -> Array:
-        """Returns uniform uint32s. Each `lane` gives an independent array of this shape."""
+    def bits(self, shape: tuple[int, ...], variant: Array | int = 0) -> Array:
+        """Returns uniform uint32s. Each `variant` gives an independent array of this shape."""
         size = math.prod(shape)
-        first = self.a + lax.convert_element_type(lane, _U) * _U(size)
+        first = self.a + lax.convert_element_type(variant, _U) * _U(size)
         return scramble(scramble(lax.iota(_U, size) + first) ^ self.b).reshape(shape)
 
-    def uniform(self, shape: tuple[int, ...], lane: Array | int = 0) -> Array:
+    def uniform(self, shape: tuple[int, ...], variant: Array | int = 0) -> Array:
         """Returns uniform float32s in [0, 1)."""
-        return (self.bits(shape, lane) >> _U(8)).astype(np.int32).astype(np.float32) * 2.0**-24
+        return (self.bits(shape, variant) >> _U(8)).astype(np.int32).astype(np.float32) * 2.0**-24
 
     def below(self, limit: Array, shape: tuple[int, ...]) -> Array:
         """Returns uniform int32s in [0, limit), or 0 for a limit of 0, with a bias under 2^-32."""
         # The top third of the 96-bit product of the limit and a 64-bit fraction.
-        limit, high, low = limit.astype(_U), self.bits(shape, 0), self.bits(shape, 1)
+        limit = limit.astype(_U)
+        high, low = self.bits(shape, 0), self.bits(shape, 1)
         middle = high * limit
         carry = middle + _high_half(low, limit) < middle
         return (_high_half(high, limit) + carry.astype(_U)).astype(np.int32)
@@ -64,7 +68,9 @@ class Seed(NamedTuple):
 
 def _high_half(x: Array, y: Array) -> Array:
     """Returns the upper 32 bits of `x * y`, without a 64-bit type."""
-    half, low = _U(16), _U(0xFFFF)
-    x1, x0, y1, y0 = x >> half, x & low, y >> half, y & low
+    half = _U(16)
+    low = _U(0xFFFF)
+    x1, x0 = x >> half, x & low
+    y1, y0 = y >> half, y & low
     middle = x1 * y0 + ((x0 * y0) >> half)
     return x1 * y1 + (middle >> half) + ((x0 * y1 + (middle & low)) >> half)

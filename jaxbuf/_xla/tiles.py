@@ -24,23 +24,23 @@ def shape_of(rows: int, width: int) -> tuple[int, int]:
     return -(-rows * width // (LINE * _TILE_LINES)) * _TILE_LINES, LINE
 
 
-def take_rows(lines: Array, index: Array, width: int) -> Array:
-    """Returns the matrix's rows `index`. An index out of bounds gives any words."""
-    touched, offset = _place(index.reshape(-1), width, 0, width)
+def take_rows(lines: Array, address: Array, width: int) -> Array:
+    """Returns the matrix's rows at `address`. An address out of bounds gives arbitrary words."""
+    touched, offset = _place(address.reshape(-1), width, 0, width)
     words = take(lines, touched).reshape(len(offset), touched.shape[1] * LINE)
-    return _shifted(words, offset, -1)[:, :width].reshape(*index.shape, width)
+    return _shifted(words, offset, -1)[:, :width].reshape(*address.shape, width)
 
 
 def put_rows(
-    lines: Array, index: Array, values: Array, mask: Array | None, width: int, column: int = 0
+    lines: Array, address: Array, values: Array, mask: Array | None, width: int, column: int = 0
 ) -> Array:
     """Writes `[N, words]` values from `column` on, at those distinct rows that `mask` selects.
 
-    Rows share lines, so each adds its difference from the old words, which is exact for unsigned
-    integers and needs no order.
+    Several rows can share a line. So each row adds the difference between its new and old words to
+    the line, which is exact for unsigned integers and gives the same result in any order.
     """
     count = values.shape[1]
-    touched, offset = _place(index.reshape(-1), width, column, count)
+    touched, offset = _place(address.reshape(-1), width, column, count)
     old = ordered_read(lambda: take(lines, touched)).reshape(len(offset), touched.shape[1] * LINE)
     change = values - _shifted(old, offset, -1)[:, :count]
     change = change if mask is None else where_rows(mask.reshape(-1), change)
@@ -50,7 +50,8 @@ def put_rows(
 
 def _place(row: Array, width: int, column: int, count: int) -> tuple[Array, Array]:
     """Returns the lines that `count` words of each row can touch, and where the words begin."""
-    # `row * width` could overflow, so whole groups of 128 rows, which are whole lines, go apart.
+    # `row * width` could overflow. Every 128 rows fill exactly `width` lines, so those groups are
+    # counted in lines, and only the remaining rows in words.
     word = (row & (LINE - 1)) * (width % LINE) + column
     first = (row >> _BITS) * width + (row & (LINE - 1)) * (width // LINE) + (word >> _BITS)
     latest = LINE - np.gcd.reduce([LINE, width, column])

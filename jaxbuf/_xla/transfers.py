@@ -22,7 +22,7 @@ _UNCHANGED = contextlib.nullcontext()
 
 
 def explicit_transfers(function: Callable[P, T]) -> Callable[P, T]:
-    """Returns a `function` that may move values to its devices, as `jax.device_put` may.
+    """Wraps `function` so that the guard lets it move values to devices, as `device_put` may.
 
     Reads from a device stay guarded. `function` may trace the user's code, but must not run it.
     """
@@ -39,15 +39,19 @@ def explicit_transfers(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _lifted(guard: Any) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context that switches a guard off, if it only objects to implicit transfers."""
     return guard("allow") if guard.value in _IMPLICIT_ONLY else _UNCHANGED
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Is `jax.jit` for a program whose arguments may come from the host or from another device."""
+    """Compiles like `jax.jit`, but lets arguments come from the host or from another device."""
     return explicit_transfers(jax.jit(function, **options))
 
 
 @explicit_transfers
-def part(tree: T, index: Any) -> T:
-    """Returns `leaf[index]` for each leaf. Outside jit, a JAX array uploads the index for that."""
-    return jax.tree.map(lambda leaf: leaf[index], tree)
+def part(tree: T, key: Any) -> T:
+    """Returns `leaf[key]` for each leaf.
+
+    Outside jit, subscripting a JAX array uploads the key, which a transfer guard would refuse.
+    """
+    return jax.tree.map(lambda leaf: leaf[key], tree)

@@ -40,16 +40,21 @@ def vary(tree: T, like: Any = None) -> T:
 
     Without `like` it differs along every axis. A loop needs its carry to keep one such type.
     """
-    if not (axes := manual_axes()):
+    axes = manual_axes()
+    if not axes:
         return tree
     if like is not None:
         axes = frozenset().union(*map(_varying, jax.tree.leaves(like)))
     return jax.tree.map(lambda leaf: _vary_over(leaf, axes), tree)
 
 
-def switch(index: Array, branches: Sequence[Any], like: Any) -> Any:
-    """Is `lax.switch` for branches of which only some use `like`."""
-    return lax.switch(index, [lambda branch=branch: vary(branch(), like) for branch in branches])
+def switch(number: Array, branches: Sequence[Any], like: Any) -> Any:
+    """Runs `lax.switch` over branches of which only some use `like`.
+
+    Under `shard_map` all branches must return one type, so each result is made to vary as `like`
+    does.
+    """
+    return lax.switch(number, [lambda branch=branch: vary(branch(), like) for branch in branches])
 
 
 def zeros_of(like: jax.ShapeDtypeStruct) -> Array:
@@ -59,6 +64,7 @@ def zeros_of(like: jax.ShapeDtypeStruct) -> Array:
 
 
 def _varying(leaf: Array) -> frozenset[str]:
+    """Returns the mesh axes along which `leaf` is marked as differing between devices."""
     return jax.typeof(leaf).manual_axis_type.varying
 
 
