@@ -1,4 +1,4 @@
-"""`python -m jaxbuf`: the commands for checkpoints, `Disk` directories and a device's check."""
+"""The commands of `python -m jaxbuf`: `inspect`, `verify`, `clean` and `check`."""
 
 import argparse
 import math
@@ -26,6 +26,7 @@ def _checkpoints(path: str) -> list[Directory]:
 
 
 def _setting(value: Any) -> str:
+    """Formats a setting from the manifest as the Python expression that would make it."""
     if not isinstance(value, dict) or "type" not in value:
         return repr(value)
     arguments = (f"{name}={_setting(x)}" for name, x in value.items() if name != "type")
@@ -33,21 +34,23 @@ def _setting(value: Any) -> str:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
+    """Prints each checkpoint's configuration, size and leaves."""
     for folder in _checkpoints(arguments.path):
         checkpoint = Checkpoint(finding.locate(folder))
-        manifest, files = checkpoint.manifest, list(checkpoint.files())
+        manifest = checkpoint.manifest
+        files = list(checkpoint.files())
         print(f"{checkpoint.folder.describe('')}: format {manifest['format']}")
         for name, value in manifest["buffer"].items():
             print(f"  {name}: {_setting(value)}")
         if checkpoint.lanes:
             print(f"  lanes: {list(checkpoint.lanes)}")
-        rows = sum(checkpoint.index(shard)["size"] for shard in range(checkpoint.shards))
-        nbytes = sum(file.entry["bytes"] for file in files)
+        rows = sum(checkpoint.listing(shard)["size"] for shard in range(checkpoint.shards))
+        nbytes = sum(file.description["bytes"] for file in files)
         print(f"  size: {rows} rows, {show_bytes(nbytes)} in {len(files)} files")
         steps = (x for shard in range(checkpoint.shards) for x in checkpoint.steps(shard))
-        if packed := [file for file in steps if file.encoding.compresses]:
-            raw = sum(file.entry["rows"] * checkpoint.width(file) for file in packed)
-            stored = sum(file.entry["bytes"] for file in packed)
+        if compressed := [file for file in steps if file.encoding.compresses]:
+            raw = sum(file.description["rows"] * checkpoint.width(file) for file in compressed)
+            stored = sum(file.description["bytes"] for file in compressed)
             print(f"  compressed: {show_bytes(raw)} to {show_bytes(stored)}, {raw / stored:.1f}x")
         leaves = [(show(x["path"]), str(x["shape"]), x["dtype"]) for x in manifest["leaves"]]
         print(_display.LeafTable("One step", leaves).text(most=len(leaves)))
@@ -55,8 +58,10 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 
 def _faults(folder: Directory) -> list[str]:
+    """Checks every file of a checkpoint, and returns each distinct error message once."""
     try:
-        checkpoint, faults = Checkpoint(finding.locate(folder)), []
+        checkpoint = Checkpoint(finding.locate(folder))
+        faults = []
         files = list(checkpoint.files())
         for name in checkpoint.documents:
             checkpoint.document(name)
@@ -76,17 +81,20 @@ def _faults(folder: Directory) -> list[str]:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
+    """Prints what is wrong with each checkpoint. The exit status is 1 if anything is."""
     failed = False
     for folder in _checkpoints(arguments.path):
         faults = _faults(folder)
         for fault in faults:
             print(fault, file=sys.stderr)
-        print(f"{folder.path}: {f'{len(faults)} bad file(s)' if faults else 'ok'}")
+        verdict = f"{len(faults)} bad file(s)" if faults else "ok"
+        print(f"{folder.path}: {verdict}")
         failed |= bool(faults)
     return int(failed)
 
 
 def _clean(arguments: argparse.Namespace) -> int:
+    """Removes the subfolders that dead runs left in a `Disk` directory."""
     folder = pathlib.Path(arguments.path)
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is no folder. Give the directory that Disk was given.")
@@ -112,6 +120,7 @@ def _check_device(arguments: argparse.Namespace) -> int:
 
 
 def _add_check(commands: Any) -> None:
+    """Adds the `check` command to the parser's `commands`."""
     summary = "compare every storage on JAX's default device with the CPU, and time the main loops"
     command = commands.add_parser("check", help=summary, description=summary)
     command.add_argument("--quick", action="store_true", help="run one scenario, and time nothing")
@@ -126,6 +135,7 @@ def _add_check(commands: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command in `argv`, or else on the command line, and returns its exit status."""
     parser = argparse.ArgumentParser(prog="python -m jaxbuf", description=_SUMMARY)
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, run, path, summary in (

@@ -10,9 +10,9 @@ Arrays = dict[str, np.ndarray]
 
 
 class CheckJournal:
-    """A folder with a list of entries, and the arrays that some of them name.
+    """A folder with a list of events, and the arrays that some of them name.
 
-    | Kind of entry | Fields |
+    | Kind of event | Fields |
     | --- | --- |
     | `began` | `task` |
     | `device` | `platform`, `model`, `count`, `runtime` |
@@ -25,17 +25,17 @@ class CheckJournal:
 
     def __init__(self, folder: pathlib.Path) -> None:
         self.folder = folder
-        self._entries = folder / "entries.jsonl"
+        self._events = folder / "entries.jsonl"
 
     def write(self, kind: str, **fields: Any) -> None:
-        with self._entries.open("a", encoding="utf-8") as file:
+        with self._events.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"kind": kind, **fields}) + "\n")
 
     def read(self, kind: str) -> list[dict[str, Any]]:
-        if not self._entries.exists():
+        if not self._events.exists():
             return []
-        *whole_lines, _ = self._entries.read_text(encoding="utf-8").split("\n")
-        return [entry for entry in map(json.loads, whole_lines) if entry["kind"] == kind]
+        *whole_lines, _ = self._events.read_text(encoding="utf-8").split("\n")
+        return [event for event in map(json.loads, whole_lines) if event["kind"] == kind]
 
     def save(self, scenario: str, storage: str, arrays: Arrays) -> None:
         np.savez(self._file(scenario, storage), **arrays)  # type: ignore[arg-type]

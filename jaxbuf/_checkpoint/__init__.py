@@ -1,4 +1,10 @@
-"""Checkpoints: the format, its conversion to and from a state, and Orbax."""
+"""Checkpoints: their format, their conversion to and from a state, and the link to Orbax.
+
+A checkpoint is a folder with a *manifest*, `jaxbuf.json`, and a subfolder for each shard. A shard's
+parsed `index.json` is its *listing*, and the record of one file in a listing is that file's
+*description*. A state with the leading axes of `vmap` or `pmap` holds one buffer for each *lane*,
+and every lane has shards of its own.
+"""
 
 import importlib
 import importlib.machinery
@@ -31,14 +37,16 @@ def orbax_module() -> ModuleType:
 
 
 class _AfterOrbax:
-    """Registers the handlers once the user imports Orbax.
+    """An import hook that registers jaxbuf's handlers once the user imports Orbax.
 
-    Without them, Orbax cannot load the other items of a step that also holds a buffer.
+    Without the handlers, Orbax cannot load the other items of a step that also holds a buffer.
     """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = name == _ORBAX and importlib.machinery.PathFinder.find_spec(name, path)
-        if not spec or not isinstance(spec.loader, _LOADERS_OF_ONE_MODULE):
+        if name != _ORBAX:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None or not isinstance(spec.loader, _LOADERS_OF_ONE_MODULE):
             return None  # Changing a shared loader, such as a zip file's, would affect others.
         loader: Any = spec.loader
         execute = loader.exec_module
@@ -52,6 +60,7 @@ class _AfterOrbax:
 
 
 def register_with_orbax() -> None:
+    """Registers jaxbuf's handlers now if Orbax is imported, and otherwise as soon as it is."""
     if _ORBAX in sys.modules:
         orbax_module()
     else:

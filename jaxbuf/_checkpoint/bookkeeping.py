@@ -1,4 +1,9 @@
-"""Converts all of a shard's state but its steps to arrays free of any layout, and back."""
+"""Converts a shard's bookkeeping to the arrays that a checkpoint holds, and back.
+
+The *bookkeeping* is all of a state but its steps: the cursors, the flags, the starts and the
+sampler's entries. Its saved form lists each stream's rows from the oldest on, so it does not depend
+on how a state is laid out in memory.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,22 +28,27 @@ class Bookkeeping(NamedTuple):
     """A shard's state without its steps, as named values per row, per stream and per shard."""
 
     rows: list[dict[str, np.ndarray]]
-    """The streams may come in several runs. Each array is `[streams of the run, longest stream]`,
-    with the oldest row first, and 0 past a stream's size."""
+    """One dict for each run of consecutive streams, since they may come from several saved shards.
+
+    Each array is `[streams of the run, longest stream]`, with the oldest row first, and 0 past a
+    stream's size.
+    """
     streams: dict[str, np.ndarray]
     shard: dict[str, Any]
 
 
 def export(engine: Engine, arrays: Any) -> Bookkeeping:
-    """Converts a shard's `StateArrays`, given as NumPy arrays."""
-    geometry, ring = engine.geometry, arrays.ring
+    """Returns the bookkeeping of a shard's `StateArrays`, which are given as NumPy arrays."""
+    geometry = engine.geometry
+    ring = arrays.ring
     flags = (_by_stream(geometry, ring.marks) & _FLAGS).astype(np.uint8)
     flags[_start_slots(engine, arrays.starts, ring)] |= START
     streams = {"written": ring.lap.astype(np.int64) * geometry.rows + ring.cursor}
     streams |= {name: getattr(ring, name) for name in ("size", "open_rows", "episode")}
     if not engine.item.episodes:
         streams["since_start"] = arrays.starts.since
-    by_slot, shard = {"flags": flags}, {}
+    by_slot = {"flags": flags}
+    shard = {}
     for name, entry in engine.entries.items():
         value = arrays.entries[name]
         if isinstance(entry, PerRow):
@@ -57,19 +67,27 @@ def export(engine: Engine, arrays: Any) -> Bookkeeping:
 
 
 def _start_slots(engine: Engine, starts: Any, ring: Any) -> Any:
-    """Returns an index that selects the starts from a `[streams, rows]` array of slots."""
-    rows, (_, span, stride, *_) = engine.geometry.rows, engine.item
-    slots, count = np.arange(rows, dtype=np.int32), starts.count[:, None]
+    """Returns a NumPy subscript that selects the starts from a `[streams, rows]` array of slots."""
+    rows = engine.geometry.rows
+    span = engine.item.span
+    stride = engine.item.stride
+    slots = np.arange(rows, dtype=np.int32)
+    count = starts.count[:, None]
     if isinstance(starts, Fifo):
         held = (slots - starts.head[:, None]) % rows < count
         return np.nonzero(held)[0], starts.entries.reshape(rows, -1).T[held]
+    # Strided starts are not listed. They lie at each multiple of the stride before the newest one.
     back = ((ring.cursor - span - starts.since)[:, None] % rows - slots) % rows
     return (back % stride == 0) & (back // stride < count)
 
 
 def load(engine: Engine, kept: Bookkeeping) -> StateArrays:
-    """Builds a shard's state in NumPy, without its storage. It needs little memory beside that."""
-    geometry, by_episode = engine.geometry, engine.by_episode
+    """Builds a shard's state in NumPy, without its storage.
+
+    It works through the rows in tiles, so it needs little memory beyond that of the result.
+    """
+    geometry = engine.geometry
+    by_episode = engine.by_episode
     streams: dict[str, Any] = kept.streams
     lap, cursor = np.divmod(streams["written"], geometry.rows)
     marks: Any = np.zeros(geometry.capacity, np.uint16)
@@ -77,7 +95,9 @@ def load(engine: Engine, kept: Bookkeeping) -> StateArrays:
     ring = Ring(cursor.astype(np.int32), lap.astype(np.uint32), **counts, marks=marks)
     per_row = {name: x for name, x in engine.entries.items() if isinstance(x, PerRow)}
     flat = {name: np.zeros(geometry.capacity, x.dtype) for name, x in per_row.items()}
-    starts, cuts = (_empty_queue(geometry, x) for x in (bool(engine.item.episodes), by_episode))
+    starts = _empty_queue(geometry, keeps_values=bool(engine.item.episodes))
+    cuts = _empty_queue(geometry, keeps_values=by_episode)
+    # Only the newest episode's number is saved. Count back from it to that of the oldest row.
     episode = streams["episode"].astype(np.int64)  # The number of each stream's next row's episode.
     for own, _, arrays in _tiles(kept):
         episode[own] -= np.count_nonzero(arrays["flags"] & LAST, axis=1)
@@ -85,8 +105,10 @@ def load(engine: Engine, kept: Bookkeeping) -> StateArrays:
 
     for own, rows, arrays in _tiles(kept):
         _interrupts.check()
-        flags, (slots, exists) = arrays["flags"], _slots(geometry, ring, own, rows)
-        last, start = flags & LAST != 0, flags & START != 0
+        flags = arrays["flags"]
+        slots, exists = _slots(geometry, ring, own, rows)
+        last = flags & LAST != 0
+        start = flags & START != 0
         number = episode[own, None] + last.cumsum(1) - last
         episode[own] += last.sum(1)
         mark = (number << EPISODE_SHIFT).astype(np.uint16) | flags & _FLAGS
@@ -113,8 +135,11 @@ def load(engine: Engine, kept: Bookkeeping) -> StateArrays:
     return StateArrays(ring, starts, own_cuts, entries, {})
 
 
-def resharded(entries: Entries, saved: list[dict[str, Any]], index: int) -> dict[str, Any]:
-    """Returns the `PerShard` values for shard `index`, from those of another number of shards."""
+def resharded(entries: Entries, saved: list[dict[str, Any]], number: int) -> dict[str, Any]:
+    """Returns the `PerShard` values of shard `number`, when the count of shards has changed.
+
+    `saved` has the values of each saved shard. An entry that the result lacks starts afresh.
+    """
     values = {}
     for name, entry in entries.items():
         how = entry.resharded if isinstance(entry, PerShard) else None
@@ -122,13 +147,14 @@ def resharded(entries: Entries, saved: list[dict[str, Any]], index: int) -> dict
             values[name] = saved[0][name]
         elif how == "sum":
             each = np.array([shard[name] for shard in saved], entry.dtype)
-            values[name] = each.sum(0, dtype=entry.dtype) if index == 0 else 0
+            values[name] = each.sum(0, dtype=entry.dtype) if number == 0 else 0
     return values
 
 
 def _slots(geometry: Geometry, ring: Any, streams: slice, rows: slice) -> tuple[np.ndarray, ...]:
     """Returns the slots of some streams' rows, counted from the oldest, and which of them exist."""
-    row, size = np.arange(rows.start, rows.stop), ring.size[streams, None]
+    row = np.arange(rows.start, rows.stop)
+    size = ring.size[streams, None]
     return (ring.cursor[streams, None] - size + row) % geometry.rows, row < size
 
 
@@ -139,9 +165,9 @@ def _by_stream(geometry: Geometry, flat: np.ndarray) -> np.ndarray:
     return flat.reshape(geometry.streams, geometry.rows)
 
 
-def _empty_queue(geometry: Geometry, room: bool) -> Any:
-    """Returns a `Fifo` of NumPy arrays. Without `room` it only counts what is pushed."""
-    sizes = (geometry.streams, geometry.streams, geometry.capacity * room)
+def _empty_queue(geometry: Geometry, keeps_values: bool) -> Any:
+    """Returns a `Fifo` of NumPy arrays. Without `keeps_values` it only counts what is pushed."""
+    sizes = (geometry.streams, geometry.streams, geometry.capacity * keeps_values)
     return Fifo(*(np.zeros(size, np.int32) for size in sizes))  # type: ignore[arg-type]
 
 

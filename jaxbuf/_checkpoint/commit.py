@@ -17,10 +17,14 @@ AnySnapshot = Snapshot | KeySnapshot
 
 
 def commit(path: str | os.PathLike[str], snapshot: AnySnapshot) -> None:
+    """Writes `snapshot` to a new checkpoint at `path`, and closes it whether or not that works."""
     with _interrupts.Deferred(), contextlib.closing(snapshot):
         target = Directory(path)
         try:
-            (_commit_alone if snapshot.process else _commit_together)(target, snapshot)
+            if snapshot.process:
+                _commit_alone(target, snapshot)
+            else:
+                _commit_together(target, snapshot)
         except OSError as error:
             if error.errno is not None and error.filename is None:  # From one of Orbax's files.
                 error.filename = str(target.path)
@@ -28,6 +32,7 @@ def commit(path: str | os.PathLike[str], snapshot: AnySnapshot) -> None:
 
 
 def _commit_together(target: Directory, snapshot: AnySnapshot) -> None:
+    """Commits through Orbax, together with any other processes that hold shards of the state."""
     path = target.path
     is_there = exists(path)
     if is_there and not finding.replaceable(target):
@@ -40,7 +45,10 @@ def _commit_together(target: Directory, snapshot: AnySnapshot) -> None:
 
 
 def _commit_alone(target: Directory, snapshot: AnySnapshot) -> None:
-    """Commits without Orbax, which would wait for the other processes and merge their saves."""
+    """Commits a state that only this process holds, into a subfolder for this process.
+
+    It does not use Orbax, which would wait for the other processes and merge their saves.
+    """
     own = target.path / snapshot.process
     names = [x.name for x in target.path.iterdir()] if exists(target.path) else []
     if any(not name.startswith("process-") for name in names) or finding.has_marker(own):
@@ -58,7 +66,7 @@ def _commit_alone(target: Directory, snapshot: AnySnapshot) -> None:
 
 
 def _sync_name(path: epath.Path) -> None:
-    """Waits until a folder's name would survive a power cut, if its parent is ours to read."""
+    """Waits until a folder's name would survive a power cut, unless its parent is unreadable."""
     with contextlib.suppress(PermissionError):
         Directory(path.parent).sync("")
 

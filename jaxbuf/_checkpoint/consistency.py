@@ -1,6 +1,7 @@
 """Checks that a shard's saved arrays are consistent. Each check raises `Nonsense` if not.
 
-They state the format's rules in NumPy, apart from the code that keeps them in a running buffer.
+The checks state the format's rules again in NumPy. They share no logic with the code that keeps
+those rules in a running buffer.
 """
 
 from typing import Any
@@ -20,14 +21,17 @@ _ENDED = TERMINATED | TRUNCATED
 
 
 def _within(name: str, values: np.ndarray, low: Any, high: Any) -> None:
+    """Checks that all `values` are from `low` to `high`, which may be arrays too."""
     wrong = np.flatnonzero((values < low) | (values > high))
     if len(wrong):
         need(False, f"{name} is {values[wrong[0]]} in record {wrong[0]}, which is out of range")
 
 
 def check_streams(table: np.ndarray, core: Core, streams: int, size: int) -> None:
-    """Checks `streams.npy`. `size` is the shard's, from its index."""
-    rows, (_, span, stride, *_) = core.rows, core.item
+    """Checks `streams.npy`. `size` is the shard's, from its listing."""
+    rows = core.rows
+    span = core.item.span
+    stride = core.item.stride
     fields = {
         "written": PerStream(np.int64, (0, rows * 2**32 - 1)),
         "size": PerStream(within=(0, rows)),
@@ -43,7 +47,7 @@ def check_streams(table: np.ndarray, core: Core, streams: int, size: int) -> Non
     for name, field in fields.items():
         _within(name, table[name], *(field.within or (-np.inf, np.inf)))
     need(table["size"].sum() == size, f"its sizes do not add up to the {size} of index.json")
-    if not core.item.episodes:  # It is negative only before the first start.
+    if not core.item.episodes:  # `since_start` is negative only before the first start.
         lowest = np.minimum(table["size"] + (stride - span), 0)
         _within("since_start", table["since_start"], lowest, stride)
 
@@ -53,8 +57,11 @@ def check_flags(flags: np.ndarray, table: np.ndarray, core: Core) -> np.ndarray:
     size, open_rows = (table[name].astype(np.int64) for name in ("size", "open_rows"))
     shape = (len(size), size.max())
     need(flags.dtype == np.uint8 and flags.shape == shape, "it does not fit streams.npy")
-    view, item, starts = core.config.view, core.item, np.zeros(len(size), np.int64)
+    view = core.config.view
+    item = core.item
+    starts = np.zeros(len(size), np.int64)
     begun = np.full(len(size), -1)  # The latest row that begins an episode.
+    # Whether a row is a start depends on some later rows, so each tile is read with those.
     ahead = 1 if isinstance(view, Episodes) or not item.episodes else item.span
     for streams, rows in tiles(*flags.shape):
         window = flags[streams, rows.start : rows.stop + ahead]
@@ -64,7 +71,9 @@ def check_flags(flags: np.ndarray, table: np.ndarray, core: Core) -> np.ndarray:
         ends = np.where(window & LAST, row, np.iinfo(np.int32).max)[:, ::-1]
         to_last = np.minimum.accumulate(ends, axis=1)[:, ::-1] - row
         width = rows.stop - rows.start
-        own, row, remaining = window[:, :width], row[:width], remaining[:, :width]
+        own = window[:, :width]
+        row = row[:width]
+        remaining = remaining[:, :width]
         begin = np.maximum.accumulate(np.where(own & FIRST, row, begun[streams, None]), axis=1)
         left = np.minimum(to_last[:, :width], remaining - 1) + 1
         possible, certain = _starts(core, table[streams, None], own, row, begin, left)
@@ -73,6 +82,7 @@ def check_flags(flags: np.ndarray, table: np.ndarray, core: Core) -> np.ndarray:
         need(right, "its starts are not those of the view, for the streams in streams.npy")
         begun[streams] = begin[:, -1]
         starts[streams] += found.sum(1)
+    # `open_rows` is the length of the running episode, whose first row may have been overwritten.
     newest = flags[np.arange(len(size)), size - 1] if flags.size else size
     running = (size > 0) & (newest & LAST == 0)
     counted = np.where(begun < 0, open_rows > size, open_rows == size - begun)
@@ -83,14 +93,21 @@ def check_flags(flags: np.ndarray, table: np.ndarray, core: Core) -> np.ndarray:
 
 
 def _check_episodes(flags: np.ndarray, remaining: np.ndarray) -> None:
+    """Checks that the flags form episodes. `remaining` counts a stream's rows from each row on.
+
+    The row after an episode's last must be a first row. A step that ends its episode without being
+    its last row must be followed by a closing row.
+    """
     need(not flags[remaining <= 0].any(), "it has flags beyond a size in streams.npy")
     need((flags < 2 * START).all() and (flags & _ENDED != _ENDED).all(), "it has unknown flags")
-    last, ended = flags & LAST != 0, flags & _ENDED != 0
-    closing, followed = last & ~ended, remaining[:, :-1] > 1
-    chained = (last[:, :-1] == (flags[:, 1:] & FIRST != 0)) & (
-        (ended & ~last)[:, :-1] == closing[:, 1:]
-    )
-    dangling = (ended & ~last)[remaining == 1].any() or (closing & (flags & FIRST != 0)).any()
+    last = flags & LAST != 0
+    ended = flags & _ENDED != 0
+    closing = last & ~ended
+    followed = remaining[:, :-1] > 1
+    first = flags & FIRST != 0
+    needs_closing = ended & ~last
+    chained = (last[:, :-1] == first[:, 1:]) & (needs_closing[:, :-1] == closing[:, 1:])
+    dangling = needs_closing[remaining == 1].any() or (closing & first).any()
     need(chained[followed].all() and not dangling, "its episodes do not follow each other")
 
 
@@ -107,7 +124,9 @@ def _starts(
     `begin` is the first row of each row's episode, or -1 if that is gone. `left` counts the
     episode's rows from each row on, at least up to the view's span.
     """
-    view, item, size = core.config.view, core.item, stream["size"].astype(np.int64)
+    view = core.config.view
+    item = core.item
+    size = stream["size"].astype(np.int64)
     stored = (row < size) & ((begin >= 0) | (row >= item.lookback))
     if not item.episodes:
         back = size - item.span - stream["since_start"] - row
@@ -116,12 +135,12 @@ def _starts(
     if isinstance(view, Episodes):
         return stored & finished & (flags & FIRST != 0), size <= LONG_EPISODE
     if isinstance(view, Slices):
-        whole = (left >= view.length) | (finished & bool(view.pad))
+        long_enough = (left >= view.length) | (finished & bool(view.pad))
         known = (begin >= 0) | ~finished
         position = row - np.where(begin >= 0, begin, size - stream["open_rows"])
         on_grid = ~known | (position % view.stride == 0)
         step = flags & (_ENDED | LAST) != LAST
-        return stored & whole & on_grid & step, known | (view.stride == 1)
+        return stored & long_enough & on_grid & step, known | (view.stride == 1)
     has_next = flags & (TERMINATED | LAST) != LAST
     return stored & has_next & (finished | (left >= item.span)), True
 
@@ -134,6 +153,7 @@ def check_sampler(table: np.ndarray, starts: np.ndarray, core: Core) -> None:
 
 
 def check_per_row(values: np.ndarray, flags: np.ndarray, entry: PerRow) -> None:
+    """Checks the file of a sampler's `PerRow` entry, such as `mass.npy`."""
     need(values.dtype == entry.dtype and values.shape == flags.shape, "it does not fit flags.npy")
     if not isinstance(entry, Masses):
         return
@@ -162,8 +182,8 @@ def check_segments(
     need((in_block | (block == 0)).all(), "a segment of a chunk is not the end of a block")
     need(_apart(file << 32 | row, count), "two segments share records of a file")
     holders: dict[int, list[int]] = {i: [] for i, leaf in enumerate(leaves) if leaf["bytes"]}
-    for number, entry in enumerate(files):
-        for i in entry["leaves"]:
+    for number, description in enumerate(files):
+        for i in description["leaves"]:
             holders.get(i, []).append(number)
     for numbers in set(map(tuple, holders.values())):
         own = np.isin(file, numbers)
@@ -172,5 +192,6 @@ def check_segments(
 
 
 def _apart(begin: np.ndarray, count: np.ndarray) -> bool:
+    """Returns whether the ranges from `begin` to `begin + count` are free of overlaps."""
     order = np.argsort(begin)
     return bool((np.diff(begin[order]) >= count[order][:-1]).all())

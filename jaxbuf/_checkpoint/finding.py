@@ -12,7 +12,8 @@ from jaxbuf._checkpoint.folder import Directory, exists, is_folder
 
 TEMPORARY = ".orbax-checkpoint-tmp"
 _PROCESS = re.compile(r"process-\d{5,}")
-_BEGUN, _COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
+_BEGUN = "_CHECKPOINT_METADATA"
+_COMMITTED = "commit_success.txt"
 _WRITTEN = re.compile(rf"shard-\d{{5,}}|jaxbuf\.json|replay\.json|no-steps\.json|{_BEGUN}")
 
 
@@ -23,7 +24,7 @@ def process_folder() -> str:
 
 def uncommitted(path: epath.Path) -> bool:
     """Returns whether Orbax began a save in this very folder, and has not finished it."""
-    # On an object store it cannot rename a folder, so it writes in place and then leaves a mark.
+    # An object store cannot rename a folder, so there Orbax writes in place and then adds a file.
     if not exists(path / _BEGUN) or exists(path / _COMMITTED):
         return False
     try:
@@ -34,7 +35,9 @@ def uncommitted(path: epath.Path) -> bool:
 
 def replaceable(folder: Directory) -> bool:
     """Returns whether an existing folder holds nothing but what a killed `save` left."""
-    names = [x.name for x in folder.path.iterdir()] if is_folder(folder.path) else ["a file"]
+    if not is_folder(folder.path):
+        return False
+    names = [x.name for x in folder.path.iterdir()]
     if not names:
         return folder.remote
     return all(map(_WRITTEN.fullmatch, names)) and uncommitted(folder.path)
@@ -54,7 +57,7 @@ def holds_buffer(path: epath.Path) -> bool:
 
 def has_begun(path: epath.Path) -> bool:
     """Returns whether Orbax began a save in this very folder."""
-    with contextlib.suppress(PermissionError):  # A folder further up need not be ours to read.
+    with contextlib.suppress(PermissionError):  # A folder further up may be unreadable.
         return exists(path / _BEGUN)
     return False
 
@@ -62,8 +65,10 @@ def has_begun(path: epath.Path) -> bool:
 def _unfinished(path: epath.Path) -> bool:
     """Returns whether the save of `path`, or of the manager's step around it, is unfinished."""
     above = path.parent.parent if _PROCESS.fullmatch(path.name) else path.parent
-    begun = (x for x in (path, path.parent, above) if has_begun(x))
-    return any(map(uncommitted, [*begun][:1]))
+    begun = [x for x in (path, path.parent, above) if has_begun(x)]
+    if not begun:
+        return False
+    return uncommitted(begun[0])  # The innermost save decides.
 
 
 def locate(folder: Directory, *, or_no_steps: bool = False) -> Directory:
@@ -108,13 +113,13 @@ def locate(folder: Directory, *, or_no_steps: bool = False) -> Directory:
 def checkpoints_in(folder: Directory, depth: int = 2) -> list[Directory]:
     """Returns the finished checkpoints in a `CheckpointManager`'s steps or items, oldest first.
 
-    Those that have lost their manifest count too, so that nothing passes over them in silence.
+    A checkpoint that has lost its manifest is included, so that the caller reports the damage.
     """
     found = []
     for path in sorted(folder.path.iterdir(), key=lambda x: (len(x.name), x.name)):
         if TEMPORARY in path.name or not (depth > 0 or _PROCESS.fullmatch(path.name)):
             continue
-        # It may be a file, not ours to read, or a step that its manager has just deleted.
+        # The path may be a file, an unreadable folder, or a step that its manager has just deleted.
         with contextlib.suppress(NotADirectoryError, PermissionError, FileNotFoundError):
             if _unfinished(path):
                 continue

@@ -19,16 +19,17 @@ _COPY_BYTES = 1 << 22
 
 
 def exists(path: epath.Path) -> bool:
-    """Is `path.exists()`, but does not take a local disk's error for the file's absence."""
+    """Returns whether `path` exists. A local disk's error is raised, not taken for absence."""
     return path.exists() if _is_remote(path) else _mode(path) is not None
 
 
 def is_folder(path: epath.Path) -> bool:
-    """Is `path.is_dir()`, with the same care."""
+    """Returns whether `path` is a folder. As in `exists`, a local disk's error is raised."""
     return path.is_dir() if _is_remote(path) else stat.S_ISDIR(_mode(path) or 0)
 
 
 def _mode(path: epath.Path) -> int | None:
+    """Returns a local file's `st_mode`, or None if there is no such file."""
     try:
         return os.stat(path).st_mode
     except (FileNotFoundError, NotADirectoryError):
@@ -67,8 +68,9 @@ class Folder(abc.ABC):
         return
 
     def discard(self, name: str) -> None:
-        """Frees the room that a folder of a failed save takes, as far as it can."""
-        if (path := self.local(name)) is not None:
+        """Deletes a failed save's subfolder, to free its disk space. It ignores errors."""
+        path = self.local(name)
+        if path is not None:
             shutil.rmtree(path, ignore_errors=True)
 
 
@@ -81,6 +83,7 @@ class Directory(Folder):
 
     @contextlib.contextmanager
     def _saving(self, name: str) -> Iterator[epath.Path]:
+        """Yields the path of `name`, and adds that path to the message of any `OSError`."""
         try:
             yield self.path / name
         except OSError as error:
@@ -91,11 +94,12 @@ class Directory(Folder):
 
     @contextlib.contextmanager
     def _new(self, name: str) -> Iterator[epath.Path]:
+        """Yields the path for a new file, after making its folder and removing any old file."""
         with self._saving(name) as target:
-            # `mkdir` says that the folder exists if it fails to look. The write gives the cause.
+            # `mkdir` raises this if it cannot examine the folder. The write then gives the cause.
             with contextlib.suppress(FileExistsError):
                 target.parent.mkdir(parents=True, exist_ok=True)
-            if not self.remote:  # Writing into a link would change the chunk behind it.
+            if not self.remote:  # An old file may be a hard link to a chunk, which must not change.
                 target.unlink(missing_ok=True)
             yield target
 
@@ -147,7 +151,8 @@ class Spooled(Folder):
     """A remote directory, each of whose files is fetched once into the local folder `spool`."""
 
     def __init__(self, directory: Directory, spool: str) -> None:
-        self._directory, self._spool = directory, Directory(spool)
+        self._directory = directory
+        self._spool = Directory(spool)
         self._fetched: set[str] = set()
         self._lock = threading.Lock()
 
@@ -173,6 +178,8 @@ class Spooled(Folder):
 
 
 class DictFolder(Folder):
+    """Files that are kept in memory, as a dict from each name to its bytes."""
+
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
 

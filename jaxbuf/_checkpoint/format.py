@@ -25,12 +25,15 @@ _PAGE = 4096
 _EARLIER = "Restore an earlier checkpoint."
 
 
-def shard_folder(index: int) -> str:
-    return f"shard-{index:05d}"
+def shard_folder(number: int) -> str:
+    return f"shard-{number:05d}"
 
 
 def tiles(streams: int, width: int) -> Iterator[tuple[slice, slice]]:
-    """Cuts a `[streams, width]` array into parts of bounded size, each stream's in order."""
+    """Cuts a `[streams, width]` array into tiles of bounded size, and yields their slices.
+
+    The tiles of each stream come in the order of its rows.
+    """
     together = max(_TILE_ROWS // max(width, 1), 1)
     for stream in range(0, streams, together):
         for row in range(0, width, _TILE_ROWS):
@@ -43,10 +46,12 @@ def _crc(document: dict[str, Any]) -> int:
 
 
 def write_json(folder: Folder, name: str, document: dict[str, Any]) -> None:
+    """Writes a JSON object, with a checksum of its contents added to it."""
     folder.write(name, json.dumps(document | {"checksum": _crc(document)}, indent=1).encode())
 
 
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
+    """Returns what `write_json` wrote, after checking its format version and its checksum."""
     text = _contents(folder, name).tobytes()
     try:
         document = json.loads(text)
@@ -54,7 +59,8 @@ def read_json(folder: Folder, name: str) -> dict[str, Any]:
         raise damaged(folder, name, f"it is no valid JSON ({error})") from None
     if not isinstance(document, dict):
         raise damaged(folder, name, "it is no JSON object")
-    if isinstance(version := document.get("format"), int) and version > VERSION:
+    version = document.get("format")
+    if isinstance(version, int) and version > VERSION:
         raise ValueError(
             f"{folder.describe(name)} has format version {version}, and this jaxbuf reads up to "
             f"{VERSION}. Upgrade jaxbuf."
@@ -67,24 +73,28 @@ def read_json(folder: Folder, name: str) -> dict[str, Any]:
 def write_array(
     folder: Folder, name: str, dtype: np.dtype, shape: tuple[int, ...], body: np.ndarray
 ) -> dict[str, int]:
-    """Writes `body` as a `.npy` file, and returns its entry for the shard's index."""
-    head, body = npy.header(dtype, shape), npy.as_bytes(np.ascontiguousarray(body))
+    """Writes `body` as a `.npy` file, and returns its description for the shard's listing."""
+    head = npy.header(dtype, shape)
+    body = npy.as_bytes(np.ascontiguousarray(body))
     folder.write(name, head, body.data)
     return {"bytes": len(head) + len(body), "checksum": npy.checksum(head, body)}
 
 
 def read_npy(
-    folder: Folder, name: str, entry: dict[str, int], version: int | None
+    folder: Folder, name: str, description: dict[str, int], version: int | None
 ) -> tuple[bytes, np.ndarray]:
     """Returns a `.npy` file's header and body. Given a format `version`, checks its checksum."""
     contents = _contents(folder, name)
-    if len(contents) != entry["bytes"]:
-        how = "cut short" if len(contents) < entry["bytes"] else "too long"
-        raise damaged(folder, name, f"it is {how}: {len(contents)} bytes of {entry['bytes']}")
+    expected = description["bytes"]
+    if len(contents) != expected:
+        how = "cut short" if len(contents) < expected else "too long"
+        raise damaged(folder, name, f"it is {how}: {len(contents)} bytes of {expected}")
+    # A header of version 1.0 begins with 10 bytes, whose last two give the length of the rest.
     length = 10 + int.from_bytes(contents[8:10].tobytes(), "little")
-    head, body = contents[:length].tobytes(), contents[length:]
+    head = contents[:length].tobytes()
+    body = contents[length:]
     checksum = _page_sums if version == 1 else npy.checksum
-    if version is not None and checksum(head, body) != entry["checksum"]:
+    if version is not None and checksum(head, body) != description["checksum"]:
         raise damaged(folder, name, "its checksum does not match")
     return head, body
 
@@ -110,6 +120,7 @@ class Nonsense(Exception):
 
 
 def need(condition: object, otherwise: str) -> None:
+    """Raises `Nonsense` with the message `otherwise` unless `condition` holds."""
     if not condition:
         raise Nonsense(otherwise)
 
@@ -136,9 +147,10 @@ ARGUMENT_ERRORS = (TypeError, ValueError, OverflowError)
 
 @contextlib.contextmanager
 def refusing(*kinds: type[Exception]) -> Iterator[None]:
-    """Turns some kinds of error into `Nonsense`.
+    """Turns errors of the given `kinds` into `Nonsense`.
 
-    The block must be one call that takes values from a file, and refuses bad ones in these ways.
+    Wrap only a single call that takes values from a file, and that refuses bad values with these
+    errors. Otherwise a bug would be reported as damage to the file.
     """
     try:
         yield
@@ -148,9 +160,10 @@ def refusing(*kinds: type[Exception]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def blaming(folder: Folder, name: str) -> Iterator[None]:
-    """Reports what the checks in the block find as damage to a file.
+    """Reports a failed check inside the `with` statement as damage to the file `name`.
 
-    Any other error says nothing about the file, and passes through with a note that names it.
+    Any other error says nothing about the file, so it passes through with a note that names the
+    file.
     """
     try:
         yield
@@ -164,6 +177,7 @@ def blaming(folder: Folder, name: str) -> Iterator[None]:
 
 
 def _contents(folder: Folder, name: str) -> np.ndarray:
+    """Returns a file's bytes. If that fails, the error names the file."""
     try:
         return folder.read(name)
     except (FileNotFoundError, NotADirectoryError):
@@ -177,6 +191,7 @@ def _contents(folder: Folder, name: str) -> np.ndarray:
 
 
 def damaged(folder: Folder, name: str, cause: str) -> ValueError:
+    """Returns the error that tells the user that the file `name` is damaged, and how."""
     return ValueError(
         f"The checkpoint's file {folder.describe(name)} is damaged: {cause}. {_EARLIER}"
     )

@@ -29,10 +29,12 @@ def opened(folder: Folder, buffer: Buffer) -> Iterator[Checkpoint]:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"`buffer` must be a jaxbuf.Buffer; got {type(buffer).__name__}.")
     with _interrupts.Deferred(), contextlib.ExitStack() as stack:
-        if isinstance(folder, Directory) and (folder := finding.locate(folder)).remote:
+        if isinstance(folder, Directory):
+            folder = finding.locate(folder)
+        if isinstance(folder, Directory) and folder.remote:
             core = Core.of(buffer)
             core.prepare()
-            # An error in the clean-up would keep a state that was loaded from its owner.
+            # If the clean-up raised, the caller would never get the loaded state, to close it.
             spool = tempfile.TemporaryDirectory(
                 ".restoring", dir=core.directory, ignore_cleanup_errors=True
             )
@@ -50,6 +52,8 @@ def load(
     """Returns the state in a checkpoint, after checking each file that it takes anything from.
 
     Without an `example`, steps are nested as `known_nesting` is, or else as they were saved.
+    `same_buffer` says that `buffer` was built from this checkpoint, so that their configurations
+    need no comparison.
     """
     if isinstance(example, State):
         raise TypeError("`example` is one step, as given to init, not a state.")
@@ -61,18 +65,19 @@ def load(
     engine = programs.engine
     lanes = math.prod(checkpoint.lanes)
 
-    def load_lane(index: int, lane: int) -> StateArrays:
-        first = (lane * engine.shards.count + index) * engine.geometry.streams
+    def load_lane(shard_number: int, lane: int) -> StateArrays:
+        first = (lane * engine.shards.count + shard_number) * engine.geometry.streams
         streams = range(first, first + engine.geometry.streams)
-        arrays = bookkeeping.load(engine, _gather(checkpoint, engine, streams, index, lane))
+        arrays = bookkeeping.load(engine, _gather(checkpoint, engine, streams, shard_number, lane))
         source = ShardSteps(checkpoint, streams, saved_as)
         storage = steps.load(engine.storage, source, arrays.ring, lanes, claim)
-        return arrays._replace(storage=storage, shard=programs.mesh.number(index))
+        return arrays._replace(storage=storage, shard=programs.mesh.number(shard_number))
 
-    def load_shard(index: int) -> StateArrays:
-        return _stacked(checkpoint.lanes, functools.partial(load_lane, index))
+    def load_shard(shard_number: int) -> StateArrays:
+        return _stacked(checkpoint.lanes, functools.partial(load_lane, shard_number))
 
-    checkpoint.index(checkpoint.shards - 1)  # Before memory is taken for so many.
+    # Check that the last shard exists before memory is allocated for that many shards.
+    checkpoint.listing(checkpoint.shards - 1)
     spread = checkpoint.manifest.get("lane_devices", 1)
     with Custody(core) as custody:
         claim = custody.new_claim(spec)
@@ -86,7 +91,8 @@ def _stacked(lanes: tuple[int, ...], load_lane: Callable[[int], StateArrays]) ->
     stacked: list[np.ndarray] = []
     for number, lane in enumerate(np.ndindex(lanes)):
         leaves, tree = jax.tree.flatten(load_lane(number))
-        stacked = stacked or [np.empty(lanes + x.shape, x.dtype) for x in leaves]
+        if not stacked:
+            stacked = [np.empty(lanes + x.shape, x.dtype) for x in leaves]
         for into, leaf in zip(stacked, leaves, strict=True):
             into[lane] = leaf
     return jax.tree.unflatten(tree, stacked)
@@ -100,9 +106,13 @@ def _example(checkpoint: Checkpoint, known_nesting: Any) -> Any:
 
 
 def _match(checkpoint: Checkpoint, buffer: Buffer | None, spec: Spec, where: str) -> list[int]:
-    """Checks that the checkpoint fits `buffer` and `spec`. Returns each leaf's saved position."""
+    """Checks that the checkpoint fits `buffer` and `spec`, and returns each leaf's saved position.
+
+    With no `buffer`, only the leaves are compared. `where` names the origin of `spec` in errors.
+    """
 
     def fixed(config: dict[str, Any]) -> dict[str, Any]:
+        """Returns the part of a configuration that must not differ from the saved one."""
         view = {name: x for name, x in config["view"].items() if name != "gamma"}
         return config | {"view": view, "storage": None, "shards": None}
 
@@ -136,12 +146,13 @@ def _match(checkpoint: Checkpoint, buffer: Buffer | None, spec: Spec, where: str
 
 
 def _gather(
-    checkpoint: Checkpoint, engine: Engine, streams: range, index: int, lane: int
+    checkpoint: Checkpoint, engine: Engine, streams: range, shard_number: int, lane: int
 ) -> Bookkeeping:
-    """Collects the bookkeeping of a lane's shard `index` from the saved shards of its `streams`."""
+    """Collects the bookkeeping of one shard of a lane from the saved shards with its `streams`."""
     each = checkpoint.shard_streams
     shards = range(streams[0] // each, streams[-1] // each + 1)
-    rows, tables = [], []
+    rows = []
+    tables = []
     for shard in shards:
         arrays = checkpoint.arrays(shard)
         own = slice(max(streams.start - shard * each, 0), streams.stop - shard * each)
@@ -149,9 +160,9 @@ def _gather(
         rows.append({name: x[own] for name, x in arrays.items() if x.ndim == 2})
     saved = range(lane * checkpoint.lane_shards, (lane + 1) * checkpoint.lane_shards)
     if len(saved) == engine.shards.count:
-        values = checkpoint.index(saved[index])["values"]
+        values = checkpoint.listing(saved[shard_number])["values"]
     else:
-        everyone = [checkpoint.index(shard)["values"] for shard in saved]
-        values = bookkeeping.resharded(engine.entries, everyone, index)
+        everyone = [checkpoint.listing(shard)["values"] for shard in saved]
+        values = bookkeeping.resharded(engine.entries, everyone, shard_number)
     names = tables[0].dtype.names or ()
     return Bookkeeping(rows, {x: np.concatenate([y[x] for y in tables]) for x in names}, values)

@@ -44,18 +44,21 @@ def _finished_steps(path: epath.Path) -> list[epath.Path]:
 
 
 def _is_finished_step(path: epath.Path) -> bool:
+    """Returns whether `path` is a manager's committed step, and not itself a checkpoint."""
     with contextlib.suppress(FileNotFoundError):  # Its manager may have just deleted it.
         finished = finding.has_begun(path) and not finding.uncommitted(path)
-        # The number in a name that the user gave to `jaxbuf.save` may as well be a seed.
+        # A folder from `jaxbuf.save` is no step: a number in its name could be a seed.
         return finished and not finding.holds_buffer(path)
     return False
 
 
 def _buffers(step: epath.Path) -> list[epath.Path]:
+    """Returns the items of a manager's step that hold a buffer."""
     return sorted(item for item in step.iterdir() if is_folder(item) and finding.holds_buffer(item))
 
 
 def _only_buffer(step: epath.Path, earlier: list[epath.Path]) -> Directory:
+    """Returns the one buffer in `step`. If it has none, the error suggests an `earlier` step."""
     items = _buffers(step)
     if len(items) == 1:
         return Directory(items[0])

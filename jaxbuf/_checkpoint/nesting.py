@@ -11,7 +11,7 @@ from jaxbuf._step.spec import Spec
 
 
 def resolve(checkpoint: Checkpoint, known: Any = None, *, or_dicts: bool = False) -> Any:
-    """Returns the nesting that the caller has `known`, or else the one that was saved.
+    """Returns the nesting `known` if the caller gives one, and otherwise the saved nesting.
 
     A checkpoint does not save the nesting of a step that holds a user's own classes. That is a
     `ValueError`, unless `or_dicts` allows dicts in their place.

@@ -1,4 +1,4 @@
-"""The checkpoint of a `ReplayBuffer` that does not know yet what a step is: its key alone."""
+"""The checkpoint of a `ReplayBuffer` that has seen no step yet. It holds only the random key."""
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ from jaxbuf._checkpoint.folder import Directory, Folder, exists
 
 
 class KeySnapshot:
-    """Is written as a `Snapshot` is, but has no manifest, since there are no leaves to describe."""
+    """Has the interface of `Snapshot`, but writes only a key, since no leaves are known yet."""
 
     def __init__(self, buffer: Buffer, key: list[int]) -> None:
         self._key = key

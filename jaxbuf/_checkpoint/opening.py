@@ -22,18 +22,31 @@ from jaxbuf._storage.device import Device
 def open(
     path: str | os.PathLike[str], *, storage: Storage | None = None, example: Step = None
 ) -> tuple[Buffer, State]:
-    """Returns `(buffer, state)` from a checkpoint alone, on one device, after checking its files.
+    """Opens a checkpoint without needing the configuration of the buffer that saved it.
 
-    Steps that were off the device are sampled in place, from the checkpoint's own files, which
-    never change. So it opens a checkpoint that is larger than memory, in a read-only folder. Keep
-    the folder while you use the state. Steps that you add or update go to host memory. On
-    Windows, and from an object store, all the steps are read into memory instead.
+    It rebuilds the buffer on one device, after checking the checkpoint's files. Use it to look at
+    saved steps, or to sample from them.
+
+    Steps that `Host` or `Disk` had moved off the device are sampled straight from the checkpoint's
+    files, which are never changed. So the checkpoint can be larger than memory, and its folder can
+    be read-only. Keep the folder for as long as you use the state. Steps that you add or update go
+    to host memory. On Windows, and from an object store, all the steps are read into memory
+    instead.
 
     Args:
-        path: As for `restore`; or a step of a `CheckpointManager` that holds one buffer; or the
-            manager's folder, which means its newest finished step.
-        storage: Restores into this storage instead, as `restore` would.
-        example: One step, if it holds your own classes. Without it they become dicts.
+        path: A checkpoint, as for `restore`. It can also be a step of a `CheckpointManager` that
+            holds one buffer, or the manager's folder, which means its newest finished step.
+        storage: A storage to restore the steps into, as `restore` would, instead of sampling them
+            from the checkpoint's files.
+        example: One step, as for `Buffer.init`. Give it if a step holds your own classes, which
+            otherwise come back as dicts.
+
+    Returns:
+        The buffer and its state.
+
+    Raises:
+        FileNotFoundError: If there is no finished checkpoint at `path`, or it lacks a file.
+        ValueError: If a file is damaged, or `path` holds several buffers.
     """
     with _interrupts.Deferred():
         folder = finding.locate(managers.buffer_in(Directory(path)))
@@ -63,10 +76,14 @@ def _saved_storage(checkpoint: Checkpoint, in_place: bool) -> Storage:
         }
         with format.refusing(*format.ARGUMENT_ERRORS):
             host = Host(device_steps=saved["device_steps"], **options)
-    files = (x.entry for shard in range(checkpoint.shards) for x in checkpoint.steps(shard))
-    if not in_place or not (chunks := [x for x in files if x["block_rows"]]):
+    if not in_place:
         return host
-    block, most = chunks[0]["block_rows"], max(x["rows"] for x in chunks)
+    files = (x.description for shard in range(checkpoint.shards) for x in checkpoint.steps(shard))
+    chunks = [x for x in files if x["block_rows"]]
+    if not chunks:
+        return host
+    block = chunks[0]["block_rows"]
+    most = max(x["rows"] for x in chunks)
     sizes = [leaf["bytes"] for leaf in checkpoint.manifest["leaves"]]
     shared = (x["leaves"] for x in chunks if len(x["leaves"]) > 1)
     joined = any(sizes[leaf] > SMALL_LEAF_BYTES for leaves in shared for leaf in leaves)

@@ -1,4 +1,4 @@
-"""The handlers for Orbax's two APIs. It supplies commits, background saves and retention."""
+"""The handlers for Orbax's two APIs. Orbax supplies commits, background saves and retention."""
 
 import asyncio
 import collections
@@ -21,8 +21,9 @@ from jaxbuf._state import Unrestored
 
 __all__ = ["RestoreArgs", "SaveArgs", "restore", "save", "write_through_orbax"]
 
-_TYPE = "jaxbuf.ReplayHandler"  # Stored in checkpoints, so it must not follow the module.
+_TYPE = "jaxbuf.ReplayHandler"  # Stored in checkpoints, so it must stay as it is.
 _attempts: collections.Counter[str] = collections.Counter()
+"""How often each path was saved to, so that every save's barrier has a name of its own."""
 
 
 def _write(snapshot: AnySnapshot, directory: epath.Path) -> None:
@@ -48,6 +49,8 @@ def _manifest(directory: epath.Path) -> dict[str, Any]:
 
 
 class ReplayHandler(ocp.AsyncCheckpointHandler):
+    """Saves and restores a buffer as one item of a `Checkpointer` or a `CheckpointManager`."""
+
     @classmethod
     def typestr(cls) -> str:
         return _TYPE
@@ -58,7 +61,8 @@ class ReplayHandler(ocp.AsyncCheckpointHandler):
     async def async_save(self, directory: epath.Path, args: "SaveArgs") -> list[Any]:
         with orbax_failure.looking_up():
             commit_future = ocp.future.CommitFutureAwaitingContractedSignals
-        snapshot = args._snapshot()  # It is taken now; the directory exists when the future runs.
+        # The snapshot is taken now, but written later, once Orbax has made the directory.
+        snapshot = args._snapshot()
 
         async def write() -> None:
             await asyncio.to_thread(_write, snapshot, directory)
@@ -66,7 +70,9 @@ class ReplayHandler(ocp.AsyncCheckpointHandler):
         return [commit_future(write(), name="jaxbuf")]
 
     def restore(self, directory: epath.Path, args: Any = None) -> Any:
-        return _restore(directory, args if args and args.buffer is not None else None)
+        if not args or args.buffer is None:
+            return _restore(directory, None)
+        return _restore(directory, args)
 
     def metadata(self, directory: epath.Path) -> dict[str, Any]:
         return _manifest(directory)
@@ -123,14 +129,25 @@ class CheckpointableHandler:
 @ocp.args.register_with_handler(ReplayHandler, for_save=True)
 @dataclasses.dataclass
 class SaveArgs(ocp.args.CheckpointArgs):
-    """Saves a state, with its chunks, through your own `CheckpointManager` or checkpointer.
+    """Saves a buffer through your own Orbax `CheckpointManager` or checkpointer.
 
-    An asynchronous save holds the state as it is at the call, so training can go on at once:
-    `manager.save(step, args=ocp.args.Composite(params=..., replay=SaveArgs(buffer, state)))`.
-    It is also a checkpointable of `orbax.checkpoint.v1`.
+    Use it to save the buffer in the same step as your agent:
+
+    ```python
+    replay = jaxbuf.SaveArgs(buffer, state)
+    manager.save(step, args=ocp.args.Composite(params=..., replay=replay))
+    ```
+
+    The checkpoint includes the steps that `Host` or `Disk` keeps off the device. An asynchronous
+    save holds the state as it is at the call, so training can go on at once. A `SaveArgs` is also a
+    checkpointable of `orbax.checkpoint.v1`.
 
     `SaveArgs(replay)` saves a `ReplayBuffer` as it is at one instant during `manager.save`, with
-    its key and any prefetched batch. Other threads can go on adding and sampling.
+    its random key and any prefetched batch. Other threads can go on adding and sampling.
+
+    Args:
+        buffer: A `Buffer`, a buffer from `jaxbuf.flashbax`, or a `ReplayBuffer`.
+        state: The state to save. Leave it out for a `ReplayBuffer`, which keeps its own.
     """
 
     buffer: Any
@@ -149,13 +166,17 @@ class SaveArgs(ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(ReplayHandler, for_restore=True)
 @dataclasses.dataclass
 class RestoreArgs(ocp.args.CheckpointArgs):
-    """Restores what `SaveArgs` saved, with either of Orbax's APIs. See `restore`.
+    """Restores what `SaveArgs` saved, through either of Orbax's APIs.
 
-    `RestoreArgs(replay)` restores into that `ReplayBuffer`, with the saved key, and the item comes
-    back as the same object.
+    With a `Buffer`, the restored item is its state, and the rules of `restore` apply.
+    `RestoreArgs(replay)` restores the steps and the saved random key into that `ReplayBuffer`, and
+    the restored item is that same object.
 
-    Orbax makes one without a buffer for an item that it was not told how to restore. The result is
-    then a placeholder.
+    Args:
+        buffer: The `Buffer`, buffer from `jaxbuf.flashbax` or `ReplayBuffer` to restore for. Orbax
+            leaves it out for an item that it was not told how to restore. The restored item is then
+            only a placeholder.
+        example: As for `restore`.
     """
 
     buffer: Any = None
@@ -164,6 +185,8 @@ class RestoreArgs(ocp.args.CheckpointArgs):
 
 @dataclasses.dataclass
 class _Taken(ocp.args.CheckpointArgs):
+    """The argument with which `write_through_orbax` gives Orbax a snapshot that already exists."""
+
     snapshot: AnySnapshot
 
 

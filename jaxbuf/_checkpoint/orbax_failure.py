@@ -11,6 +11,7 @@ at_import: Exception | None = None
 
 
 def explain(cause: Exception | None) -> ImportError:
+    """Returns the error that names the installed Orbax and the `cause`, and says what to do."""
     try:
         version = importlib.metadata.version("orbax-checkpoint")
     except importlib.metadata.PackageNotFoundError:
@@ -25,7 +26,7 @@ def explain(cause: Exception | None) -> ImportError:
 
 @contextlib.contextmanager
 def looking_up() -> Iterator[None]:
-    """Explains the error of a block that only looks up names in Orbax."""
+    """Turns a failed look-up of a name in Orbax into `explain`'s error. Wrap nothing else in it."""
     try:
         yield
     except (AttributeError, ImportError, KeyError) as error:

@@ -13,7 +13,7 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class _Unavailable:
-    """It is a class so that annotations such as `jaxbuf.SaveArgs | None` still work."""
+    """Raises when it is called. It is a class so that `jaxbuf.SaveArgs | None` still works."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _refuse()

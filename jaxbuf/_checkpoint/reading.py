@@ -18,13 +18,14 @@ from jaxbuf._step.row_format import RowFormat
 from jaxbuf._step.spec import LeafPath
 
 _CHECKERS = 3
+"""The threads that test the checksums of chunk files."""
 
 
 class SavedFile(NamedTuple):
-    """A `.npy` file, and its entry in its shard's index."""
+    """A `.npy` file, and its description from its shard's listing."""
 
     name: str
-    entry: dict[str, Any]
+    description: dict[str, Any]
 
     @property
     def holds_steps(self) -> bool:
@@ -32,83 +33,99 @@ class SavedFile(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        return encodings.described_by(self.entry)
+        return encodings.described_by(self.description)
 
 
 class Checkpoint:
-    """Reads the manifest, and each shard's index and arrays on demand, checking each of them."""
+    """Reads the manifest, and each shard's listing and arrays on demand, checking each of them."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.manifest = folder, format.read_json(folder, format.MANIFEST)
+        self.folder = folder
+        self.manifest = format.read_json(folder, format.MANIFEST)
         with format.blaming(folder, format.MANIFEST):
             self._core = schema.check_manifest(self.manifest)
         self.sampler = self._core.config.sampler
         """The sampler of the buffer that was saved."""
         self.paths: list[LeafPath] = [tuple(leaf["path"]) for leaf in self.manifest["leaves"]]
         self.lanes = tuple(self.manifest.get("lanes", ()))
+        """The sizes of the state's leading axes from `vmap` or `pmap`, if it has any."""
         self.lane_shards: int = self.manifest["buffer"]["shards"]
+        """The number of shards in each lane."""
         self.shards = math.prod(self.lanes) * self.lane_shards
-        """The shards of all lanes, one lane after the other. Streams are numbered likewise."""
+        """The number of shards in all lanes. Shards and streams are numbered lane by lane."""
         self.shard_streams: int = (self.manifest["buffer"]["streams"] or 1) // self.lane_shards
         self.documents: list[str] = self.manifest.get("documents", [])
-        self._indices: dict[int, dict[str, Any]] = {}
+        """The names of the further JSON files beside the manifest, such as `replay.json`."""
+        self._listings: dict[int, dict[str, Any]] = {}
         self._verified: set[str] = set()
         self._consistent: set[int] = set()
         self.interruptible = True
         """Whether reading a file lets a waiting Ctrl-C through."""
 
-    def index(self, shard: int) -> dict[str, Any]:
-        if shard not in self._indices:
+    def listing(self, shard: int) -> dict[str, Any]:
+        """Returns a shard's `index.json`, which describes each of its files. It is read once."""
+        if shard not in self._listings:
             name = f"{format.shard_folder(shard)}/index.json"
-            index = format.read_json(self.folder, name)
+            listing = format.read_json(self.folder, name)
             with format.blaming(self.folder, name):
-                schema.check_index(index, self.manifest, self._core)
-            self._indices[shard] = index
-        return self._indices[shard]
+                schema.check_listing(listing, self.manifest, self._core)
+            self._listings[shard] = listing
+        return self._listings[shard]
 
     def document(self, name: str) -> dict[str, Any]:
+        """Reads and checks one of the `documents`."""
         document = format.read_json(self.folder, name)
         with format.blaming(self.folder, name):
             schema.check_replay(document, self.manifest)
         return document
 
     def _array_files(self, shard: int) -> dict[str, SavedFile]:
-        prefix, entries = format.shard_folder(shard), self.index(shard)["arrays"]
-        return {name: SavedFile(f"{prefix}/{name}.npy", entry) for name, entry in entries.items()}
+        """Returns the files of a shard's bookkeeping, by their names without `.npy`."""
+        prefix = format.shard_folder(shard)
+        descriptions = self.listing(shard)["arrays"]
+        return {name: SavedFile(f"{prefix}/{name}.npy", x) for name, x in descriptions.items()}
 
     def arrays(self, shard: int) -> dict[str, np.ndarray]:
         """Returns a shard's bookkeeping, read-only. The first call checks that it is consistent."""
-        files, arrays = self._array_files(shard), {}
+        files = self._array_files(shard)
+        arrays = {}
         for name, file in files.items():
             contents = self.contents(file)
             with format.blaming(self.folder, file.name):
                 arrays[name] = format.as_array(*contents)
         if shard not in self._consistent:
-            self._check(self.index(shard), files, arrays)
+            self._check(self.listing(shard), files, arrays)
             self._consistent.add(shard)
         return arrays
 
     def _check(
-        self, index: dict[str, Any], files: dict[str, SavedFile], arrays: dict[str, np.ndarray]
+        self, listing: dict[str, Any], files: dict[str, SavedFile], arrays: dict[str, np.ndarray]
     ) -> None:
+        """Checks a shard's arrays against each other. An error names the file that is at fault."""
+
         def check(name: str, function: Any, *more: Any) -> Any:
             with format.blaming(self.folder, files[name].name):
                 return function(arrays[name], *more)
 
-        core, streams, leaves = self._core, arrays["streams"], self.manifest["leaves"]
-        check("streams", consistency.check_streams, core, self.shard_streams, index["size"])
+        core = self._core
+        streams = arrays["streams"]
+        leaves = self.manifest["leaves"]
+        check("streams", consistency.check_streams, core, self.shard_streams, listing["size"])
         starts = check("flags", consistency.check_flags, streams, core)
         check("streams", consistency.check_sampler, starts, core)
         for name, entry in core.entries(self.shard_streams).items():
             if name in arrays:
                 check(name, consistency.check_per_row, arrays["flags"], entry)
-        check("segments", consistency.check_segments, streams["size"], index["steps"], leaves)
+        check("segments", consistency.check_segments, streams["size"], listing["steps"], leaves)
 
     def steps(self, shard: int) -> list[SavedFile]:
-        prefix, entries = format.shard_folder(shard), self.index(shard)["steps"]
-        return [SavedFile(f"{prefix}/{entry['file']}", entry) for entry in entries]
+        """Returns the files that hold a shard's steps."""
+        prefix = format.shard_folder(shard)
+        descriptions = self.listing(shard)["steps"]
+        return [SavedFile(f"{prefix}/{x['file']}", x) for x in descriptions]
 
     def files(self) -> Iterator[SavedFile]:
+        """Yields every `.npy` file of every shard."""
         for shard in range(self.shards):
             yield from self._array_files(shard).values()
             yield from self.steps(shard)
@@ -122,28 +139,32 @@ class Checkpoint:
         if file.name not in self._verified and file.holds_steps:
             with format.blaming(self.folder, file.name):
                 records = format.as_array(head, body)
-                fits = file.encoding.fits_array(head, records, file.entry["rows"], self.width(file))
+                rows = file.description["rows"]
+                fits = file.encoding.fits_array(head, records, rows, self.width(file))
                 format.need(fits, "it does not have the rows that index.json gives it")
-                schema.check_fields(records.dtype, file.entry["leaves"], self.manifest["leaves"])
+                held = file.description["leaves"]
+                schema.check_fields(records.dtype, held, self.manifest["leaves"])
         self._verified.add(file.name)
         return head, body
 
     def width(self, file: SavedFile) -> int:
         """Returns the bytes of one row of a steps file."""
-        return sum(self.manifest["leaves"][i]["bytes"] for i in file.entry["leaves"])
+        return sum(self.manifest["leaves"][i]["bytes"] for i in file.description["leaves"])
 
     def rows(self, file: SavedFile, places: np.ndarray) -> np.ndarray:
         """Returns the `[N, width]` bytes of some rows of a steps file, perhaps without a copy."""
         _, body = self.contents(file)
+        rows = file.description["rows"]
         with format.blaming(self.folder, file.name):
-            return file.encoding.take(body, file.entry["rows"], self.width(file), places, file.name)
+            return file.encoding.take(body, rows, self.width(file), places, file.name)
 
     def verify(self, file: SavedFile) -> None:
         """Checks a file as `contents` does, and also that all its rows can be decoded."""
         _, body = self.contents(file)
         if file.holds_steps:
+            rows = file.description["rows"]
             with format.blaming(self.folder, file.name):
-                file.encoding.check_rows(body, file.entry["rows"], self.width(file), file.name)
+                file.encoding.check_rows(body, rows, self.width(file), file.name)
 
 
 class ShardSteps:
@@ -153,10 +174,12 @@ class ShardSteps:
     """
 
     def __init__(self, checkpoint: Checkpoint, streams: range, saved_as: Sequence[int]) -> None:
-        self._checkpoint, self._saved_as = checkpoint, saved_as
+        self._checkpoint = checkpoint
+        self._saved_as = saved_as
         self._whole_shards = not len(streams) % checkpoint.shard_streams
         self.files: list[SavedFile] = []
-        each, tables = checkpoint.shard_streams, []
+        each = checkpoint.shard_streams
+        tables = []
         for shard in range(streams[0] // each, streams[-1] // each + 1):
             table = checkpoint.arrays(shard)["segments"].copy()
             table["file"] += len(self.files)
@@ -170,6 +193,7 @@ class ShardSteps:
         return [self._read_leaf(self._saved_as[i], stream, row) for i in leaves]
 
     def _read_leaf(self, saved: int, stream: np.ndarray, row: np.ndarray) -> np.ndarray:
+        """Returns the `[N, bytes]` values at some rows of the leaf with the position `saved`."""
         sizes = [leaf["bytes"] for leaf in self._checkpoint.manifest["leaves"]]
         out = np.empty((len(row), sizes[saved]), np.uint8)
         if not out.size:
@@ -178,7 +202,7 @@ class ShardSteps:
         found = table[np.searchsorted(keys, stream.astype(np.int64) << 32 | row, "right") - 1]
         place = found["row"] + (row - found["first"])
         for number in np.unique(found["file"]).tolist():
-            held = self.files[number].entry["leaves"]
+            held = self.files[number].description["leaves"]
             begin = sum(sizes[i] for i in held[: held.index(saved)])
             here = found["file"] == number
             rows = self._checkpoint.rows(self.files[number], place[here])
@@ -190,48 +214,58 @@ class ShardSteps:
     def chunks(
         self, record: RowFormat, block_rows: int, compressed: bool
     ) -> list[tuple[SealedFile, np.ndarray]]:
+        """Returns the saved chunk files of `record`'s leaves, each with its segments.
+
+        The result is empty unless all these files already have the wanted form, so that a store can
+        take them over as they are.
+        """
         wanted = [self._saved_as[i] for i in record.leaves]
         order = np.argsort(self._segments["file"], kind="stable")
         bounds = np.searchsorted(self._segments["file"][order], np.arange(len(self.files) + 1))
         own = {
             number: file
             for number, file in enumerate(self.files)
-            if file.entry["block_rows"] and not set(wanted).isdisjoint(file.entry["leaves"])
+            if file.description["block_rows"]
+            and not set(wanted).isdisjoint(file.description["leaves"])
         }
         forms = (
-            (x.entry["block_rows"], x.encoding.compresses, x.entry["leaves"]) for x in own.values()
+            (x.description["block_rows"], x.encoding.compresses, x.description["leaves"])
+            for x in own.values()
         )
         if not self._whole_shards or any(x != (block_rows, compressed, wanted) for x in forms):
             return []
         found = []
         for number, (file, head, checksum) in zip(own, self._checked(own.values()), strict=True):
-            entry = file.entry
+            rows = file.description["rows"]
+            nbytes = file.description["bytes"]
             path = self._checkpoint.folder.local(file.name)
-            fits = head == file.encoding.header(record.dtype(), entry["rows"], entry["bytes"])
+            fits = head == file.encoding.header(record.dtype(), rows, nbytes)
             if path is None or not fits:
                 return []
             segments = self._segments[order[bounds[number] : bounds[number + 1]]]
-            # A link to a symbolic link would not keep the bytes behind it.
-            sealed = SealedFile(
-                path.resolve(), entry["rows"], checksum, entry["bytes"], file.encoding
-            )
+            # The path is resolved, since a hard link to a symbolic link would not keep the bytes.
+            sealed = SealedFile(path.resolve(), rows, checksum, nbytes, file.encoding)
             found.append((sealed, segments))
         return found
 
     def _checked(self, files: Iterable[SavedFile]) -> list[tuple[SavedFile, bytes, int]]:
-        """Verifies files on several threads, and returns their headers and present checksums."""
+        """Verifies files on several threads, and returns each with its header and its checksum.
+
+        Format 1 has another kind of checksum, so for its files the current kind is computed.
+        """
 
         def check(file: SavedFile) -> tuple[SavedFile, bytes, int]:
             head, body = self._checkpoint.contents(file)
-            current = self._checkpoint.manifest["format"] > 1
-            return file, head, file.entry["checksum"] if current else npy.checksum(head, body)
+            if self._checkpoint.manifest["format"] > 1:
+                return file, head, file.description["checksum"]
+            return file, head, npy.checksum(head, body)
 
         with concurrent.futures.ThreadPoolExecutor(_CHECKERS) as pool:
             return list(_interrupts.checking(pool.map(check, files)))
 
     def _lookup_of(self, saved: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the segments that hold a leaf, sorted by stream and first row, and their keys."""
-        holds = np.array([saved in file.entry["leaves"] for file in self.files])
+        holds = np.array([saved in file.description["leaves"] for file in self.files])
         table = self._segments[holds[self._segments["file"]]]
         keys = table["stream"].astype(np.int64) << 32 | table["first"]
         return table[np.argsort(keys)], np.sort(keys)

@@ -14,7 +14,10 @@ from jaxbuf._state import State
 
 @runtime_checkable
 class Wrapper(Protocol):
-    """Another interface to a `Buffer`, as in `jaxbuf.flashbax`. Its states have `wrapped` too."""
+    """A buffer with another interface around a `Buffer`, as in `jaxbuf.flashbax`.
+
+    Its states also have an attribute `wrapped`, which is the `jaxbuf.State` inside them.
+    """
 
     @property
     def wrapped(self) -> Buffer: ...
@@ -53,27 +56,47 @@ def unwrapped(buffer: Any, state: Any) -> tuple[Buffer, State]:
 
 
 def save(path: str | os.PathLike[str], buffer: Buffer | Wrapper, state: Any) -> None:
-    """Writes a checkpoint that is complete in itself, and returns when it is on disk.
+    """Writes a checkpoint of a state, and returns once it is on disk.
 
-    `path` must not exist yet. Sealed chunks are hard-linked where the filesystem allows it, and
-    otherwise copied. All processes that a buffer is sharded over call it, with one path. Processes
-    with a buffer each may use one path, or one each. A state with the leading axes of `vmap` or
-    `pmap` is saved whole, and is restored with them.
+    The checkpoint is self-contained: it includes the steps that `Host` or `Disk` keeps off the
+    device. The finished files of a `Disk` buffer are hard-linked where the filesystem allows it,
+    and are copied otherwise.
+
+    If the buffer is sharded over several processes, all of them must call `save` with the same
+    path. Processes that each have a buffer of their own may share one path, or use one each.
+
+    Args:
+        path: The folder to create. It must not exist yet.
+        buffer: The buffer that the state belongs to. It may be one from `jaxbuf.flashbax`.
+        state: The state to save, which stays usable. If it has the leading axes of `vmap` or
+            `pmap`, all of it is saved, and it is restored with those axes.
+
+    Raises:
+        FileExistsError: If `path` already exists. A save overwrites nothing.
     """
     commit(path, Snapshot(*unwrapped(buffer, state)))
 
 
 def restore(path: str | os.PathLike[str], buffer: Buffer | Wrapper, example: Any = None) -> Any:
-    """The state in a checkpoint, checked against its checksums and for sense.
+    """Reads the state in a checkpoint, after testing its checksums and validating its contents.
 
-    The storage, the sharding and gamma may differ from those it was saved with; for any other
-    difference use `datasets.load_checkpoint`. With the same buffer, the run continues bit for bit.
+    With the same buffer, the run continues bit for bit. The storage, the sharding and gamma may
+    differ from those of the buffer that was saved. For any other difference, such as a new
+    capacity, use `datasets.load_checkpoint`.
 
     Args:
-        path: What `save` was given, or an item's folder in a `CheckpointManager`'s step.
+        path: The path that `save` was given, or an item's folder in a step of a
+            `CheckpointManager`.
         buffer: The buffer that will use the state. It may be one from `jaxbuf.flashbax`.
-        example: One step, as for `Buffer.init`. It is needed only if a step holds your own
-            classes, or if the checkpoint has format 1.
+        example: One step, as for `Buffer.init`. You need it only if a step holds your own classes,
+            or if the checkpoint has format 1, which jaxbuf 0.1 wrote.
+
+    Returns:
+        A state for `buffer`.
+
+    Raises:
+        FileNotFoundError: If there is no finished checkpoint at `path`, or it lacks a file.
+        ValueError: If a file is damaged, or the checkpoint does not fit `buffer`.
     """
     if isinstance(buffer, StateOwner):
         raise TypeError(

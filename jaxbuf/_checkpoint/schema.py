@@ -1,4 +1,4 @@
-"""Checks that a checkpoint's JSON files make sense. Each function raises `Nonsense` if not.
+"""Validates a checkpoint's JSON files. Each function raises `Nonsense` for an invalid one.
 
 A document may hold any JSON at all, so each value's type is checked before the value is used.
 """
@@ -54,6 +54,7 @@ def check_manifest(manifest: dict[str, Any]) -> Core:
 
 
 def _check_leaf(leaf: Any) -> None:
+    """Checks one leaf of the manifest: its path, and that its shape and dtype give its bytes."""
     path = field(leaf, "path")
     shape = field(leaf, "shape")
     name = field(leaf, "dtype", str)
@@ -61,8 +62,8 @@ def _check_leaf(leaf: Any) -> None:
     need(type(shape) is list and len(shape) <= 64, f"{shape!r:.80} is no shape")
     count = math.prod(integer("a leaf's axis", size, 0, 2**40) for size in shape)
     nbytes = integer("a leaf's bytes", field(leaf, "bytes"), 0, 2**40)
-    if name.startswith("key<"):  # A user may have defined its kind.
-        fits = nbytes % (4 * count) == 0 < nbytes if count else not nbytes
+    if name.startswith("key<"):  # A user may have defined this kind of key, so its size is unknown.
+        fits = (nbytes > 0 and nbytes % (4 * count) == 0) if count else nbytes == 0
     else:
         need(_DTYPE_NAME.fullmatch(name), f"{name!r:.80} is no dtype")
         with refusing(TypeError):
@@ -73,6 +74,7 @@ def _check_leaf(leaf: Any) -> None:
 
 
 def check_nesting(described: Any, leaves: list[dict[str, Any]]) -> None:
+    """Checks that a saved nesting, if there is one, holds exactly the manifest's `leaves`."""
     if described is not None:
         with refusing(RecursionError):
             step = structure.nesting(described)
@@ -83,41 +85,44 @@ def check_nesting(described: Any, leaves: list[dict[str, Any]]) -> None:
         need(paths == expected, "its structure does not match the leaves")
 
 
-def check_index(index: dict[str, Any], manifest: dict[str, Any], core: Core) -> None:
+def check_listing(listing: dict[str, Any], manifest: dict[str, Any], core: Core) -> None:
+    """Checks a shard's `index.json`: the descriptions of its files, and its sampler's values."""
     streams = core.streams // manifest["buffer"]["shards"]
     entries = core.entries(streams)
-    integer("size", field(index, "size"), 0, streams * core.rows)
+    integer("size", field(listing, "size"), 0, streams * core.rows)
     names = {"streams", "flags", "segments"}
     names |= {name for name, entry in entries.items() if isinstance(entry, PerRow)}
-    arrays = field(index, "arrays", dict)
+    arrays = field(listing, "arrays", dict)
     need(arrays.keys() == names, f"its arrays are not {', '.join(sorted(names))}")
-    steps = field(index, "steps", list)
-    for entry in (*arrays.values(), *steps):
-        integer("a file's bytes", field(entry, "bytes"), 10, 2**62)
-        integer("a file's checksum", field(entry, "checksum"), 0, 2**64 - 1)
-    for entry in steps:
-        _check_steps_file(entry, [leaf["bytes"] for leaf in manifest["leaves"]])
+    steps = field(listing, "steps", list)
+    for description in (*arrays.values(), *steps):
+        integer("a file's bytes", field(description, "bytes"), 10, 2**62)
+        integer("a file's checksum", field(description, "checksum"), 0, 2**64 - 1)
+    for description in steps:
+        _check_steps_file(description, [leaf["bytes"] for leaf in manifest["leaves"]])
     need(len({x["file"] for x in steps}) == len(steps), "it lists a file twice")
-    values = field(index, "values", dict)
+    values = field(listing, "values", dict)
     integer(MISPLACED, values.get(MISPLACED, 0), 0, 2**32 - 1)
     for name, declared in entries.items():
         if isinstance(declared, PerShard):
             _check_value(name, field(values, name), declared)
 
 
-def _check_steps_file(entry: dict[str, Any], sizes: list[int]) -> None:
-    name = field(entry, "file", str)
+def _check_steps_file(description: dict[str, Any], sizes: list[int]) -> None:
+    """Checks the description of a steps file. `sizes` has the bytes of each leaf of a step."""
+    name = field(description, "file", str)
     need(_STEPS_FILE.fullmatch(name), f"{name!r:.80} is no name of a steps file")
-    leaves = field(entry, "leaves", list)
+    leaves = field(description, "leaves", list)
     width = sum(sizes[integer(f"a leaf of {name}", i, 0, len(sizes) - 1)] for i in leaves)
     need(len(set(leaves)) == len(leaves), f"{name} repeats a leaf")
-    rows = integer(f"rows of {name}", field(entry, "rows"), 1, 2**31 - 1)
-    integer(f"block_rows of {name}", field(entry, "block_rows"), 0, rows)
-    fits = encodings.described_by(entry).fits_size(rows, width, entry["bytes"])
+    rows = integer(f"rows of {name}", field(description, "rows"), 1, 2**31 - 1)
+    integer(f"block_rows of {name}", field(description, "block_rows"), 0, rows)
+    fits = encodings.described_by(description).fits_size(rows, width, description["bytes"])
     need(fits, f"{rows} rows of {width} bytes do not make {name}")
 
 
 def _check_value(name: str, value: Any, entry: PerShard) -> None:
+    """Checks the shape, type and range of the saved value of a `PerShard` entry."""
     numbers = np.array(value, object)
     need(numbers.shape == entry.shape, f"{name} is {value!r:.40}, which has the wrong shape")
     integers = np.issubdtype(entry.dtype, np.integer)
@@ -135,6 +140,7 @@ def check_fields(dtype: np.dtype, held: list[int], leaves: list[dict[str, Any]])
 
 
 def check_key(document: dict[str, Any]) -> None:
+    """Checks that a document holds a `ReplayBuffer`'s random key, as two 32-bit numbers."""
     key = field(document, "key", list)
     need(len(key) == 2, "its key is not two numbers")
     for word in key:
@@ -142,6 +148,7 @@ def check_key(document: dict[str, Any]) -> None:
 
 
 def check_replay(document: dict[str, Any], manifest: dict[str, Any]) -> None:
+    """Checks `replay.json`. Its `ahead` is the `Draw` that a prefetching iteration has made."""
     check_key(document)
     check_nesting(document.get("structure"), manifest["leaves"])
     if "ahead" in document:
@@ -149,8 +156,8 @@ def check_replay(document: dict[str, Any], manifest: dict[str, Any]) -> None:
         with refusing(ValueError):  # NumPy refuses ragged lists.
             arrays = [np.array(x) for x in ahead]
         need([x.dtype.kind for x in arrays] == list("iiifb"), "ahead is no draw")
-        *index, probability, epoch_end = arrays
+        *index_fields, probability, epoch_end = arrays
         need(epoch_end.ndim and len({x.shape for x in arrays}) == 1, "ahead has several shapes")
-        limits = zip(index, (-1, 0, 0), (2**31, 2**31, 2**32), strict=True)
+        limits = zip(index_fields, (-1, 0, 0), (2**31, 2**31, 2**32), strict=True)
         fits = all(low <= x.min() and x.max() < high for x, low, high in limits)
         need(fits and ((probability >= 0) & (probability <= 1.001)).all(), "ahead is out of range")

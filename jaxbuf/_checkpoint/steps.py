@@ -9,7 +9,7 @@ from jaxbuf._storage.saving import NewestRows, export_rows, load_rows
 
 
 def export(storage: ShardStorage, state: StorageState, ring: Any) -> list[PendingFile]:
-    """Returns files to be written that hold every stored row as it is now, despite later writes."""
+    """Returns the files to write. They hold the rows as they are now, despite later writes."""
     resident = export_rows(storage.resident, state["columns"], _all_rows(ring))
     offloaded = storage.offload.export(state, ring.size) if storage.offload else []
     return offloaded + resident
@@ -18,7 +18,11 @@ def export(storage: ShardStorage, state: StorageState, ring: Any) -> list[Pendin
 def load(
     storage: ShardStorage, source: SavedSteps, ring: Any, lanes: int, claim: Claim
 ) -> StorageState:
-    """Builds the storage of one of so many `lanes`. Any chunks that it makes fall under `claim`."""
+    """Builds one shard's storage from saved steps.
+
+    `lanes` is the number of lanes in the state. `claim` owns any chunks that this makes, so that
+    they are freed if the restore fails.
+    """
     offloaded = storage.offload.load(source, ring.size, lanes, claim) if storage.offload else {}
     return offloaded | {"columns": load_rows(storage.resident, source, _all_rows(ring))}
 

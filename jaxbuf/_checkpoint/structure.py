@@ -1,6 +1,6 @@
 """Describes a step's structure as JSON, and rebuilds steps and buffers from their JSON.
 
-What rebuilds something raises `Nonsense` if the JSON describes no such thing.
+The functions that rebuild raise `Nonsense` if the JSON is invalid.
 """
 
 import collections
@@ -28,9 +28,11 @@ _MAPPINGS: dict[str, Any] = {
 }
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 _VIEWS = {"length": Slices, "max_length": Episodes, "n": Transitions}
+"""For each view but `Steps`, an argument that only this view has."""
 
 
 def describe_leaves(spec: Spec) -> list[dict[str, Any]]:
+    """Returns the manifest's list of leaves."""
     return [
         {"path": list(x.path), "shape": list(x.shape), "dtype": str(x.dtype), "bytes": x.nbytes}
         for x in spec.leaves
@@ -38,7 +40,7 @@ def describe_leaves(spec: Spec) -> list[dict[str, Any]]:
 
 
 def like(leaf: dict[str, Any]) -> jax.ShapeDtypeStruct:
-    """Returns the shape and dtype of one entry of `describe_leaves`."""
+    """Returns the shape and dtype of one leaf from `describe_leaves`."""
     kind = KEY_KINDS.get(leaf["dtype"])
     if kind is None and leaf["dtype"].startswith("key<"):
         raise ValueError(
@@ -52,7 +54,7 @@ def like(leaf: dict[str, Any]) -> jax.ShapeDtypeStruct:
 
 
 def describe_nesting(spec: Spec) -> Any:
-    """Returns a step's nesting as JSON, or None if only a pickle could name a container in it."""
+    """Returns a step's nesting as JSON, or None if it has a container that JSON cannot name."""
     try:
         return _to_json(spec.positions())
     except TypeError:
@@ -104,7 +106,10 @@ def nested_by_path(paths: list[list[str]]) -> Any:
 
 
 def path_named(name: str, manifest: dict[str, Any]) -> LeafPath:
-    """Returns the path that a description spells as `name`. A key may hold a slash itself."""
+    """Returns the path of the leaf or subtree that the manifest's settings call `name`.
+
+    Splitting `name` at its slashes would not do, because a key may itself hold a slash.
+    """
     paths = (tuple(x["path"][:n]) for x in manifest["leaves"] for n in range(len(x["path"]) + 1))
     return max((x for x in paths if show(x) == name), key=len, default=(name,))
 
@@ -122,6 +127,7 @@ def buffer_of(manifest: dict[str, Any]) -> Buffer:
 
 
 def _view(config: dict[str, Any], manifest: dict[str, Any]) -> Any:
+    """Rebuilds a view. Its functions were not saved, so `unsaved` takes their place."""
     # The type can be that of a user's subclass, so the arguments tell the kind.
     kind = next((view for key, view in _VIEWS.items() if key in config), Steps)
     arguments = {name: value for name, value in config.items() if name != "type"}
@@ -141,6 +147,7 @@ def _view(config: dict[str, Any], manifest: dict[str, Any]) -> Any:
 
 
 def _sampler(config: dict[str, Any]) -> Any:
+    """Rebuilds a sampler, and any sampler among its arguments."""
     kinds: Any = {x.__name__: x for x in reversed(Sampler.__subclasses__())}
     name = field(config, "type", str)
     need(name in kinds, f"its sampler {name!r:.40} is unknown")

@@ -31,7 +31,7 @@ class Raw:
     compresses = False
 
     def describe(self) -> dict[str, int]:
-        """Returns what the file's entry in a checkpoint's index says of its encoding."""
+        """Returns what the file's description in a checkpoint's listing says of its encoding."""
         return {}
 
     def contents(self, dtype: np.dtype, rows: np.ndarray) -> FileContents:
@@ -109,8 +109,8 @@ class Compressed:
 Encoding = Raw | Compressed
 
 
-def described_by(entry: Mapping[str, Any]) -> Encoding:
-    """Returns the encoding that a file's entry in a checkpoint's index gives it."""
-    if "bundle_rows" not in entry:
+def described_by(description: Mapping[str, Any]) -> Encoding:
+    """Returns the encoding that a file's description in a checkpoint's listing gives it."""
+    if "bundle_rows" not in description:
         return Raw()
-    return Compressed(entry["bundle_rows"], entry.get("deltas", False))
+    return Compressed(description["bundle_rows"], description.get("deltas", False))

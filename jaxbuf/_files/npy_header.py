@@ -101,22 +101,22 @@ def _literal(tokens: collections.deque[str], depth: int) -> Any:
     raise _unexpected(token)
 
 
-def _container(opener: str, tokens: collections.deque[str], depth: int) -> Any:
-    """Takes the rest of the tuple, list or dict that `opener` began."""
-    closer = _CLOSERS[opener]
+def _container(bracket: str, tokens: collections.deque[str], depth: int) -> Any:
+    """Takes the rest of the tuple, list or dict that `bracket` began."""
+    closer = _CLOSERS[bracket]
     items = []
     while tokens[0] != closer:
         item = _literal(tokens, depth)
-        if opener == "{":
+        if bracket == "{":
             _skip(tokens, ":")
             item = (str(item), _literal(tokens, depth))
         items.append(item)
         if tokens[0] != closer:
             _skip(tokens, ",")
     _skip(tokens, closer)
-    if opener == "{":
+    if bracket == "{":
         return dict(items)
-    return tuple(items) if opener == "(" else items
+    return tuple(items) if bracket == "(" else items
 
 
 def _skip(tokens: collections.deque[str], expected: str) -> None:

@@ -19,7 +19,7 @@ IN_FLIGHT = 2
 """The chunks that may wait for a healthy disk before the program has to wait too."""
 BACKLOG = 8
 """The chunks that may wait for a failing disk before the program gets an error."""
-_INDEX_BYTES_PER_BLOCK = 24
+_TABLE_BYTES_PER_BLOCK = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ class ChunkPlan:
         across = streams * sum(record.nbytes for record in groups)
         # A hand-over is an eighth of the device share at most, which bounds temporary memory, and
         # a sixteenth of the capacity, which bounds dead rows on disk. But a step and its closing
-        # row need two rows, and the host's index needs a limit.
+        # row need two rows, and the host's block table needs a limit.
         block = min(share // 8, rows // 16, npy.FILE_BYTES // across)
         block = block_rows or max(block, 2, -(-rows // 2**16))
         # Small hand-overs share a chunk: of 4 MiB if the capacity allows.
@@ -100,7 +100,7 @@ class ChunkPlan:
 
     @functools.cached_property
     def cells(self) -> int:
-        """The number of index entries per stream: a power of two, so block numbers may wrap."""
+        """The cells per stream in the block table: a power of two, so block numbers may wrap."""
         return 1 << (-(-self.rows // self.block_rows) + self.grace_blocks).bit_length()
 
     @property
@@ -120,9 +120,9 @@ class ChunkPlan:
 
     def memory(self, files: bool) -> tuple[int, int]:
         """Returns the bytes that a full store takes in memory and, if it has `files`, on disk."""
-        index = self.streams * self.cells * _INDEX_BYTES_PER_BLOCK
+        table = self.streams * self.cells * _TABLE_BYTES_PER_BLOCK
         filling = self.write_chunks * self.chunk_bytes
         waiting = (IN_FLIGHT + 1) * self.chunk_bytes * (files or COMPRESSED in self.kinds)
         if not files:
-            return index + filling + waiting + self.stored_bytes, 0
-        return index + filling + waiting, self.stored_bytes
+            return table + filling + waiting + self.stored_bytes, 0
+        return table + filling + waiting, self.stored_bytes

@@ -106,18 +106,27 @@ def _paths(option: str, names: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Host(_Offloading):
-    """The newest steps are on the device, and older ones in host memory.
+    """Keeps the newest steps on the device, and older steps in host memory.
 
-    Batches are the same as with `Device`. `Buffer.close` frees the memory.
+    Use it when the buffer does not fit on the device. Steps move by themselves, also inside a
+    compiled loop, and the batches are the same as with `Device`. Always continue from the newest
+    state, and call `Buffer.close` to free the memory.
 
     Args:
-        device_steps: About how many steps, over all streams, stay on the device.
-        resident: Leaves that stay on the device for the full capacity, where reading and
+        device_steps: About how many of the newest steps stay on the device, over all streams. The
+            number is split over the streams and rounded. `Buffer.memory` gives the resulting size.
+        resident: The leaves that stay on the device for the full capacity, where reading them and
             `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in
-            `resident=[("agent", "h")]`.
-        compress: Leaves to compress losslessly once they leave the device, named in the same way.
-            True means all that are neither resident nor writable.
-        writable: Leaves that leave the device and can still be written by `Buffer.update`.
+            `resident=["reward", ("agent", "h")]`.
+        compress: The leaves to compress losslessly once they leave the device, named in the same
+            way. True means all leaves that are neither resident nor writable.
+        writable: The leaves that leave the device, but that `Buffer.update` can still overwrite. A
+            leaf can be in only one of `resident`, `compress` and `writable`.
+
+    Examples:
+        >>> buffer = jaxbuf.Buffer(1_000_000, storage=jaxbuf.Host(device_steps=50_000))
+        >>> buffer.storage.device_steps
+        50000
     """
 
     device_steps: int
@@ -128,20 +137,27 @@ class Host(_Offloading):
 
 @dataclasses.dataclass(frozen=True)
 class Disk(_Offloading):
-    """The newest steps are on the device, and older ones in `.npy` files.
+    """Keeps the newest steps on the device, and older steps in `.npy` files.
 
-    Batches are the same as with `Device`. `Buffer.close` deletes the files; to keep the steps,
-    use `jaxbuf.save`.
+    Use it when the buffer does not fit in host memory either. Steps move by themselves, also inside
+    a compiled loop, and the batches are the same as with `Device`. Always continue from the newest
+    state.
+
+    The files are not a checkpoint, and `Buffer.close` deletes them. To keep the steps, use
+    `jaxbuf.save`.
 
     Args:
-        directory: A local folder. Each run, and each of its lanes or shards, makes a subfolder.
-        device_steps: About how many steps, over all streams, stay on the device.
-        resident: Leaves that stay on the device for the full capacity, where reading and
+        directory: A folder on a local filesystem. Each run makes a subfolder of its own in it. So
+            does each shard, and each buffer under `vmap` or `pmap`.
+        device_steps: About how many of the newest steps stay on the device, over all streams. The
+            number is split over the streams and rounded. `Buffer.memory` gives the resulting size.
+        resident: The leaves that stay on the device for the full capacity, where reading them and
             `Buffer.update` are fastest. Name a nested leaf by a tuple of keys, as in
-            `resident=[("agent", "h")]`.
-        compress: Leaves to compress losslessly once they leave the device, named in the same way.
-            True means all that are neither resident nor writable.
-        writable: Leaves that leave the device and can still be written by `Buffer.update`.
+            `resident=["reward", ("agent", "h")]`.
+        compress: The leaves to compress losslessly once they leave the device, named in the same
+            way. True means all leaves that are neither resident nor writable.
+        writable: The leaves that leave the device, but that `Buffer.update` can still overwrite. A
+            leaf can be in only one of `resident`, `compress` and `writable`.
     """
 
     directory: str | os.PathLike[str]

@@ -107,7 +107,8 @@ class Pace:
     def _wait(self, side: str, ready: Callable[[], bool], timeout: float | None) -> None:
         if timeout is not None and timeout != math.inf:
             checks.real("timeout", timeout)
-        if (thread := threading.current_thread()) not in self._threads[side]:
+        thread = threading.current_thread()
+        if thread not in self._threads[side]:
             self._threads[side] = {thread, *(x for x in self._threads[side] if x.is_alive())}
         begin = attended = time.monotonic()
         while not self._closed and not ready():

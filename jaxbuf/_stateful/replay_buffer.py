@@ -41,29 +41,41 @@ Size = int | tuple[int, ...]
 
 
 class ReplayBuffer:
-    """The stateful face of a `Buffer`, for Python loops, with RLlib's `ReplayBufferInterface`.
+    """A replay buffer that keeps its own state and random key, for loops that run in Python.
 
-    Its methods mean what they mean on `Buffer`, without the state and the key. Any number of
-    threads may call them, and after Ctrl-C each call has happened wholly or not at all. It can be
-    pickled and deep-copied, with all its steps, and `with` closes it. It cannot be used inside jit.
+    It wraps a `Buffer`. Its methods do what the `Buffer`'s do, but they take no state and no key,
+    and they change the buffer in place. It follows RLlib's `ReplayBufferInterface`. It cannot be
+    used inside `jit`, so use `Buffer` itself there.
 
-    >>> replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(1000), batch_size=32)
-    >>> replay.add({"obs": np.ones(3), "reward": 1.0})
-    >>> len(replay), replay.sample().data["obs"].shape
-    (1, (32, 3))
+    Any number of threads may call its methods. After Ctrl-C, each call but `relabel` has happened
+    either completely or not at all. You can pickle it or deep-copy it, with all its steps. Leaving
+    a `with` statement closes it.
+
+    `len(replay)` is the number of items that can be sampled, and `for batch in replay` yields
+    batches of `batch_size` items.
 
     Args:
-        buffer: The configuration.
-        example: One step, as for `Buffer.init`. Without it the first call fixes the structure: one
-            step for `add`, several for `extend`.
-        batch_size: The default of `sample`, and the size of the batches that iterating yields.
-        seed: Equal seeds and calls give equal batches.
-        transform: A JAX function of `batch.data`, compiled into `sample` and `read`.
-        prefetch: Iterating draws one batch ahead, so that `Disk` fetches it while you train.
-        samples_per_insert: Keeps the items sampled per step added at this ratio, to within a few
-            batches: `sample` waits for other threads to add, and `add` for them to sample.
-        min_items: The items that `sample` needs. With a ratio it waits for them, and the ratio
-            counts from there on.
+        buffer: The configuration, with the capacity, view, sampler and storage.
+        example: One step, as for `Buffer.init`. Without it, the first call fixes the structure of a
+            step. That call must then give one step to `add`, or several to `extend`.
+        batch_size: The default number of items for `sample`, and the size of the batches that
+            iterating yields.
+        seed: The seed of the random key. The same seed and the same calls give the same batches.
+        transform: A JAX function that is applied to `batch.data`. It is compiled into `sample` and
+            `read`.
+        prefetch: Whether iterating chooses each batch one iteration early, so that `Disk` can fetch
+            it while you train. Batch k+1 then does not reflect the steps that you add, or the
+            priorities that you set, in iteration k.
+        samples_per_insert: The ratio of items sampled to steps added, which is kept to within a few
+            batches. `sample` waits for other threads to add, and `add` waits for them to sample.
+        min_items: The number of items that `sample` needs. With `samples_per_insert` it waits for
+            them, and the ratio is counted from then on.
+
+    Examples:
+        >>> replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(1000), batch_size=32)
+        >>> replay.add({"obs": np.ones(3), "reward": 1.0})
+        >>> len(replay), replay.sample().data["obs"].shape
+        (1, (32, 3))
     """
 
     def __init__(
@@ -116,15 +128,17 @@ class ReplayBuffer:
 
     @property
     def buffer(self) -> Buffer:
-        """The configuration."""
+        """The `Buffer` that holds the configuration."""
         return self._buffer
 
     @property
     def state(self) -> State | None:
-        """The `Buffer`'s state, or None before the first step. The next write consumes it.
+        """The state of the `Buffer`, or None before the first step.
 
-        Assign to it to take over a state, such as one from a compiled loop or a dataset. The
-        state that it replaces is yours to close, unless the new one continues it.
+        The next write consumes a state that you have read from here, so do not use it after that.
+
+        Assign to this property to take over a state, such as one from a compiled loop or a dataset
+        loader. Unless the new state continues the old one, you must close the old one yourself.
         """
         with self._lock, Deferred():
             return None if self._spec is None else self._live_state().lend()
@@ -154,14 +168,30 @@ class ReplayBuffer:
         stream: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Appends one step per stream; or, as in RLlib, several, known by one more leading axis.
+        """Appends one step to each stream.
 
-        The values are checked and copied at the call. Small NumPy steps then wait on the host, and
-        are written together before anything reads the buffer.
+        As in RLlib, it also takes several steps at once, which it recognises by one more leading
+        axis on every leaf.
+
+        The values are checked and copied during the call, so you can reuse your arrays at once.
+        Small NumPy steps then wait in host memory, and are written together before anything reads
+        the buffer.
 
         Args:
+            batch: An observation, the action taken there and the reward that followed. If the
+                buffer has `streams`, each leaf has the shape `[streams, ...]`.
+            terminated: Whether the episode terminated at this step, for each stream.
+            truncated: Whether the episode was truncated at this step, for each stream.
+            final: Part of a step, such as `{"obs": next_obs}`, to store after an episode's last
+                step. See `Buffer.add`.
+            mask: Which streams get a step. The others are left as they are.
+            priority: The priority of the item that starts at this step, as for `Buffer.add`.
             stream: Adds to this stream alone. The step and the flags then have no stream axis.
-            timeout: With `samples_per_insert`, the seconds to wait before a `TimeoutError`.
+            timeout: With `samples_per_insert`, the most seconds to wait for other threads to
+                sample.
+
+        Raises:
+            TimeoutError: If it has waited for `timeout` seconds. Nothing is added then.
         """
         # This skips the NamedTuple's own constructor, whose cost shows in a call this short.
         given = tuple.__new__(AddArguments, (batch, terminated, truncated, final, mask, priority))
@@ -184,7 +214,21 @@ class ReplayBuffer:
         stream: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """`add` for `[T, S, ...]`, time first."""
+        """Appends several steps to each stream.
+
+        The steps, flags, mask and priority have one more leading axis than for `add`, which is
+        time.
+
+        Args:
+            steps: The steps, as `[time, streams, ...]`, or as `[time, ...]` without `streams`.
+            terminated: As for `add`.
+            truncated: As for `add`.
+            final: As for `add`, with the time axis first.
+            mask: As for `add`.
+            priority: As for `add`.
+            stream: Adds to this stream alone. The steps and the flags then have no stream axis.
+            timeout: As for `add`.
+        """
         given = AddArguments(steps, terminated, truncated, final, mask, priority)
         self._write(given, None if stream is None else self._stream(stream), timeout, timed=True)
 
@@ -197,10 +241,23 @@ class ReplayBuffer:
         online: bool = True,
         timeout: float | None = None,
     ) -> Batch:
-        """Draws `num_items` items, by default `batch_size`.
+        """Samples a batch of items.
 
-        Below `min_items` it is a `ValueError`. With `samples_per_insert` it waits instead, and
-        after `timeout` seconds raises a `TimeoutError`.
+        Args:
+            num_items: The number of items, or a shape such as `(updates, batch)` for several
+                batches. The default is `batch_size`.
+            gamma: As for `Buffer.sample`.
+            n: As for `Buffer.sample`.
+            online: As for `Buffer.sample`.
+            timeout: With `samples_per_insert`, the most seconds to wait for other threads to add.
+
+        Returns:
+            The batch, with `transform` applied to its `data`.
+
+        Raises:
+            ValueError: If the buffer has fewer than `min_items` items. With `samples_per_insert` it
+                waits for them instead.
+            TimeoutError: If it has waited for `timeout` seconds.
         """
         size = self._size(num_items)
         overrides = check_overrides(self._buffer.view, gamma, n)
@@ -213,7 +270,19 @@ class ReplayBuffer:
     def draw(
         self, num_items: Size | None = None, *, online: bool = True, timeout: float | None = None
     ) -> Draw:
-        """The first half of `sample`: picks items, whose rows `Disk` starts to fetch."""
+        """Selects items as `sample` does, but leaves reading them to `read`.
+
+        `Disk` starts to fetch their steps in the background, so draw the next batch before you
+        train on this one.
+
+        Args:
+            num_items: As for `sample`.
+            online: As for `Buffer.sample`.
+            timeout: As for `sample`.
+
+        Returns:
+            The selected items, to pass to `read`.
+        """
         size = self._size(num_items)
         with self._lock, Deferred():
             live = self._with_items(timeout)
@@ -229,7 +298,19 @@ class ReplayBuffer:
         gamma: chex.Numeric | None = None,
         n: chex.Numeric | None = None,
     ) -> Batch:
-        """The second half of `sample`. With a `view`, the `transform` is not applied."""
+        """Reads the items that `draw` or `index` selected.
+
+        Items that were overwritten since then come back masked.
+
+        Args:
+            items: The result of `draw` or `index`, or a batch's `index`.
+            view: Another view to read from the same first rows, as for `Buffer.read`.
+            gamma: As for `Buffer.sample`.
+            n: As for `Buffer.sample`.
+
+        Returns:
+            The batch. `transform` is applied to its `data`, unless you give a `view`.
+        """
         overrides = check_overrides(Core.of(self._buffer).check_view(view), gamma, n)
         with self._lock, Deferred():
             live = self._live_state()
@@ -237,31 +318,77 @@ class ReplayBuffer:
         return batch
 
     def index(self, stream: ArrayLike, position: ArrayLike, *, rows: bool = False) -> Index:
-        """Names items, or with `rows` stored rows, by their position: -1 is a stream's newest."""
+        """Selects items by their position in a stream, instead of at random.
+
+        Args:
+            stream: The stream's number, which is 0 without `streams`. It broadcasts with
+                `position`.
+            position: The position among the stream's items. 0 is the oldest, and -1 is the newest.
+            rows: Whether `position` counts the stored rows instead of the items.
+
+        Returns:
+            An `Index` for `read`, `update` or `update_priorities`.
+        """
         return self._with_state(lambda x: self._buffer.index(x, stream, position, rows=rows))
 
     def iter_rows(
         self, *, stream: int | None = None, max_rows: int | None = None, progress: bool = True
     ) -> Iterator[Batch]:
-        """Yields the rows that are stored at the call, less any that are overwritten meanwhile."""
+        """Iterates over the rows that are stored at the time of the call.
+
+        You may add steps meanwhile. Rows that are overwritten before their turn are left out.
+        `transform` is not applied.
+
+        Args:
+            stream: The only stream to read. By default all are read, one after the other.
+            max_rows: As for `Buffer.iter_rows`.
+            progress: As for `Buffer.iter_rows`.
+
+        Returns:
+            An iterator over batches of read-only NumPy arrays `[T, ...]`, oldest rows first.
+        """
         if self._spec is None:
             return iter(())
         return iterating.rows(Core.of(self._buffer), self._with_state, stream, max_rows, progress)
 
     def iter_episodes(self, *, stream: int | None = None, progress: bool = True) -> Iterator[Batch]:
-        """`iter_rows` with one batch per episode."""
+        """Iterates over the stored rows as `iter_rows` does, with one batch for each episode.
+
+        Args:
+            stream: The only stream to read. By default all are read, one after the other.
+            progress: As for `Buffer.iter_rows`.
+
+        Returns:
+            An iterator over the episodes. A stream's oldest episode may have lost its beginning,
+                and its newest may still be running.
+        """
         rows = self.iter_rows(stream=stream, progress=progress)
         return iterating.episodes(rows, Core.of(self._buffer).rows)
 
     def relabel(self, function: Callable[[Step], Step], *, progress: bool = True) -> None:
-        """Writes `function(steps)` over every stored step. Ctrl-C can leave that partly done."""
+        """Writes `function(steps)` over every stored step, for example to change the rewards.
+
+        Other threads wait until it is done. Ctrl-C can leave the buffer partly relabelled.
+
+        Args:
+            function: Maps `[N, ...]` steps to the leaves to replace, as for `Buffer.relabel`.
+            progress: As for `Buffer.iter_rows`.
+        """
         with self._lock, Deferred():
             if self._spec is not None:
                 live = self._live_state()
                 live.go_on_with(self._buffer.relabel(live.lend(), function, progress=progress))
 
     def sample_future(self, index: Index, *, gamma: chex.Numeric | None = None) -> Batch:
-        """For each item, one later row of its episode. The `transform` is not applied."""
+        """Samples one later row from each item's episode, to use as a hindsight goal.
+
+        Args:
+            index: The `index` of a sampled batch.
+            gamma: As for `Buffer.sample_future`. By default all later rows are equally likely.
+
+        Returns:
+            A batch of single steps, to which `transform` is not applied.
+        """
         gamma = inputs.gamma(gamma)
         index = inputs.index(index)
         with self._lock, Deferred():
@@ -270,7 +397,10 @@ class ReplayBuffer:
         return batch
 
     def __iter__(self) -> Iterator[Batch]:
-        """Batches of `batch_size`: with `WithoutReplacement` to the epoch's end, else for ever."""
+        """Yields batches of `batch_size` items.
+
+        With `WithoutReplacement` it stops at the end of the epoch. Otherwise it never stops.
+        """
         epochs = self._has_epochs
         shape = self._batch_size or ()
         if epochs and math.prod(shape[:-1]) > 1:
@@ -328,36 +458,73 @@ class ReplayBuffer:
             raise
 
     def update_priorities(self, index: Index, priorities: ArrayLike) -> None:
-        """Sets the priorities of sampled items."""
+        """Sets the priorities of sampled items, by the rules of `Buffer.update_priorities`.
+
+        Args:
+            index: The `index` of a sampled batch.
+            priorities: One number for each item, or a single number for all of them.
+        """
         with self._lock, Deferred():
             self._live_state().change(self._buffer.update_priorities, index, priorities)
 
     def update(
         self, index: Index, fields: Any, *, mask: ArrayLike | None = None, view: View | None = None
     ) -> None:
-        """Overwrites some leaves at the steps that were sampled."""
+        """Overwrites some leaves of the steps that were sampled, as `Buffer.update` does.
+
+        Args:
+            index: The `index` of a sampled batch.
+            fields: The part of a step to overwrite, with the shapes that it has in `batch.data`.
+            mask: As for `Buffer.update`.
+            view: As for `Buffer.update`.
+        """
         with self._lock, Deferred():
             self._live_state().change(self._buffer.update, index, fields, mask=mask, view=view)
 
     def truncate(self, mask: ArrayLike | None = None) -> None:
-        """Ends each stream's open episode as truncated."""
+        """Ends each stream's running episode as truncated.
+
+        Call it when you resume a run with fresh environments.
+
+        Args:
+            mask: One flag for each stream. If it is given, only the flagged streams are truncated.
+        """
         with self._lock, Deferred():
             if self._spec is not None:
                 live = self._live_state()
                 live.go_on_with(self._buffer.truncate(live.state(), mask))
 
     def clear(self) -> None:
-        """Empties the buffer. The structure stays, and earlier indices go stale."""
+        """Empties the buffer, but keeps the structure of a step.
+
+        An `Index` from before the call no longer refers to any item.
+        """
         with self._lock, Deferred():
             if self._spec is not None:
                 self.state = self._buffer.clear(self._live_state().state())
 
     def size(self, *, per_stream: bool = False) -> Any:
-        """The stored rows, closing rows included: an int, or with `per_stream` a NumPy array."""
+        """Counts the stored rows, which are the steps and any closing rows.
+
+        Args:
+            per_stream: Whether to count each stream separately.
+
+        Returns:
+            A Python integer, or with `per_stream` a NumPy array `[streams]`.
+        """
         return self._count(self._buffer.size, per_stream)
 
     def num_items(self, *, per_stream: bool = False) -> Any:
-        """The valid items, or with `Online(None)` those that are waiting; counted as in `size`."""
+        """Counts the items that can be sampled. `len(replay)` gives the same number.
+
+        With `Online(None)`, these are the items that are still waiting in the queue.
+
+        Args:
+            per_stream: Whether to count each stream separately.
+
+        Returns:
+            A Python integer, or with `per_stream` a NumPy array `[streams]`.
+        """
         if per_stream:
             return self._count(self._buffer.num_items, per_stream)
         with self._lock, Deferred():
@@ -367,50 +534,72 @@ class ReplayBuffer:
         return self.num_items()
 
     def can_sample(self, min_items: int | None = None) -> bool:
-        """Whether `len(self) >= min_items`, by default the constructor's.
+        """Tells whether the buffer has at least `min_items` items.
 
-        Unlike `len`, it seldom waits for the device.
+        Prefer it to `len(replay)` in a loop, since it seldom has to wait for the device.
+
+        Args:
+            min_items: The number of items needed. The default is the constructor's `min_items`.
         """
         min_items = self._min_items if min_items is None else min_items
         with self._lock, Deferred():
             return min_items <= 0 if self._spec is None else self._live_state().has_items(min_items)
 
     def stats(self) -> dict[str, Array]:
-        """Scalars for logging."""
+        """Returns a dict of scalars for logging. `Buffer.stats` lists its keys."""
         with self._lock, Deferred():
             return self._buffer.stats(self._live_state().state())
 
     def memory(self, example: Any = None) -> Memory:
-        """The bytes that the full buffer takes. It needs an `example` until the first step."""
+        """Computes the bytes that the full buffer takes on the device, the host and the disk.
+
+        Args:
+            example: One step, as for `Buffer.init`. You need it only while the buffer does not know
+                the structure of a step yet.
+        """
         return self._buffer.memory(self._known().example() if example is None else example)
 
     def close(self) -> None:
-        """Frees the steps, if any were added. Only `restore` and `set_state` then reopen it.
+        """Frees the stored steps, if any were added.
 
-        Calls that wait for `samples_per_insert` wake, and raise a `ValueError`.
+        Afterwards, only `restore` and `set_state` make the buffer usable again. Calls that are
+        waiting because of `samples_per_insert` wake up and raise a `ValueError`.
         """
         with self._lock, Deferred():
             if self._pace:
                 self._pace.close()
-            live, self._live = self._live, None
+            live = self._live
+            self._live = None
             if live is not None:
                 live.claim().close()
 
     def get_state(self) -> dict[str, Any]:
-        """A picklable snapshot of all steps and the key, in memory whatever the storage."""
+        """Returns a snapshot of all the steps and the random key, for `set_state`.
+
+        The snapshot is a dict that can be pickled. It holds every step in memory, even with `Disk`,
+        so use `save` for a large buffer.
+        """
         with self._lock, Deferred():
             if self._spec is None:
                 key = jax.device_get(self._key).tolist()
                 return {"format": format.VERSION, "files": {}, "key": key}
-            snapshot, nesting = self._take(), self._spec.positions()
-        snapshot.write(folder := DictFolder({}))
+            snapshot = self._take()
+            nesting = self._spec.positions()
+        folder = DictFolder({})
+        snapshot.write(folder)
         return {"format": format.VERSION, "files": folder.files, "structure": nesting}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Goes back to a `get_state()`. Only the storage, the sharding and gamma may differ."""
+        """Replaces the steps and the random key with those of a snapshot.
+
+        Args:
+            state: The result of `get_state`. It may come from another `ReplayBuffer`, whose
+                configuration can differ only in the storage, the sharding and gamma.
+        """
         if not isinstance(state, dict) or not {"format", "files"} <= state.keys():
             raise TypeError(f"`state` must come from get_state(); got {type(state).__name__}.")
-        if (version := state["format"]) not in range(1, format.VERSION + 1):
+        version = state["format"]
+        if version not in range(1, format.VERSION + 1):
             raise ValueError(
                 f"The snapshot has format {version}, and this jaxbuf reads up to {format.VERSION}. "
                 "Upgrade jaxbuf."
@@ -422,18 +611,30 @@ class ReplayBuffer:
                 self._load(DictFolder(state["files"]), state["structure"])
 
     def get_host(self) -> str:
-        """The computer's network name, as in RLlib."""
+        """Returns the computer's network name, as RLlib's buffers do."""
         return platform.node()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint, with the key, to a new `path`. Other threads go on meanwhile.
+        """Writes a checkpoint with the steps and the random key.
 
-        To save it beside an agent in an Orbax `CheckpointManager`, use `SaveArgs(replay)`.
+        Other threads can go on adding and sampling meanwhile. To save the buffer beside an agent in
+        an Orbax `CheckpointManager`, use `SaveArgs(replay)`.
+
+        Args:
+            path: The folder to create. It must not exist yet.
+
+        Raises:
+            FileExistsError: If `path` already exists.
         """
         commit(path, self._take_snapshot())
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the contents with a checkpoint's, from `save`, `SaveArgs` or `jaxbuf.save`."""
+        """Replaces the buffer's contents with those of a checkpoint.
+
+        Args:
+            path: A checkpoint that `save`, `SaveArgs` or `jaxbuf.save` wrote. One from
+                `jaxbuf.save` has no random key, so the buffer then keeps its own.
+        """
         self._restore_from(Directory(path), None)
 
     def __enter__(self) -> Self:
@@ -453,7 +654,8 @@ class ReplayBuffer:
         ReplayBuffer.set_state(self, vars(self).pop("_snapshot"))
 
     def _table(self) -> _display.LeafTable:
-        if (live := self._live) is None:
+        live = self._live
+        if live is None:
             status = "no steps yet" if self._spec is None else "closed"
             return _display.LeafTable(f"ReplayBuffer: {self._buffer.capacity:,} rows, {status}", [])
         return Core.of(self._buffer).programs(live.spec).layout.table("ReplayBuffer")
@@ -476,7 +678,8 @@ class ReplayBuffer:
         return counts if per_stream else int(counts.sum())
 
     def _size(self, num_items: Size | None) -> tuple[int, ...]:
-        if (size := _shape("num_items", num_items) or self._batch_size) is None:
+        size = _shape("num_items", num_items) or self._batch_size
+        if size is None:
             raise ValueError("Say how many items to draw: sample(256), or set batch_size=.")
         return size
 
@@ -508,7 +711,8 @@ class ReplayBuffer:
     def _with_items(self, timeout: float | None) -> LiveState:
         if self._pace:
             self._pace.wait_to_sample(self.can_sample, timeout)
-        if self._spec is None or not (live := self._live_state()).has_items(self._min_items):
+        live = None if self._spec is None else self._live_state()
+        if live is None or not live.has_items(self._min_items):
             why = f"its view is {self._buffer.view}"
             if self._live is not None and self._live.drains:
                 why += ", and its queue gives each item only once"
@@ -590,7 +794,8 @@ class ReplayBuffer:
 
 def _example(steps: Any, buffer: Buffer, timed: bool, one_stream: bool) -> Any:
     """Returns the shapes and dtypes of one step of one stream, without the leading axes."""
-    spec, streams = Spec.of(steps), () if one_stream else Core.of(buffer).stream_shape
+    spec = Spec.of(steps)
+    streams = () if one_stream else Core.of(buffer).stream_shape
     axes = timed + len(streams)
     for leaf in spec.leaves:
         if len(leaf.shape) < axes or leaf.shape[timed:axes] != streams:

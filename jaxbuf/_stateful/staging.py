@@ -58,7 +58,8 @@ class Packing(NamedTuple):
         arrays = []
         for shape, dtype in self.arrays:
             leaf = Leaf((), shape, dtype)
-            own, packed = packed[: leaf.nbytes], packed[leaf.nbytes :]
+            own = packed[: leaf.nbytes]
+            packed = packed[leaf.nbytes :]
             if leaf.word.itemsize > 1:
                 own = lax.bitcast_convert_type(own.reshape(-1, leaf.word.itemsize), leaf.word)
             arrays.append(leaf.decode(own))
@@ -94,7 +95,9 @@ class StepStage:
         if form is None or form.signature != signature:
             form = self._forms.get(signature)
             if form is None:
-                return self._has_seen_tensors and self._collect_tensors(leaves, tree, stream)
+                if not self._has_seen_tensors:
+                    return False
+                return self._collect_tensors(leaves, tree, stream)
             self._last_form = form
         _, columns, arrays, narrowed, doubtful = form
         if self.count and columns is not self._current:

@@ -1,4 +1,4 @@
-"""Reads other projects' datasets into a buffer."""
+"""Functions that load offline datasets, and jaxbuf's own checkpoints, into a buffer."""
 
 from jaxbuf.datasets._checkpoint import load_checkpoint
 from jaxbuf.datasets._dreamer import load_dreamer

@@ -1,4 +1,4 @@
-"""jaxbuf's own checkpoints, as a dataset for any other buffer."""
+"""Loads one of jaxbuf's own checkpoints as a dataset, into a buffer of any configuration."""
 
 import functools
 import logging
@@ -35,25 +35,38 @@ def load_checkpoint(
 ) -> State:
     """Adds the steps of a jaxbuf checkpoint to any buffer, whatever buffer saved them.
 
-    The capacity, streams, view, sampler, storage and sharding may all differ, and with `transform`
-    so may the step. Closing rows and priorities carry over where both buffers have them, and open
-    episodes end as truncated. Every file is checked before anything is written.
+    The capacity, streams, view, sampler, storage and sharding may all differ from the saved ones.
+    With `transform`, the structure of a step may differ too. Closing rows and priorities carry over
+    where both buffers have them. Episodes that were still running end as truncated. Every file is
+    checked before anything is written.
 
-    If the checkpoint has as many streams as the buffer and each fits, it goes to the same stream.
-    Otherwise episodes go to the emptiest stream, and one that fits in none is cut. The other
-    arguments are those of `load_minari`.
+    If the checkpoint has as many streams as the buffer, and each of them fits, the steps stay in
+    the same streams. Otherwise episodes go to the emptiest stream, and an episode that fits in no
+    stream is cut.
 
     Args:
-        buffer: Any buffer.
-        path: As for `jaxbuf.restore`.
-        state: The state to add to, or None to make one from the data.
+        buffer: The buffer to load into.
+        path: A checkpoint, as for `jaxbuf.restore`.
+        state: As for `load_minari`. None makes a new state from the data.
         example: One step as it was saved, if it holds your own classes. Without it they become
             dicts, unless `state` has the same leaves and there is no `transform`.
+        transform: A function that changes the steps before they are stored, as for `load_minari`.
+        overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
+        progress: Whether to show a progress bar, as for `load_minari`.
+
+    Returns:
+        The state with the loaded steps in it.
+
+    Raises:
+        ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     if isinstance(example, State):
         raise TypeError("`example` is one step, as given to init, not a state.")
-    own = loader.core.unpack(state)[0].spec if state is not None and transform is None else None
+    own = None
+    if state is not None and transform is None:
+        programs, _ = loader.core.unpack(state)
+        own = programs.spec
     with load.opened(Directory(path), buffer) as checkpoint:
         positions = _nesting(checkpoint, example, own)
         saved = SavedRows(checkpoint)
@@ -103,9 +116,11 @@ def _nesting(checkpoint: Checkpoint, example: Step, own: Spec | None) -> Any:
 
 
 def _placing(loader: Loader, saved: SavedRows, overwrite: bool) -> Placing:
-    """Plans the load, within the free rows if it can. Raises if it may not go beyond them."""
-    core, sizes = loader.core, loader.sizes
+    """Decides where the rows go. It uses only free rows if it can, or else needs `overwrite`."""
+    core = loader.core
+    sizes = loader.sizes
     steps = sum(count_steps(saved, RowRun(i, 0, n)) for i, n in enumerate(saved.sizes))
+    # A stream's oldest row can be a closing row whose step was overwritten. It is not loaded.
     orphans = sum(int(closing(saved.flags(i, 0, 1)).sum()) for i in range(len(saved.sizes)))
     finals = sum(saved.sizes) - steps - orphans
     loader.check_total(steps, finals)
@@ -127,10 +142,14 @@ def _placing(loader: Loader, saved: SavedRows, overwrite: bool) -> Placing:
 
 @_xla.explicit_transfers
 def _prepared(buffer: Buffer, placing: Placing, max_priority: float | None, state: State) -> State:
-    """Returns the state with what `extend` cannot give it: lost beginnings, and a past maximum."""
+    """Sets the parts of the state that `extend` cannot, before the first piece is written.
+
+    It marks the streams whose first episode has lost its beginning, and carries over the highest
+    priority that the checkpoint had seen.
+    """
     core = Core.of(buffer)
     programs, arrays = core.unpack(buffer.clear(state) if placing.clears else state)
-    # An empty stream whose episode has begun is what a ring is once that beginning is overwritten.
+    # With `open_rows` above 0, an empty stream acts as if its episode's beginning is gone.
     begun = (placing.headless() * core.item.stride).astype(np.int32)
     ring = arrays.ring.replace(open_rows=arrays.ring.open_rows + begun)
     entries = dict(arrays.entries)

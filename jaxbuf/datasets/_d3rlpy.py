@@ -23,7 +23,7 @@ def is_dump(arrays: Mapping[str, Any]) -> bool:
 
 
 def flat_arrays(dump: Mapping[str, Any], extras: tuple[str, ...]) -> dict[str, Any]:
-    """Returns the dump in D4RL's layout, unread but for its flags."""
+    """Returns the dump in D4RL's layout. Only the flags are read now, and the rest on demand."""
     with _reading():
         episodes = range(int(_find(dump, "num_episodes")[()]))
         if not episodes:
@@ -42,7 +42,10 @@ def flat_arrays(dump: Mapping[str, Any], extras: tuple[str, ...]) -> dict[str, A
 
 
 class _Joined:
-    """One array of each episode, end to end. An episode's array is open only while it is read."""
+    """Presents one key's arrays of all episodes as a single array, which can be sliced.
+
+    It opens an episode's array only while it reads it.
+    """
 
     def __init__(self, dump: Mapping[str, Any], key: str, suffix: str, bounds: list[int]) -> None:
         self._dump = dump
@@ -52,7 +55,8 @@ class _Joined:
         dtypes = set()
         for name, (begin, end) in zip(self._names, itertools.pairwise(bounds), strict=True):
             array = _find(dump, name)
-            if array.shape != (expected := (end - begin, *row_shape)):
+            expected = (end - begin, *row_shape)
+            if array.shape != expected:
                 raise damaged(_WHAT, f"'{name}' has shape {array.shape}, and not {expected}")
             dtypes.add(array.dtype)
         self.shape = (bounds[-1], *row_shape)

@@ -39,29 +39,41 @@ def load_dreamer(
     overwrite: bool = False,
     progress: bool = True,
 ) -> State:
-    """Adds a DreamerV3 replay folder to a buffer, as flat dicts with the chunks' keys.
+    """Adds the steps in a DreamerV3 replay folder to a buffer.
 
-    DreamerV3 stores a reward with the observation that it arrives at. Here it moves one row back,
-    to the action that earned it, and an episode's last row becomes a closing row, which a `Steps()`
-    buffer drops. `is_first`, `is_last`, `is_terminal` and `stepid` are left out, as are `id` and
-    `reset` in folders from before April 2024. An episode that was abandoned, or is still open,
-    counts as truncated.
+    Each step is a flat dict with the keys of DreamerV3's `.npz` files. `is_first`, `is_last`,
+    `is_terminal` and `stepid` are left out. So are `id` and `reset` in folders from before April
+    2024.
 
-    If the folder has as many chains of chunks as the buffer has streams, each chain goes to one
-    stream. Otherwise each episode goes to the emptiest stream. The other arguments are those of
-    `load_minari`.
+    DreamerV3 stores a reward with the observation that it arrives with. Here the reward moves one
+    row back, to the action that earned it. An episode's last row becomes a closing row, which holds
+    the final observation and which a buffer with the view `Steps()` drops. An episode that was
+    abandoned, or is still running, counts as truncated.
+
+    Each DreamerV3 worker writes a chain of files. If the folder has as many chains as the buffer
+    has streams, each chain goes to one stream. Otherwise each episode goes to the emptiest stream.
 
     Args:
-        buffer: Any buffer.
-        path: The folder with the `.npz` chunks. Other files in it are ignored.
-        state: The state to add to, or None to make one from the data.
-        keep_rows: Stores every row as a step, unchanged and with all its keys. The flags are then
-            set on the `is_last` rows.
+        buffer: The buffer to load into.
+        path: The folder with the `.npz` files. Other files in it are ignored.
+        state: As for `load_minari`. None makes a new state from the data.
+        keep_rows: Whether to store every row as a step, unchanged and with all its keys. The
+            `terminated` and `truncated` flags are then set on the `is_last` rows.
+        transform: A function that changes the steps before they are stored, as for `load_minari`.
+        overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
+        progress: Whether to show a progress bar, as for `load_minari`.
+
+    Returns:
+        The state with the loaded steps in it.
+
+    Raises:
+        ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     chains = _chains(pathlib.Path(path).expanduser())
     keys = _keys(chains[0][0])
-    if missing := [key for key in (*_FLAGS, "reward")[: 4 - keep_rows] if key not in keys]:
+    required = _FLAGS if keep_rows else (*_FLAGS, "reward")
+    if missing := [key for key in required if key not in keys]:
         raise damaged(chains[0][0].path, f"it lacks {', '.join(missing)}")
     own = ("id", "reset") if "id" in keys and "stepid" not in keys else ("stepid",)
     wanted = [key for key in keys if keep_rows or key not in (*_FLAGS, *own)]
@@ -75,7 +87,8 @@ def _chains(folder: pathlib.Path) -> list[list[_DreamerFile]]:
         raise FileNotFoundError(f"There is no DreamerV3 replay at {folder}: no such folder.")
     chunks: dict[str, _DreamerFile] = {}
     for path in sorted(folder.iterdir()):
-        if (match := _NAME.fullmatch(path.name)) and path.is_file() and int(match[3]):
+        match = _NAME.fullmatch(path.name)
+        if match and path.is_file() and int(match[3]):
             chunk = _DreamerFile(path, match[2], int(match[3]))
             chunks[match[1]] = _later(chunks[match[1]], chunk) if match[1] in chunks else chunk
     if not chunks:
@@ -83,7 +96,8 @@ def _chains(folder: pathlib.Path) -> list[list[_DreamerFile]]:
             f"{folder} has no DreamerV3 chunks, which are named TIME-UUID-SUCCESSOR-LENGTH.npz. "
             "Pass the `replay` folder inside the run's logdir."
         )
-    successors, chains = {chunk.successor for chunk in chunks.values()}, []
+    successors = {chunk.successor for chunk in chunks.values()}
+    chains = []
     for uuid in [uuid for uuid in chunks if uuid not in successors]:
         chain = [chunks.pop(uuid)]
         while chain[-1].successor in chunks:
@@ -108,6 +122,7 @@ def _episodes(
     load: Callable[[_DreamerFile], NamedArrays],
     keep_rows: bool,
 ) -> list[SavedEpisode]:
+    """Splits one worker's chain of files into episodes. It reads only their flags."""
     flags = [_read(chunk, keys, _FLAGS) for chunk in chain]
     first, last, terminal = (np.concatenate([x[key] for x in flags]) != 0 for key in _FLAGS)
     last[:-1] |= first[1:]
@@ -122,8 +137,10 @@ def _keys(chunk: _DreamerFile) -> list[str]:
 
 
 def _read(chunk: _DreamerFile, keys: list[str], wanted: Sequence[str]) -> NamedArrays:
+    """Reads the `wanted` arrays of a file, after checking that it has exactly the `keys`."""
     with open_archive(chunk.path) as archive:
-        if (found := sorted(archive)) != keys:
+        found = sorted(archive)
+        if found != keys:
             raise damaged(chunk.path, f"it has the keys {found}, but the first chunk has {keys}")
         arrays = {key: archive.read_whole(key) for key in wanted}
     for key, array in arrays.items():

@@ -19,8 +19,9 @@ from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
 _FLAGS = ("is_first", "is_last", "is_terminal", "reset", "done")
 """DreamerV2's flags. Its early versions write the last two, with a `discount`."""
 _ARRIVING = ("action", "reward", "discount")
+"""The keys that these projects store with the observation that the action led to."""
 _INNER = {"is_first": slice(1, None), "is_last": slice(-1)}
-"""The rows in which one episode never has each flag."""
+"""For each flag, the rows in which it cannot be set if a file holds a single episode."""
 
 
 def load_episode_files(
@@ -35,22 +36,35 @@ def load_episode_files(
     overwrite: bool = False,
     progress: bool = True,
 ) -> State:
-    """Adds a folder with one `.npz` per episode, as DrQ-v2, ExORL and DreamerV2 write it.
+    """Adds a folder with one `.npz` file for each episode to a buffer.
 
-    A step is `{"obs", "action", "reward"}`, where `obs` is a dict if the data has several
-    observations. These projects store an action and its reward with the observation that they lead
-    to. Here both move one row back, and a file's last row becomes a closing row, which a `Steps()`
-    buffer drops. The other arguments are those of `load_minari`.
+    DrQ-v2, ExORL and DreamerV2 write such folders. Each step becomes `{"obs", "action", "reward"}`,
+    where `obs` is a dict if the data has several observations.
+
+    These projects store an action and its reward with the observation that they lead to. Here both
+    move one row back, to the observation at which the action was taken. A file's last row becomes a
+    closing row, which holds the final observation and which a buffer with the view `Steps()` drops.
 
     Args:
-        buffer: Any buffer.
+        buffer: The buffer to load into.
         path: The folder. Its `.npz` files are read in the order of the numbers in their names.
-        state: The state to add to, or None to make one from the data.
-        terminated: Whether every episode terminated, or none did. By default an episode did if its
-            last row has `is_terminal`, or without that key a `discount` of 0.
-        shift: The keys that move one row back; `discount` moves with `reward`. By default they are
-            `action` and `reward`, and a file whose first action is not zero is a `ValueError`.
-        extras: More keys to store, under their own names, such as `"physics"` or `"discount"`.
+        state: As for `load_minari`. None makes a new state from the data.
+        terminated: True if every episode terminated, or False if none did. By default an episode
+            terminated if `is_terminal` is set in its last row. Without that key, it terminated if
+            its last `discount` is 0.
+        shift: The keys that move one row back. `discount` moves whenever `reward` does. By default
+            `action` and `reward` move, and a file whose first action is not zero raises a
+            `ValueError`.
+        extras: More keys to store under their own names, such as `"physics"` or `"discount"`.
+        transform: A function that changes the steps before they are stored, as for `load_minari`.
+        overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
+        progress: Whether to show a progress bar, as for `load_minari`.
+
+    Returns:
+        The state with the loaded steps in it.
+
+    Raises:
+        ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     if terminated is not None and not isinstance(terminated, bool | np.bool_):
@@ -68,21 +82,23 @@ def load_episode_files(
         for file in files:
             with _npz.open_archive(file) as archive:
                 _table.check_keys(file, archive, ("action", "reward", *extras, *named))
-                seen = _observations(file, archive, extras)
-                columns = {key: archive[key] for key in (*seen, "action", "reward", *extras)}
+                obs_keys = _observations(file, archive, extras)
+                columns = {key: archive[key] for key in (*obs_keys, "action", "reward", *extras)}
                 ends = {key: archive[key] for key in (*_FLAGS, "discount") if key in archive}
             rows = _table.count_rows(file, columns | ends)
             found = {key: x.shape[1:] for key, x in columns.items()}
-            if found != (layout := layout or found):
+            if layout is None:
+                layout = found
+            if found != layout:
                 raise damaged(file, f"its rows are {found}, but those of {files[0].name} {layout}")
             if rows < 2:
                 continue
-            dead = _terminated(file, ends, terminated, "discount" in extras)
+            terminates = _terminated(file, ends, terminated, "discount" in extras)
             if shift is None:
                 _check_placeholder(file, columns["action"])
             table = _table.BlockReader(file, columns, block_bytes)
-            read = functools.partial(_read, table, seen, moved)
-            yield SavedEpisode(rows - 1, dead, True, read)
+            read = functools.partial(_read, table, obs_keys, moved)
+            yield SavedEpisode(rows - 1, terminates, True, read)
 
     return loader.load_rehearsed(episodes(), episodes())
 
@@ -140,6 +156,7 @@ def _terminated(
 
 
 def _check_placeholder(file: pathlib.Path, actions: Any) -> None:
+    """Checks that the first action is zero, as it is when actions are stored one row late."""
     if np.nan_to_num(_table.BlockReader(file, actions, 0).read(0, 1)).any():
         raise ValueError(
             f"The first action in {file} is not zero, so it may be a real one. Name the keys whose "
@@ -150,7 +167,7 @@ def _check_placeholder(file: pathlib.Path, actions: Any) -> None:
 
 
 def _read(
-    table: _table.BlockReader, seen: list[str], moved: tuple[str, ...], begin: int, end: int
+    table: _table.BlockReader, obs_keys: list[str], moved: tuple[str, ...], begin: int, end: int
 ) -> Any:
     """Returns rows of an episode, the last of which may be its closing row."""
     steps = read_shifted(table.read, [(key,) for key in moved], table.rows, begin, end)
@@ -159,5 +176,5 @@ def _read(
             steps[key][-1] = 0
     for key in steps.keys() & ("reward", "discount"):
         steps[key] = _table.scalars(steps[key])
-    obs = {key: steps.pop(key) for key in seen}
-    return steps | {"obs": obs if len(seen) > 1 else obs[seen[0]]}
+    obs = {key: steps.pop(key) for key in obs_keys}
+    return steps | {"obs": obs if len(obs_keys) > 1 else obs[obs_keys[0]]}

@@ -22,7 +22,7 @@ class SavedEpisode(NamedTuple):
     closed: bool
     """Whether row `steps`, the final observation, can be read too."""
     read: RowReader
-    """No call of it begins before an earlier one did."""
+    """Reads the episode's rows. A call must not begin at an earlier row than the call before."""
 
 
 def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> RowReader:
@@ -42,7 +42,7 @@ def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> RowReader:
 def split(
     read: RowReader, last: np.ndarray, terminal: np.ndarray, reward: LeafPath | None
 ) -> list[SavedEpisode]:
-    """Splits a timeline into episodes. One that is still open at its end counts as truncated.
+    """Splits a timeline into episodes. One that is still running at the end is truncated.
 
     Args:
         read: The timeline.
@@ -68,6 +68,7 @@ def split(
 def _read_episode(
     read: RowReader, first: int, stop: int, reward: LeafPath | None, begin: int, end: int
 ) -> Any:
+    """Returns the rows `begin:end` of the episode that lies at `first:stop` in a timeline."""
     if reward is None:
         return read(first + begin, first + end)
     return read_shifted(read, [reward], stop, first + begin, first + end)

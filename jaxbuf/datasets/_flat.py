@@ -38,30 +38,43 @@ def load_arrays(
     overwrite: bool = False,
     progress: bool = True,
 ) -> State:
-    """Adds flat arrays, as D4RL, d3rlpy and OGBench publish them, to a buffer.
+    """Adds a dataset of flat arrays, as D4RL, d3rlpy and OGBench publish them, to a buffer.
 
-    A step is `{"obs", "action"}`, with `"reward"` if there are `rewards` and `"mask"` if there are
-    `masks`. An episode ends at `terminals`, `timeouts` or `episode_terminals`, and wherever
-    `next_observations[t]` is not `observations[t + 1]`. It gets a closing row if the data holds
-    its final observation. The other arguments are those of `load_minari`.
+    Each step becomes `{"obs", "action"}`. It also has `"reward"` if the data has `rewards`, and
+    `"mask"` if the data has `masks`.
+
+    An episode ends where `terminals`, `timeouts` or `episode_terminals` is set, and wherever
+    `next_observations[t]` differs from `observations[t + 1]`. If the data holds an episode's final
+    observation, that is stored as a closing row after the last step.
 
     Args:
-        buffer: Any buffer.
-        arrays: A mapping, such as an open HDF5 file, or the path of an `.npz`. It has
-            `observations`, `actions` and `terminals`, and is read in blocks. An open file that
-            d3rlpy 2 has dumped, with arrays for each episode, is taken too.
-        state: The state to add to, or None to make one from the data.
-        terminals: What that array marks: a last step that `"terminated"`, one that was
-            `"truncated"`, or a row that holds only the `"final"` observation. With `"arrival"` it
-            marks a terminal observation, and rewards move one row back. By default the other keys
-            decide, and it is a `ValueError` if they do not. Without `rewards` it is `"final"`,
-            with a warning.
-        terminal_runs: Where `terminals` is set on successive rows, the episode ends at the
-            `"first"` of them and the others are dropped, or it ends at the `"last"`. With `"split"`
-            each further row is an episode of one step. That is the default, with a warning.
+        buffer: The buffer to load into.
+        arrays: A mapping, such as an open HDF5 file, or the path of an `.npz` file. It must have
+            `observations`, `actions` and `terminals`, and is read a part at a time. It can also be
+            an open file that d3rlpy 2 has dumped, with arrays for each episode.
+        state: As for `load_minari`. None makes a new state from the data.
+        terminals: What the array `terminals` marks. `"terminated"` or `"truncated"` means the last
+            step of an episode that ended in that way. `"final"` means a row that holds only the
+            final observation. `"arrival"` means a terminal observation in data that stores each
+            reward with the observation that it arrives with, so rewards move one row back. By
+            default the other keys decide, and a `ValueError` is raised if they cannot. Data that
+            they leave undecided and that has no `rewards` is read as `"final"`, with a warning.
+        terminal_runs: What to do where `terminals` is set on successive rows. `"first"` ends the
+            episode at the first of them and drops the others. `"last"` ends it at the last.
+            `"split"` makes each further row an episode of one step. The default is to split, with a
+            warning.
         time_limit: Truncates an episode after this many steps, whether or not `terminals` is set
-            there. It is for data that has no `timeouts`.
-        extras: More keys to store, under their own names, such as `"infos/goal"`.
+            there. Use it for data that has no `timeouts`.
+        extras: More keys to store under their own names, such as `"infos/goal"`.
+        transform: A function that changes the steps before they are stored, as for `load_minari`.
+        overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
+        progress: Whether to show a progress bar, as for `load_minari`.
+
+    Returns:
+        The state with the loaded steps in it.
+
+    Raises:
+        ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     extras = _table.key_names("extras", extras)
@@ -82,6 +95,7 @@ def load_arrays(
     steps |= {key: columns[key] for key in extras}
 
     def episodes(readable: bool) -> Iterator[SavedEpisode]:
+        """Yields the episodes. The rehearsal, which only counts them, needs none `readable`."""
         table = _table.BlockReader(what, steps, PIECE_BYTES // loader.streams)
         spans = _flat_ends.spans(_table.BlockReader(what, ends, PIECE_BYTES), meaning, time_limit)
         if terminal_runs is not None:
@@ -92,7 +106,8 @@ def load_arrays(
             if count := span.end - span.begin - inline:
                 rows = table.section(span.begin, span.end) if readable else table.read
                 read = functools.partial(_read, rows, span, meaning)
-                yield SavedEpisode(count, span.terminated, inline or span.final is not None, read)
+                closed = inline or span.final is not None
+                yield SavedEpisode(count, span.terminated, closed, read)
         if readable and table.rows:
             table.read(table.rows - 1, table.rows)  # A checksum is tested at its array's end.
 
@@ -113,7 +128,7 @@ def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, Iterable[str], dic
         with _npz.open_archive(path) as archive:
             return str(path), archive, _columns(str(path), archive, extras)
     if isinstance(arrays, np.lib.npyio.NpzFile) and arrays.zip is not None:
-        arrays = _npz.Archive(arrays.zip)  # NumPy would read each array whole, and may unpickle.
+        arrays = _npz.Archive(arrays.zip)  # NumPy would read each array at once, and may unpickle.
     if not isinstance(arrays, Mapping):
         raise TypeError(
             "`arrays` must be a mapping of arrays, an open HDF5 file or the path of an .npz; got "
@@ -125,6 +140,7 @@ def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, Iterable[str], dic
 
 
 def _columns(what: str, arrays: Mapping[str, Any], extras: tuple[str, ...]) -> dict[str, Any]:
+    """Returns the arrays that the load needs, unread, after checking that their shapes agree."""
     _table.check_keys(what, arrays, (*_REQUIRED, *extras))
     keys = (*_NAMES, *FLAGS, "next_observations", *extras)
     columns = {key: _table.column(arrays, key) for key in keys if _table.has(arrays, key)}

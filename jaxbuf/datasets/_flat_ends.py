@@ -26,7 +26,7 @@ class Span(NamedTuple):
     final: Any
     """The one row of `next_observations` that closes the episode, or None."""
     repeats: bool
-    """Whether it is one row, set apart from the episode before only by a repeat of `terminals`."""
+    """Whether it is a single row that is an episode only because `terminals` is set again."""
 
 
 def meaning(keys: Container[str], given: Terminals | None, time_limit: int | None) -> Terminals:
@@ -68,16 +68,21 @@ def meaning(keys: Container[str], given: Terminals | None, time_limit: int | Non
 
 
 def spans(table: BlockReader, terminals: Terminals, time_limit: int | None) -> Iterator[Span]:
-    """Yields the episodes of a table of flags, with both kinds of observations if there are two."""
+    """Yields the rows of each episode.
+
+    `table` has the flags. It also has `observations` and `next_observations` if a difference
+    between them is to end an episode.
+    """
     start = 0
     in_run = False  # Whether nothing but `terminals` ended the episode before.
     for begin in range(0, table.rows, table.block_rows):
         end = min(begin + table.block_rows, table.rows)
         rows = table.read(begin, min(end + 1, table.rows))
-        last, dead = _flags(rows, terminals)
+        last, terminates = _flags(rows, terminals)
         cut = np.zeros_like(last)
         if "next_observations" in rows:
-            cut[:-1], cut[-1] = _differ(rows["next_observations"], rows["observations"]), True
+            cut[:-1] = _differ(rows["next_observations"], rows["observations"])
+            cut[-1] = True
         flagged = rows["terminals"].reshape(-1) != 0
         only_flagged = flagged & ~cut
         if "timeouts" in rows:
@@ -85,6 +90,7 @@ def spans(table: BlockReader, terminals: Terminals, time_limit: int | None) -> I
         last |= cut
         last[-1] = True  # This is the dataset's last row, or else the next block's first.
         marked = (np.flatnonzero(last[: end - begin]) + begin + 1).tolist()
+        # The extra mark ends no episode. It lets the time limit cut the rest of the block.
         for mark in [*marked, end + 1]:
             timed = range(start + time_limit, mark, time_limit) if time_limit else ()
             for stop in [*timed, mark] if mark <= end else timed:
@@ -94,7 +100,8 @@ def spans(table: BlockReader, terminals: Terminals, time_limit: int | None) -> I
                 # Gym's `done`, which old data holds in `terminals`, is also set by the time limit.
                 in_time = stop - start != time_limit
                 repeats = in_run and stop - start == 1 and bool(flagged[row])
-                yield Span(start, stop, bool(dead[row]) and in_time, final, repeats)
+                terminated = bool(terminates[row]) and in_time
+                yield Span(start, stop, terminated, final, repeats)
                 in_run = in_time and bool(only_flagged[row])
                 start = stop
 
@@ -129,11 +136,12 @@ def _flags(rows: dict[str, Any], terminals: Terminals) -> tuple[np.ndarray, np.n
     flags = {key: rows[key].reshape(-1) != 0 for key in FLAGS if key in rows}
     never = np.zeros_like(flags["terminals"])
     last = flags["terminals"]
-    dead = last if terminals in ("terminated", "arrival") else never
+    terminates = last if terminals in ("terminated", "arrival") else never
     if terminals == "final" and "valids" in flags:
         # OGBench's compact form sets `terminals` on the last step as well as on the row after it.
         last = ~flags["valids"]
-    return last | flags.get("timeouts", never) | flags.get("episode_terminals", never), dead
+    last = last | flags.get("timeouts", never) | flags.get("episode_terminals", never)
+    return last, terminates
 
 
 def _differ(nexts: Any, observations: Any) -> np.ndarray:

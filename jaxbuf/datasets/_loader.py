@@ -1,4 +1,8 @@
-"""Deals episodes to a buffer's streams, and writes the pieces that the packer makes of them."""
+"""Deals episodes to a buffer's streams, and writes the pieces that the packer makes of them.
+
+A *piece* is the `[length, streams]` steps of one call of `extend`. A *rehearsal* deals the episodes
+without reading them, so that a dataset that does not fit is refused before anything is written.
+"""
 
 import functools
 import heapq
@@ -57,6 +61,7 @@ class Loader:
         self._progress = progress
         self._warned = False
         self.sizes = [0] * self.streams
+        """The rows that each stream held before the load."""
         if state is not None:
             _, arrays = self.core.unpack(state)
             self.sizes = jax.device_get(arrays.ring.size).tolist()
@@ -67,7 +72,7 @@ class Loader:
         groups = timelines if len(timelines) == self.streams else [[x] for x in episodes]
         steps = sum(episode.steps for episode in episodes)
         self.check_total(steps, sum(episode.closed for episode in episodes))
-        rehearsal = self._heap()  # So that a state is refused before it is consumed.
+        rehearsal = self._heap()  # A dataset that does not fit must not consume the state.
         for group in groups:
             self._deal(rehearsal, group)
         return self.load(groups, steps)
@@ -76,12 +81,16 @@ class Loader:
         self, rehearsal: Iterable[SavedEpisode], episodes: Iterable[SavedEpisode]
     ) -> State:
         """Loads `episodes` if they fit. `rehearsal` yields the same ones, which are not read."""
-        heap, steps, finals, refusal = self._heap(), 0, 0, None
+        heap = self._heap()
+        steps = 0
+        finals = 0
+        refusal = None
         for episode in rehearsal:
-            steps, finals = steps + episode.steps, finals + episode.closed
+            steps = steps + episode.steps
+            finals = finals + episode.closed
             try:
                 self._deal(heap, [episode])
-            except ValueError as error:  # The total says more, if that is too large as well.
+            except ValueError as error:  # If the total is too large too, that error is clearer.
                 refusal = refusal or error
         self.check_total(steps, finals)
         if refusal is not None:
@@ -89,7 +98,7 @@ class Loader:
         return self.load(([episode] for episode in episodes), steps)
 
     def check_total(self, steps: int, finals: int) -> None:
-        """Refuses a dataset that is larger than all free rows together."""
+        """Refuses a dataset whose steps and `finals`, its closing rows, exceed all free rows."""
         rows = steps + finals * self.core.takes_final
         free = self.core.rows * self.streams - sum(self.sizes)
         if rows > free and not self._overwrite:
@@ -99,7 +108,10 @@ class Loader:
             )
 
     def load(self, groups: Iterable[EpisodeRun], steps: int | None) -> State:
-        """Writes all `groups` and returns the state. It holds about one per stream at a time."""
+        """Writes all `groups`, and returns the state. `steps` is the progress bar's total.
+
+        It holds about one group for each stream at a time.
+        """
         return self.run(lambda advance: self._load(groups, advance), steps)
 
     def run(self, write: Callable[[Callable[[int], object]], None], steps: int | None) -> State:
@@ -118,6 +130,7 @@ class Loader:
         return state
 
     def _finish(self) -> State:
+        """Waits for the writes to end, and returns the final state."""
         self._truncate_given()  # Even if no step was written.
         if self._custody.state is None:
             raise ValueError("The dataset has no steps, so there is nothing to make a state from.")
@@ -129,6 +142,7 @@ class Loader:
         return state
 
     def _load(self, groups: Iterable[EpisodeRun], advance: Callable[[int], object]) -> None:
+        """Deals each group to a stream, and writes a piece whenever that stream's queue is full."""
         heap = self._heap()
         packer = None
         for group in groups:
@@ -174,6 +188,7 @@ class Loader:
             )
 
     def _truncate_given(self) -> None:
+        """Ends the given state's running episodes, unless the load has already written to it."""
         custody = self._custody
         if any(self.sizes) and not custody.has_written:
             custody.state = self._buffer.truncate(custody.newest())
@@ -186,6 +201,7 @@ class Loader:
         return self._buffer.truncate(state), note
 
     def _heap(self) -> list[tuple[int, int]]:
+        """Returns a heap of `(size, stream)`, with the emptiest stream first."""
         return sorted((size, stream) for stream, size in enumerate(self.sizes))
 
     def _deal(self, heap: list[tuple[int, int]], group: EpisodeRun) -> int:
@@ -202,6 +218,7 @@ class Loader:
         return stream
 
     def _closes(self, episode: SavedEpisode) -> bool:
+        """Returns whether the episode has a closing row, and the buffer stores such rows."""
         return episode.closed and self.core.takes_final
 
     def begin(self, read_row: Callable[[], Any], closes: bool = False) -> Packer:
@@ -212,7 +229,8 @@ class Loader:
         if self._custody.state is None:
             example = jax.tree.map(_one_row, self._transform(read_row()))
             self._custody.take(self._buffer.init(example))
-        self.spec = self.core.unpack(self._custody.newest())[0].spec
+        programs, _ = self.core.unpack(self._custody.newest())
+        self.spec = programs.spec
         self.leaves(read_row(), 1)
         step_bytes = self.streams * self.spec.nbytes
         self.piece = max(1, min(PIECE_BYTES // (step_bytes or 1), _PIECE_STEPS))
@@ -230,7 +248,10 @@ class Loader:
     def put(
         self, arguments: dict[str, Any], prepare: Callable[[State], State] | None = None
     ) -> int:
-        """Writes one piece to the state after `prepare`, and returns the number of steps in it."""
+        """Writes one piece, and returns the number of steps in it.
+
+        If `prepare` is given, the state passes through it first.
+        """
         self._stop_if_asked()
         buffer = self._buffer
         if buffer.streams is None:
@@ -246,6 +267,7 @@ class Loader:
 
 
 def _one_row(rows: Any) -> Any:
+    """Returns a leaf of one transformed row without its time axis, as an example for `init`."""
     if np.shape(rows)[:1] != (1,):
         raise ValueError(
             "`transform` takes and returns steps with a leading time axis, but for one step it "

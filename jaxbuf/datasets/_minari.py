@@ -34,27 +34,37 @@ def load_minari(
     overwrite: bool = False,
     progress: bool = True,
 ) -> State:
-    """Adds a Minari dataset to a buffer, as steps `{"obs", "action", "reward"}`.
+    """Adds a Minari dataset to a buffer.
 
-    Each episode goes whole to the emptiest stream. Its last observation becomes a closing row,
-    which a `Steps()` buffer drops. An episode that ends with neither flag counts as truncated.
+    Each step becomes `{"obs", "action", "reward"}`. Each episode goes to the emptiest stream,
+    without being split. Its last observation becomes a closing row after its last step, which a
+    buffer with the view `Steps()` drops. An episode that ends with neither flag counts as
+    truncated.
 
     Args:
-        buffer: Any buffer.
+        buffer: The buffer to load into.
         dataset: A `MinariDataset`, or an iterable of its episodes.
-        state: The state to add to, which is consumed; its open episodes are truncated first.
-            None makes one from the data.
-        infos: True, or some keys of the infos, to store them under `"info"`. A row holds the info
-            that came with its observation, and zeros where the reset gave none.
-        missing: Which observation is absent from an episode that has only one for each step.
-            Without the `"last"` it gets no closing row, and without the `"first"` its first step is
-            left out. By default it is the last, with a warning.
-        transform: Maps steps, as NumPy arrays `[T, ...]`, to the structure that you store. It sees
-            any part of an episode, closing rows included, so it must treat each row by itself.
-        overwrite: Lets the rings wrap. Otherwise a dataset that does not fit is a `ValueError`.
-        progress: Shows a progress bar on standard error once loading has taken a second.
+        state: The state to add to. It is consumed, so go on with the one that is returned. Its
+            running episodes are truncated first. None makes a new state from the data.
+        infos: True stores all the infos under `"info"`, and a list of keys stores only those. A row
+            holds the info that came with its observation, and zeros where the reset gave none.
+        missing: Which observation is absent from an episode that has only as many observations as
+            steps. With `"last"` the episode gets no closing row. With `"first"` its first step is
+            left out. The default is the last, with a warning.
+        transform: A function that maps steps, as NumPy arrays `[T, ...]`, to the structure that you
+            store. It can be given any part of an episode, closing rows included, so it must treat
+            each row by itself.
+        overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
+        progress: Whether to show a progress bar on standard error once loading has taken a second.
+
+    Returns:
+        The state with the dataset's steps in it.
+
+    Raises:
+        ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
-    loader, steps = Loader(buffer, state, transform, overwrite, progress), None
+    loader = Loader(buffer, state, transform, overwrite, progress)
+    steps = None
     if hasattr(dataset, "iterate_episodes"):
         steps = int(dataset.total_steps)
         loader.check_total(steps, int(dataset.total_episodes))
@@ -72,6 +82,7 @@ def load_minari(
 def _groups(
     dataset: Any, infos: bool | tuple[str, ...], missing: str | None
 ) -> Iterator[EpisodeRun]:
+    """Yields each episode that has steps as a run of its own, so that it can go to any stream."""
     episodes = None
     for number in itertools.count():
         name = f"Episode {number} of the Minari dataset"
@@ -115,6 +126,7 @@ def _came_from_reader(error: Exception) -> bool:
 def _episode(
     name: str, data: Any, infos: bool | tuple[str, ...], missing: str | None
 ) -> SavedEpisode:
+    """Checks one of Minari's episodes, and converts it. `name` is what errors call it."""
     steps = len(data.rewards)
     fields = {field: getattr(data, field) for field in _FIELDS}
     # A text space is a list of strings, which a transform can encode or drop.
@@ -122,11 +134,13 @@ def _episode(
     closed = any(x.shape[:1] != (steps,) for x in jax.tree.leaves(fields["observations"]))
     for keys, leaf in jax.tree.leaves_with_path(fields):
         path = path_of(keys)
-        if leaf.shape[:1] != (rows := steps + (closed and path[0] == "observations"),):
+        rows = steps + 1 if closed and path[0] == "observations" else steps
+        if leaf.shape[:1] != (rows,):
             cause = f"'{show(path)}' has shape {leaf.shape}, but {steps} steps need {rows} rows"
             raise damaged(name, cause)
     terminated, truncated = (fields[x].reshape(steps, -1).astype(bool) for x in _FIELDS[3:])
-    if (early := (terminated | truncated).all(1)[:-1]).any():
+    early = (terminated | truncated).all(1)[:-1]
+    if early.any():
         raise damaged(name, f"it has {steps} steps, but ends after {early.argmax() + 1}")
     names = {"obs": "observations", "action": "actions", "reward": "rewards"}
     parts = {ours: fields[theirs] for ours, theirs in names.items()}
@@ -135,7 +149,8 @@ def _episode(
         parts["info"] = _infos(name, data, infos, steps, closed or headless)
     if headless:  # Each observation is then the one that its row's action led to.
         parts = jax.tree.map(lambda x: x[1:], parts) | {"obs": parts["obs"]}
-        steps, closed = steps - 1, True
+        steps = steps - 1
+        closed = True
 
     def read(begin: int, end: int) -> Any:
         def rows(leaf: np.ndarray) -> np.ndarray:
@@ -154,7 +169,8 @@ def _as_array(value: Any) -> np.ndarray:
 
 def _infos(name: str, data: Any, wanted: bool | tuple[str, ...], steps: int, closed: bool) -> Any:
     """Returns an episode's infos, with a row for each of its observations."""
-    if not (infos := getattr(data, "infos", None)):
+    infos = getattr(data, "infos", None)
+    if not infos:
         raise ValueError(f"{name} has no infos. Leave out `infos`.")
     if isinstance(wanted, tuple):
         check_keys(f"`infos` of {name[0].lower()}{name[1:]}", infos, wanted)

@@ -62,7 +62,8 @@ class Archive(Mapping[str, Any]):
     """The arrays of an open `.npz`, by name. They stay readable after it is closed."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive, self._name = archive, archive.filename or "The .npz"
+        self._archive = archive
+        self._name = archive.filename or "The .npz"
         self._members = {
             x.filename.removesuffix(".npy"): x
             for x in archive.infolist()
@@ -79,7 +80,7 @@ class Archive(Mapping[str, Any]):
         return key in self._members
 
     def __getitem__(self, key: str) -> Any:
-        """Returns a `Member`, or the whole array if its rows cannot be read one after another."""
+        """Returns a `Member`, or reads all of an array whose rows cannot be read in order."""
         info = self._members[key]
         path = self._archive.filename
         with self._open(key) as (file, header):
@@ -141,8 +142,11 @@ class Member:
     def __init__(
         self, path: str, info: zipfile.ZipInfo, shape: tuple[int, ...], dtype: np.dtype, header: int
     ) -> None:
-        self.shape, self.dtype = shape, dtype
-        self._path, self._info, self._header = path, info, header
+        self.shape = shape
+        self.dtype = dtype
+        self._path = path
+        self._info = info
+        self._header = header
         with open(path, "rb") as file:
             file.seek(info.header_offset)
             lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
@@ -150,10 +154,12 @@ class Member:
         self._end = self._offset + info.compress_size
         deflated = info.compress_type == zipfile.ZIP_DEFLATED
         self._inflater = zlib.decompressobj(-zlib.MAX_WBITS) if deflated else None
-        self._position = self._checksum = 0
+        self._position = 0
+        """The uncompressed bytes that were read so far. `_offset` is the next byte in the file."""
+        self._checksum = 0
 
     def fork(self) -> "Member":
-        """Returns a member that goes on from this position by itself."""
+        """Returns a copy that reads on from this position, independently of this one."""
         other = copy.copy(self)
         other._inflater = None if self._inflater is None else self._inflater.copy()
         return other

@@ -134,7 +134,7 @@ class Packer:
 
 
 class _Queue:
-    """The runs that wait for one stream. It holds at least `ahead` steps, or else all there are."""
+    """The runs that wait for one stream. It takes runs until it holds `ahead` steps."""
 
     def __init__(self, ahead: int) -> None:
         self._ahead = ahead
@@ -198,18 +198,18 @@ class _Padded:
 
     def fill(self, places: np.ndarray, leaves: list[Any], rows: slice) -> None:
         """Copies some `rows` of each leaf to `places` in the flattened piece."""
-        where = self._as_index(places)
+        where = self._slice_if_regular(places)
         for i, leaf in enumerate(leaves):
             values = jax.random.key_data(leaf) if i in self._keys else leaf
             if not isinstance(values, np.ndarray):
                 values = jax.device_get(values)
             self._columns[i][where] = values[rows]
 
-    def _as_index(self, places: np.ndarray) -> np.ndarray | slice:
+    def _slice_if_regular(self, places: np.ndarray) -> np.ndarray | slice:
         """Returns `places` as a slice, which is faster, if they follow each other in one stream."""
         first = int(places[0])
         last = int(places[-1])
-        # Places are sorted by stream and then by time, so the two outermost tell.
+        # Places are sorted by stream and then by time, so the first and the last decide it.
         if last - first == (len(places) - 1) * self._streams:
             return slice(first, last + 1, self._streams)
         return places

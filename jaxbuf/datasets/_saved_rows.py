@@ -23,27 +23,33 @@ def closing(flags: np.ndarray) -> np.ndarray:
 
 
 class SavedRows:
-    """Checks every file of a checkpoint, and then reads it. Streams count over all shards."""
+    """Reads a checkpoint's rows, after checking every file.
+
+    Streams are numbered over all shards, and a stream's rows are numbered from its oldest.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         for file in checkpoint.files():
             checkpoint.contents(file)
-        self._checkpoint, shards = checkpoint, range(checkpoint.shards)
+        self._checkpoint = checkpoint
+        shards = range(checkpoint.shards)
         self.sizes = [n for x in shards for n in checkpoint.arrays(x)["streams"]["size"].tolist()]
         self._leaves = [structure.like(x) for x in checkpoint.manifest["leaves"]]
         self._steps = ShardSteps(checkpoint, range(len(self.sizes)), range(len(self._leaves)))
         self._prioritized = checkpoint.sampler._prioritized()
         self.max_priority: float | None = None
         if self._prioritized is not None:
-            values = (checkpoint.index(shard)["values"] for shard in shards)
+            values = (checkpoint.listing(shard)["values"] for shard in shards)
             self.max_priority = self._prioritized._saved_maximum(values)
         self._mapped: dict[int, dict[str, np.ndarray]] = {}
         self._touched = 0
 
     def _values(self, name: str, stream: int, begin: int, end: int) -> np.ndarray:
+        """Returns a copy of the rows `begin:end` of a stream, from the per-row array `name`."""
         # Pages that were read count as the process's memory until their file is unmapped.
         if self._touched > _MAPPED_BYTES:
-            self._mapped, self._touched = {}, 0
+            self._mapped = {}
+            self._touched = 0
         shard, within = divmod(stream, self._checkpoint.shard_streams)
         if shard not in self._mapped:
             self._mapped[shard] = self._checkpoint.arrays(shard)
@@ -69,12 +75,13 @@ class SavedRows:
     def first(self, stream: int, begin: int, end: int, backward: bool = False) -> int | None:
         """Returns the earliest of some rows that begins an episode, or the latest if `backward`."""
         for low, flags in self.tiles(stream, begin, end, backward):
-            if len(found := np.flatnonzero(flags & FIRST)):
+            found = np.flatnonzero(flags & FIRST)
+            if len(found):
                 return low + int(found[-1 if backward else 0])
         return None
 
     def priorities(self, stream: int, begin: int, end: int) -> np.ndarray:
-        """Returns some rows' priorities, with the saved maximum where the mass tells none."""
+        """Returns some rows' priorities. A row that has none gets the highest saved priority."""
         assert self._prioritized is not None and self.max_priority is not None
         return self._prioritized._saved_priorities(
             lambda name: self._values(name, stream, begin, end), self.max_priority

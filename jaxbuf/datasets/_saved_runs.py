@@ -21,7 +21,7 @@ StepsReader = Callable[[np.ndarray, np.ndarray], Any]
 def step_runs(
     loader: Loader, saved: SavedRows, plan: list[list[RowRun]], read_steps: StepsReader
 ) -> list[Iterator[StepRun]]:
-    """Returns each stream's steps, the oldest first. The `plan` lists its rows the newest first."""
+    """Returns each stream's steps, the oldest first. In `plan`, the newest rows come first."""
     prioritized = loader.core.prioritized and saved.max_priority is not None
 
     # All streams share this reader, so that a whole piece is read in one call.
@@ -35,7 +35,7 @@ def step_runs(
                 end = min(begin + loader.piece, stop)
                 flags = saved.flags(source, begin, end)
                 ends = _ends(flags, loader.core.takes_final)
-                if end == stop and not flags[-1] & LAST:  # The episode is open, or is cut here.
+                if end == stop and not flags[-1] & LAST:  # The episode is running or cut here.
                     ends[-1] = TRUNCATED
                 (steps,) = (~closing(flags)).nonzero()
                 addresses = steps.astype(np.int64) + (source << _ROW_BITS | begin)

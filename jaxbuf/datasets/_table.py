@@ -73,16 +73,21 @@ def scalars(rows: Any) -> Any:
 
 
 class BlockReader:
-    """A pytree of arrays, with one block of rows in memory. Reads never go back."""
+    """Reads rows from a pytree of arrays, and keeps one block of them in memory.
+
+    A read must not begin at an earlier row than the one before. `what` names the data in errors.
+    """
 
     def __init__(self, what: object, columns: Any, block_bytes: int) -> None:
         leaves, self._tree = jax.tree.flatten(columns)
-        self._what, self._columns = what, [_fork(x) for x in leaves]
+        self._what = what
+        self._columns = [_fork(x) for x in leaves]
         row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in leaves)
         self.rows = int(leaves[0].shape[0])
         self.block_rows = max(1, min(block_bytes // (row_bytes or 1), _BLOCK_ROWS))
         self._block: list[np.ndarray] = []
-        self._begin = self._end = 0
+        self._begin = 0
+        self._end = 0
 
     def read(self, begin: int, end: int) -> Any:
         """Returns a copy of some rows."""
@@ -101,6 +106,7 @@ class BlockReader:
         return lambda first, stop: other.read(begin + first, begin + stop)
 
     def _hold(self, begin: int, end: int) -> None:
+        """Makes sure that the block in memory includes the rows `begin:end`."""
         assert begin >= self._begin
         if end <= self._end:
             return
@@ -113,7 +119,9 @@ class BlockReader:
         if begin < self._end:
             kept = (x[begin - self._begin :] for x in self._block)
             block = [np.concatenate(pair) for pair in zip(kept, block, strict=True)]
-        self._block, self._begin, self._end = block, begin, end
+        self._block = block
+        self._begin = begin
+        self._end = end
 
 
 def _on_host(array: Any, rows: slice) -> np.ndarray:
@@ -123,4 +131,5 @@ def _on_host(array: Any, rows: slice) -> np.ndarray:
 
 
 def _fork(array: Any) -> Any:
+    """Returns `array`, with a read position of its own if it is one that keeps a position."""
     return array.fork() if isinstance(array, Member) else array

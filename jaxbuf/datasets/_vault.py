@@ -41,26 +41,37 @@ def load_vault(
     overwrite: bool = False,
     progress: bool = True,
 ) -> State:
-    """Adds a Flashbax Vault to a buffer, as nested dicts of all its leaves. Needs no Flashbax.
+    """Adds the steps in a Flashbax Vault to a buffer. Flashbax need not be installed.
 
-    A Vault gives its leaves no meaning, so rows stay as they are and you name the flags. With one
-    flag per agent, an episode ends once all agents are done, and is terminated if all of them are.
-    The end of each of the Vault's timelines counts as truncated.
+    Each step is a nested dict of all the Vault's leaves. A Vault gives its leaves no meaning, so
+    the rows are stored as they are, and you say which leaves end an episode. With one flag for each
+    agent, an episode ends once all agents are done, and it is terminated if all of them are. The
+    end of each of the Vault's timelines counts as truncated.
 
-    If the Vault has as many timelines (`add_batch_size`) as the buffer has streams, each goes to
-    one stream. Otherwise each episode goes to the emptiest stream. The other arguments are those
-    of `load_minari`.
+    If the Vault has as many timelines (`add_batch_size`) as the buffer has streams, each timeline
+    goes to one stream. Otherwise each episode goes to the emptiest stream.
 
     Args:
-        buffer: Any buffer.
-        path: The folder with `metadata.json`, which is `rel_dir/vault_name/vault_uid`.
-        state: The state to add to, or None to make one from the data.
-        terminated: A key, a tuple of keys, or a function of steps `[T, ...]` before `transform`.
+        buffer: The buffer to load into.
+        path: The folder that holds `metadata.json`, which is `rel_dir/vault_name/vault_uid`.
+        state: As for `load_minari`. None makes a new state from the data.
+        terminated: Where to find the flag that a step terminated. Give a key, a tuple of keys for a
+            nested leaf, or a function of steps `[T, ...]`, which sees them before `transform`.
             False says that no step terminates.
-        truncated: Likewise.
-        terminal_runs: What to do where successive rows are terminated, as in `load_arrays`.
-        arrival_reward: The reward's key, if rows hold the reward and flags that arrived with their
-            observation, as a dm_env `TimeStep` does. They are then converted as in `load_dreamer`.
+        truncated: Where to find the flag that a step was truncated, given in the same way.
+        terminal_runs: What to do where successive rows are terminated, as for `load_arrays`.
+        arrival_reward: The reward's key, if each row holds the reward and flags that arrived with
+            its observation, as a dm_env `TimeStep` does. The reward then moves one row back and
+            each episode's last row becomes a closing row, as in `load_dreamer`.
+        transform: A function that changes the steps before they are stored, as for `load_minari`.
+        overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
+        progress: Whether to show a progress bar, as for `load_minari`.
+
+    Returns:
+        The state with the loaded steps in it.
+
+    Raises:
+        ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     vault = _Vault(pathlib.Path(path).expanduser().absolute(), loader.streams)
@@ -99,9 +110,9 @@ def _ends(
     """Returns which steps of a timeline end an episode, terminate it, and repeat a termination."""
     blocks = []
     for block in range(len(vault.bounds) - 1):
-        dead = vault.flag("terminated", terminated, row, block)
+        terminates = vault.flag("terminated", terminated, row, block)
         cut = vault.flag("truncated", truncated, row, block)
-        blocks.append(np.stack([(dead | cut).all(1), dead.all(1), cut.all(1)]))
+        blocks.append(np.stack([(terminates | cut).all(1), terminates.all(1), cut.all(1)]))
     last, terminal, timed_out = np.concatenate(blocks, axis=1)
     repeats = np.zeros_like(terminal)
     repeats[1:] = terminal[1:] & terminal[:-1] & ~timed_out[:-1]
@@ -109,12 +120,17 @@ def _ends(
 
 
 class _Vault:
-    """An open Vault, read in blocks of one timeline."""
+    """An open Vault, which is read in blocks of one timeline.
+
+    As in Flashbax, a `row` here is a timeline, and `rows` is their number. `bounds` has the times
+    at which the blocks begin, and then the timelines' length.
+    """
 
     def __init__(self, folder: pathlib.Path, streams: int) -> None:
         import tensorstore  # Orbax requires it. It is slow to import.
 
-        self._folder, structure = folder, _structure(folder)
+        self._folder = folder
+        structure = _structure(folder)
         context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
 
         def store(name: str) -> Any:
@@ -185,6 +201,7 @@ class _Vault:
 
 
 def _structure(folder: pathlib.Path) -> Any:
+    """Returns the nesting of a Vault's leaves, from its `metadata.json`."""
     file = folder / "metadata.json"
     if not file.is_file():
         inside = sorted(x.parent for depth in (1, 2) for x in folder.glob("*/" * depth + file.name))

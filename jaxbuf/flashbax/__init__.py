@@ -1,7 +1,7 @@
-"""Flashbax's interface on a jaxbuf `Buffer`: `import jaxbuf.flashbax as fbx`.
+"""Runs a Flashbax program on jaxbuf, through `import jaxbuf.flashbax as fbx`.
 
-The factories take Flashbax's arguments, and a keyword `storage`. The modules without an underscore
-have the names of Flashbax's, so that a program changes only the package in its imports.
+The `make_` functions take Flashbax's arguments, and one more keyword, `storage`. The modules have
+the same names as Flashbax's, so a program only has to change the package in its imports.
 """
 # ruff: noqa: F401
 

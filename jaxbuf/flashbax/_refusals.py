@@ -27,7 +27,7 @@ def for_module(module: str) -> Callable[[str], NoReturn]:
     return lambda name: refuse(module, name)
 
 
-def for_whole_module(module: str, factory: str, *classes: str) -> Callable[[str], NoReturn]:
+def for_missing_module(module: str, factory: str, *classes: str) -> Callable[[str], NoReturn]:
     """Returns the `__getattr__` of a module that has none of Flashbax's names.
 
     The factory and the classes raise `ImportError`, because `from module import name` drops an

@@ -16,7 +16,12 @@ Probabilities = Array
 
 
 class ExperiencePair(NamedTuple, Generic[Experience]):
-    """A flat buffer's `experience`: some steps, and those that followed them."""
+    """The `experience` in a sample from a flat buffer.
+
+    Attributes:
+        first: The sampled steps.
+        second: The step that followed each of them.
+    """
 
     first: Experience
     second: Experience
@@ -24,14 +29,24 @@ class ExperiencePair(NamedTuple, Generic[Experience]):
 
 @mappable(frozen=True)
 class TrajectoryBufferSample(Generic[Experience]):
-    """What `sample` returns."""
+    """The result of a buffer's `sample`.
+
+    Attributes:
+        experience: The sampled data, with the batch axis first.
+    """
 
     experience: Experience
 
 
 @mappable(frozen=True)
 class PrioritisedTrajectoryBufferSample(TrajectoryBufferSample[Experience]):
-    """What a prioritised buffer's `sample` returns. `indices` is for `set_priorities`."""
+    """The result of a prioritised buffer's `sample`.
+
+    Attributes:
+        experience: The sampled data, with the batch axis first.
+        indices: A number that identifies each sampled item, to pass to `set_priorities`.
+        probabilities: The probability with which each item was drawn.
+    """
 
     indices: Indices
     probabilities: Probabilities

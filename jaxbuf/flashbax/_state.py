@@ -27,15 +27,17 @@ class PlainArrays:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, init=False)
 class TrajectoryBufferState(Generic[Experience]):
-    """A pytree that holds a buffer's steps.
+    """The state of a buffer from `jaxbuf.flashbax`, which is a pytree that holds its steps.
 
-    To sample from arrays `[batch, time, ...]` of your own, construct one with the keywords
-    `experience`, `current_index` and `is_full`.
+    A buffer's `init` makes one. To sample from arrays `[batch, time, ...]` of your own, construct
+    one with the keywords `experience`, `current_index` and `is_full`.
 
-    Attributes:
-        wrapped: The `jaxbuf.State`, for the methods of `buffer.wrapped`.
-        current_index: The place on the time axis that is written next.
+    Args:
+        wrapped: The `jaxbuf.State` inside, which you can pass to the methods of `buffer.wrapped`.
+            Leave it out if you give `experience`.
+        current_index: The position on the time axis that is written next.
         is_full: Whether all of the time axis has been written.
+        experience: Your own steps, as arrays `[batch, time, ...]`.
     """
 
     wrapped: Any
@@ -65,7 +67,10 @@ class TrajectoryBufferState(Generic[Experience]):
 
     @property
     def experience(self) -> Experience:
-        """A read-only copy of all steps, as `[batch, time, ...]`. Only `Device` has it."""
+        """A read-only copy of all the steps, as `[batch, time, ...]`.
+
+        A state whose storage is `Host` or `Disk` does not have this attribute.
+        """
         if isinstance(self.wrapped, PlainArrays):
             return self.wrapped.experience
         buffer = _time_axis.device_buffer(self.wrapped)
@@ -75,7 +80,10 @@ class TrajectoryBufferState(Generic[Experience]):
 
     @property
     def sum_tree_state(self) -> SumTreeState:
-        """A read-only copy of the priorities, for `buffers.sum_tree.get`. Only `Device` has it."""
+        """A read-only copy of the priorities, to pass to `buffers.sum_tree.get`.
+
+        Only a prioritised state whose storage is `Device` has this attribute.
+        """
         if isinstance(self.wrapped, PlainArrays):
             return self.wrapped.sum_tree_state or refuse(_OWNER, "sum_tree_state")
         buffer = _time_axis.device_buffer(self.wrapped)

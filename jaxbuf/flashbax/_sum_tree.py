@@ -12,10 +12,11 @@ from jaxbuf import _xla
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SumTreeState:
-    """A read-only copy of the masses. An item's mass is its priority raised to the exponent.
+    """A read-only copy of each item's *mass*, which is its priority raised to the exponent.
 
     Attributes:
-        masses: One for each of the `indices` that `sample` can return. It is 0 if no item is there.
+        masses: One mass for each of the `indices` that `sample` can return. It is 0 where there is
+            no item.
         max_recorded_priority: The highest mass so far, which new items get.
     """
 
@@ -25,7 +26,7 @@ class SumTreeState:
     @property
     @_xla.explicit_transfers
     def nodes(self) -> Array:
-        """A binary tree of the masses' sums, level by level from the root."""
+        """The sums of the masses as a binary tree, flattened level by level from the root."""
         *lanes, count = self.masses.shape
         padding = (1 << (count - 1).bit_length()) - count
         levels = [jnp.pad(self.masses, [(0, 0)] * len(lanes) + [(0, padding)])]

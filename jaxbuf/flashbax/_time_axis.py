@@ -1,7 +1,7 @@
 """Reads a `jaxbuf.State` as Flashbax lays its steps out: `[streams, time, ...]`.
 
-A *place* is an index on that time axis. `current_index` is the place that is written next. After a
-`clear`, places differ from the ring's slots.
+A *place* is a position on that time axis. `current_index` is the place that is written next.
+After a `clear`, places differ from the ring's slots.
 
 A state's description and its masses are private to jaxbuf. Only this module of the package reads
 them; the others use the public API.

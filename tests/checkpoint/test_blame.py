@@ -109,7 +109,7 @@ def test_the_checks_of_a_document_raise_only_nonsense(saved, name):
     core = schema.check_manifest(manifest)
     document, check = {
         "manifest": (manifest, schema.check_manifest),
-        "index": (index, lambda x: schema.check_index(x, manifest, core)),
+        "index": (index, lambda x: schema.check_listing(x, manifest, core)),
         "replay": (replay, lambda x: schema.check_replay(x, manifest)),
     }[name]
     refused = []

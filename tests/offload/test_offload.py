@@ -332,7 +332,7 @@ def test_an_extend_hands_over_several_blocks_in_one_call(path, monkeypatch):
 def test_block_numbers_wrap(buffer, start, path, tmp_path):
     run = Run(buffer).with_store()
     storage = run.state._contents.storage
-    run.store.index.next[:] = start
+    run.store.table.next[:] = start
     storage["handed"] = storage["handed"] + np.int32(start)
     run.advance([ROWS + 30, ROWS, 90, 3]).check().save(tmp_path / "saved").restore().check()
     for _ in range(20):

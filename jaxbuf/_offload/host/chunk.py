@@ -108,7 +108,7 @@ class Chunk(ChunkStruct):
     filled: int
     """How many blocks have been appended."""
     live: int
-    """How many of those the index still points to."""
+    """How many of those the block table still points to."""
     pins: int
     """How many saves and file writes need the chunk kept, even if it has no live block."""
 
@@ -116,7 +116,7 @@ class Chunk(ChunkStruct):
 
     def __init__(self, number: int, blocks: int, groups: int) -> None:
         self.cells = np.zeros(blocks, np.int64)
-        """The index cell that each block was stored under."""
+        """The cell of the block table that each block was stored under."""
         self._parts = (PartStruct * groups)()
         super().__init__(
             number,

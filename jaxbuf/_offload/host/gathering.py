@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbuf._files import mapping
 from jaxbuf._offload.host.chunk import Body, Encoded, InMemory, Mapped
-from jaxbuf._offload.host.index import RowPlaces
+from jaxbuf._offload.host.table import RowPlaces
 from jaxbuf._offload.plan import ChunkPlan
 from jaxbuf._offload.requests import LeafRead, WantedRows
 

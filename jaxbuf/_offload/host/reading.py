@@ -13,8 +13,8 @@ import numpy as np
 from jaxbuf._files import mapping, npy
 from jaxbuf._offload.host import gathering, workers
 from jaxbuf._offload.host.history import GONE
-from jaxbuf._offload.host.index import RowPlaces
 from jaxbuf._offload.host.store import ChunkStore
+from jaxbuf._offload.host.table import RowPlaces
 from jaxbuf._offload.plan import WRITABLE
 from jaxbuf._offload.requests import LeafRead, WantedRows
 
@@ -45,7 +45,7 @@ class StoreReader:
             if store.native and store.native.gather(version, reads, wanted, columns, outs):
                 return
             # NumPy reads what C cannot, and finds out what is wrong if anything is.
-            places = store.index.locate(wanted)
+            places = store.table.locate(wanted)
             if places.any_gone:
                 raise RuntimeError(GONE)
             writable = (read for read in reads if store.plan.kinds[read.group] == WRITABLE)
@@ -109,6 +109,6 @@ class StoreReader:
             store.native.fetch(reads, wanted)
             return
         with store.lock:
-            places = store.index.locate(wanted)
+            places = store.table.locate(wanted)
             bodies = [self._bodies(read, places) for read in reads]
         gathering.request(bodies, places, reads)

@@ -90,11 +90,11 @@ def _receive_natively(store: ChunkStore, hand_over: NativeHandOver) -> None:
 def _receive_with_numpy(store: ChunkStore, hand_over: HandOver) -> None:
     gives, keeps, _ = hand_over.counts
     kept = np.minimum(gives, keeps)
-    _drop(store, np.maximum(store.index.held + kept - keeps, 0))
+    _drop(store, np.maximum(store.table.held + kept - keeps, 0))
     if kept.any():
         _append(store, _kept_blocks(store, hand_over, kept))
-    store.index.next += gives
-    store.index.held += kept
+    store.table.next += gives
+    store.table.held += kept
 
 
 def _kept_blocks(store: ChunkStore, hand_over: HandOver, kept: np.ndarray) -> Blocks:
@@ -108,7 +108,7 @@ def _kept_blocks(store: ChunkStore, hand_over: HandOver, kept: np.ndarray) -> Bl
     for place in hand_over.places:
         rows = hand_over.columns[place.column][: len(gives) * ring_blocks * block_rows]
         columns[place.group].append(rows.view(np.uint8).reshape(-1, block_rows, place.width))
-    number = store.index.next[stream] + turns[turn, 0]
+    number = store.table.next[stream] + turns[turn, 0]
     source = stream * ring_blocks + (begins[stream] // block_rows + turn) % ring_blocks
     return Blocks(stream, number, columns, source)
 
@@ -123,7 +123,7 @@ def insert(store: ChunkStore, blocks: Blocks, consequence: str = _LOST) -> None:
             store.writer.keep_pace()
             store.writer.check_room(consequence)
         _append(store, blocks)
-        np.add.at(store.index.held, blocks.stream, 1)
+        np.add.at(store.table.held, blocks.stream, 1)
 
 
 def copy(store: ChunkStore, version: int, into: ChunkStore) -> None:
@@ -131,7 +131,7 @@ def copy(store: ChunkStore, version: int, into: ChunkStore) -> None:
     with store.lock:
         store.history.check_current(version)
         chunks = [chunk for chunk in store.chunks.values() if chunk.live]
-        into.index.next[:] = store.index.next
+        into.table.next[:] = store.table.next
     for chunk in chunks:
         with store.lock:
             store.history.check_current(version)
@@ -162,7 +162,7 @@ def _append(store: ChunkStore, blocks: Blocks) -> None:
             assert isinstance(body, InMemory)
             _join(columns, blocks.source[some], body.blocks[chunk.filled : chunk.filled + count])
         positions = np.arange(chunk.filled, chunk.filled + count)
-        store.index.place(chunk, positions, blocks.stream[some], blocks.number[some])
+        store.table.place(chunk, positions, blocks.stream[some], blocks.number[some])
         chunk.filled += count
         chunk.live += count
         done += count
@@ -178,7 +178,7 @@ def _join(columns: Sequence[np.ndarray], source: np.ndarray, out: np.ndarray) ->
 
 
 def _drop(store: ChunkStore, count: np.ndarray) -> None:
-    for number, lost in collections.Counter(store.index.drop(count).tolist()).items():
+    for number, lost in collections.Counter(store.table.drop(count).tolist()).items():
         chunk = store.chunks[number]
         chunk.live -= lost
         if not chunk.live and chunk is not store.filling:
@@ -204,9 +204,9 @@ def _compact(store: ChunkStore) -> None:
 
 def _live_blocks(store: ChunkStore, chunk: Chunk) -> Blocks:
     """Returns a copy of a chunk's live blocks."""
-    positions = store.index.live(chunk)
+    positions = store.table.live(chunk)
     columns = [
         [leaves.copy_blocks(store.readable(chunk, group), positions)]
         for group, leaves in enumerate(store.groups)
     ]
-    return Blocks.in_order(*store.index.names(chunk, positions), columns)
+    return Blocks.in_order(*store.table.names(chunk, positions), columns)

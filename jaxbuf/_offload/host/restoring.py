@@ -86,8 +86,8 @@ def _adopt(store: ChunkStore, saved: _SavedChunk, rows: np.ndarray) -> None:
         chunk.shared = True
         chunk.live = len(segments)
         chunk.filled = saved.files[0].rows // block_rows
-        store.index.place(chunk, segments["row"] // block_rows, stream, number)
-        np.add.at(store.index.held, stream, 1)
+        store.table.place(chunk, segments["row"] // block_rows, stream, number)
+        np.add.at(store.table.held, stream, 1)
 
 
 def _body(store: ChunkStore, group: int, file: SealedFile) -> Body:

@@ -28,7 +28,7 @@ def export(
     overwritten = np.maximum(-first, 0)  # The rows at the front of a stream's oldest block.
     with store.lock:
         store.history.check_not_closed()
-        chunk, position = store.index.find(stream, number)
+        chunk, position = store.table.find(stream, number)
         if (chunk < 0).any():
             raise RuntimeError(GONE)
         if len(chunk):

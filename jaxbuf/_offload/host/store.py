@@ -11,9 +11,9 @@ from jaxbuf._offload.host.chunk import Body, Chunk, InMemory, Unmapped, file_of,
 from jaxbuf._offload.host.compressed import CompressedGroup
 from jaxbuf._offload.host.groups import DeadPart, LeafGroup
 from jaxbuf._offload.host.history import History
-from jaxbuf._offload.host.index import BlockIndex, ChunkSlots
 from jaxbuf._offload.host.raw import RawGroup
 from jaxbuf._offload.host.run_folder import RunFolder
+from jaxbuf._offload.host.table import BlockTable, ChunkSlots
 from jaxbuf._offload.host.writer import ChunkWriter
 from jaxbuf._offload.native import library
 from jaxbuf._offload.native.access import NativeStore
@@ -43,7 +43,7 @@ class ChunkStore:
         self.chunks: dict[int, Chunk] = {}
         """The chunks that have live blocks or are being filled, by their number."""
         self._struct = self._new_struct(name)
-        self.index = BlockIndex(plan, self._struct)
+        self.table = BlockTable(plan, self._struct)
         self._slots = ChunkSlots(self.chunks, self._struct)
         loaded = library.get()
         self.native = NativeStore(loaded, self._struct) if loaded else None
@@ -192,7 +192,7 @@ class ChunkStore:
             if self.native:
                 self.native.close()
             self.filling = None
-            self.index.close()
+            self.table.close()
             if self.writer:
                 self.writer.stop()
             for chunk in list(self.chunks.values()):

@@ -66,7 +66,7 @@ def _writes_by_part(
     store: ChunkStore, wanted: WantedRows, leaves: Sequence[LeafRead], values: Sequence[np.ndarray]
 ) -> Writes:
     """Cuts an update into runs of rows that follow each other both here and in their chunk."""
-    places = store.index.locate(wanted, also_recent=True)
+    places = store.table.locate(wanted, also_recent=True)
     if places.any_gone:
         raise RuntimeError(GONE)
     breaks = np.flatnonzero((np.diff(places.chunk) != 0) | (np.diff(places.row) != 1)) + 1

@@ -27,9 +27,9 @@ class NativeStore:
         self._among_python_threads = threading.Lock()
         self._owner: int | None = None
         self._depth = 0
-        self._entry: int | None = loaded.quick.jaxbuf_open(self._store)
+        self._c_lock: int | None = loaded.quick.jaxbuf_open(self._store)
         """The lock that C takes. It is None once the store is closed."""
-        if not self._entry:
+        if not self._c_lock:
             raise MemoryError("There is no memory for the index of the chunks.")
 
     def acquire(self) -> None:
@@ -53,24 +53,24 @@ class NativeStore:
     def _acquire_restore(self, depth: int) -> None:
         self._among_python_threads.acquire()
         # A thread that gave up the GIL here would keep C waiting until it had got that back.
-        if self._entry and not self._library.quick.jaxbuf_try_lock(self._entry):
-            self._library.slow.jaxbuf_lock(self._entry)
+        if self._c_lock and not self._library.quick.jaxbuf_try_lock(self._c_lock):
+            self._library.slow.jaxbuf_lock(self._c_lock)
         self._owner = threading.get_ident()
         self._depth = depth
 
     def _release_save(self) -> int:
         depth = self._depth
         self._owner = None
-        if self._entry:
-            self._library.quick.jaxbuf_unlock(self._entry)
+        if self._c_lock:
+            self._library.quick.jaxbuf_unlock(self._c_lock)
         self._among_python_threads.release()
         return depth
 
     def close(self) -> None:
         """Takes the store away from C. From now on the lock serves Python's threads alone."""
-        if self._entry:
-            self._library.quick.jaxbuf_close(self._entry)
-            self._entry = None
+        if self._c_lock:
+            self._library.quick.jaxbuf_close(self._c_lock)
+            self._c_lock = None
 
     def gather(
         self,

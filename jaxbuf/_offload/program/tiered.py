@@ -27,7 +27,7 @@ class TieredStorage(ShardStorage):
 
     Before a write would overwrite rows that were not handed over, each stream hands over its oldest
     blocks: as many as the fullest stream must, if it has them. Beside the resident columns, the
-    state has these entries:
+    state has these keys:
 
     - `recent`: the short ring's columns. Masked rows read its blank last row.
     - `head`: the short ring's cursors. Until the first write they hold `Door.unwritten_head`.

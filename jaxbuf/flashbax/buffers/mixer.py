@@ -3,4 +3,4 @@
 from jaxbuf.flashbax import _refusals
 
 __all__: list[str] = []
-__getattr__ = _refusals.for_whole_module(__name__, "make_mixer", "Mixer")
+__getattr__ = _refusals.for_missing_module(__name__, "make_mixer", "Mixer")

@@ -60,10 +60,27 @@ def make_prioritised_trajectory_buffer(
     *,
     storage: AnyStorage = DEVICE,
 ) -> PrioritisedTrajectoryBuffer:
-    """`make_trajectory_buffer` with priorities.
+    """Makes a buffer that samples sequences of consecutive steps by priority.
 
-    Sequences start every `period` steps from the first one ever added, and the time axis is rounded
-    down to a multiple of `period`.
+    It is `make_trajectory_buffer` with one more function, `set_priorities`. Here sequences start
+    every `period` steps counted from the first step that was ever added, and the length of the time
+    axis is rounded down to a multiple of `period`.
+
+    Args:
+        add_batch_size: The number of parallel environments.
+        sample_batch_size: The number of sequences in a sample.
+        sample_sequence_length: The number of steps in each sequence.
+        period: The distance between the starts of sequences. With 1, a sequence can start anywhere.
+        min_length_time_axis: The number of steps for each environment that `can_sample` waits for.
+        max_size: The number of steps to keep, over all environments.
+        max_length_time_axis: The number of steps to keep for each environment. Give either this or
+            `max_size`.
+        priority_exponent: The power, from 0 to 1, to which priorities are raised before sampling.
+        device: Has no effect, since jaxbuf adapts to the device by itself.
+        storage: Where the steps are kept. It is a `jaxbuf.Device`, `jaxbuf.Host` or `jaxbuf.Disk`.
+
+    Returns:
+        The buffer's functions. Call its `init` with one example step to get a state.
     """
     shape = (add_batch_size, sample_batch_size, sample_sequence_length, period)
     lengths = (min_length_time_axis, max_size, max_length_time_axis)
@@ -76,7 +93,14 @@ def make_prioritised_trajectory_buffer(
 def prioritised_init(
     experience: Any, add_batch_size: int, max_length_time_axis: int, period: int
 ) -> PrioritisedTrajectoryBufferState:
-    """Returns an empty state of plain arrays with priorities, for use without a factory."""
+    """Returns an empty state of plain arrays with priorities, for this module's other functions.
+
+    Args:
+        experience: One step, which fixes the structure, shapes and dtypes.
+        add_batch_size: The number of parallel environments.
+        max_length_time_axis: The number of steps to keep for each environment.
+        period: The distance between the starts of sequences.
+    """
     return _plain_priorities.empty(experience, add_batch_size, max_length_time_axis, period)
 
 
@@ -88,7 +112,15 @@ def prioritised_add(
     period: int,
     device: str,
 ) -> PrioritisedTrajectoryBufferState:
-    """Appends `[add_batch_size, time, ...]` steps to a `Device` state. `device` has no effect."""
+    """Appends steps to a prioritised state, and returns the new state.
+
+    Args:
+        state: A state from `prioritised_init`, or from a buffer whose storage is `Device`.
+        batch: The steps, as `[add_batch_size, time, ...]`.
+        sample_sequence_length: The number of steps in a sampled sequence.
+        period: The `period` that the state was made with.
+        device: Has no effect. It is accepted because Flashbax takes it.
+    """
     if is_plain(state):
         return _plain_priorities.add(state, batch, sample_sequence_length, period)
     functions = BufferFunctions.writing_to(state)
@@ -109,7 +141,18 @@ def prioritised_sample(
     sequence_length: int,
     period: int,
 ) -> PrioritisedTrajectoryBufferSample:
-    """Draws sequences from a `Device` state, in proportion to their masses."""
+    """Samples sequences in proportion to their priorities, raised to the priority exponent.
+
+    Args:
+        state: A state from `prioritised_init`, or from a buffer whose storage is `Device`.
+        rng_key: A PRNG key.
+        batch_size: The number of sequences.
+        sequence_length: The number of steps in each sequence.
+        period: The `period` that the state was made with.
+
+    Returns:
+        A sample whose `experience` is `[batch_size, sequence_length, ...]`.
+    """
     return _plain_priorities.sample(state, rng_key, batch_size, sequence_length, period)
 
 
@@ -121,7 +164,16 @@ def set_priorities(
     priority_exponent: float,
     device: str,
 ) -> PrioritisedTrajectoryBufferState:
-    """Sets the priorities of sampled items in a `Device` state. `device` has no effect."""
+    """Sets the priorities of sampled items, and returns the new state.
+
+    Args:
+        state: A state from `prioritised_init`, or from a buffer whose storage is `Device`.
+        indices: The `indices` of a sample.
+        priorities: One new priority for each of them.
+        priority_exponent: The power to which priorities are raised. If a buffer made the state, it
+            must be that buffer's exponent.
+        device: Has no effect. It is accepted because Flashbax takes it.
+    """
     sampler = _building.prioritized(priority_exponent)
     if is_plain(state):
         return _plain_priorities.update(state, indices, priorities, priority_exponent)

@@ -39,9 +39,24 @@ def make_trajectory_buffer(
     *,
     storage: AnyStorage = DEVICE,
 ) -> TrajectoryBuffer:
-    """A buffer of sequences, which start every `period` steps from the oldest one stored.
+    """Makes a buffer that samples sequences of consecutive steps.
 
-    `add` takes `[add_batch_size, time, ...]`.
+    Its `add` takes `[add_batch_size, time, ...]`. Sequences start every `period` steps, counted
+    from the oldest step that is stored.
+
+    Args:
+        add_batch_size: The number of parallel environments.
+        sample_batch_size: The number of sequences in a sample.
+        sample_sequence_length: The number of steps in each sequence.
+        period: The distance between the starts of sequences. With 1, a sequence can start anywhere.
+        min_length_time_axis: The number of steps for each environment that `can_sample` waits for.
+        max_size: The number of steps to keep, over all environments.
+        max_length_time_axis: The number of steps to keep for each environment. Give either this or
+            `max_size`.
+        storage: Where the steps are kept. It is a `jaxbuf.Device`, `jaxbuf.Host` or `jaxbuf.Disk`.
+
+    Returns:
+        The buffer's functions. Call its `init` with one example step to get a state.
     """
     shape = (add_batch_size, sample_batch_size, sample_sequence_length, period)
     lengths = (min_length_time_axis, max_size, max_length_time_axis)
@@ -50,13 +65,24 @@ def make_trajectory_buffer(
 
 @explicit_transfers
 def init(experience: Any, add_batch_size: int, max_length_time_axis: int) -> TrajectoryBufferState:
-    """Returns an empty state of plain arrays, for use without a factory."""
+    """Returns an empty state of plain arrays, for use with this module's other functions.
+
+    Args:
+        experience: One step, which fixes the structure, shapes and dtypes.
+        add_batch_size: The number of parallel environments.
+        max_length_time_axis: The number of steps to keep for each environment.
+    """
     return _plain.empty(experience, add_batch_size, max_length_time_axis)
 
 
 @explicit_transfers
 def add(state: TrajectoryBufferState, batch: Any) -> TrajectoryBufferState:
-    """Appends `[add_batch_size, time, ...]` steps to a `Device` state."""
+    """Appends steps to a state, and returns the new state.
+
+    Args:
+        state: A state from `init`, or from a buffer whose storage is `Device`.
+        batch: The steps, as `[add_batch_size, time, ...]`.
+    """
     if is_plain(state):
         return _plain.add(state, batch)
     return BufferFunctions.writing_to(state).add(state, batch)
@@ -66,12 +92,28 @@ def add(state: TrajectoryBufferState, batch: Any) -> TrajectoryBufferState:
 def sample(
     state: TrajectoryBufferState, rng_key: Array, batch_size: int, sequence_length: int, period: int
 ) -> TrajectoryBufferSample:
-    """Draws from a `Device` state. Sequences start every `period` steps from the oldest one."""
+    """Samples sequences uniformly from a state.
+
+    Args:
+        state: A state from `init`, or from a buffer whose storage is `Device`.
+        rng_key: A PRNG key.
+        batch_size: The number of sequences.
+        sequence_length: The number of steps in each sequence.
+        period: The distance between the starts of sequences, counted from the oldest stored step.
+
+    Returns:
+        A sample whose `experience` is `[batch_size, sequence_length, ...]`.
+    """
     experience = _plain.sample(state, rng_key, batch_size, sequence_length, period)
     return TrajectoryBufferSample(experience=experience)
 
 
 @explicit_transfers
 def can_sample(state: TrajectoryBufferState, min_length_time_axis: int) -> Array:
-    """Tells whether the time axis is full, or holds that many steps."""
+    """Tells whether the time axis is full, or holds at least `min_length_time_axis` steps.
+
+    Args:
+        state: The buffer's state.
+        min_length_time_axis: The number of steps that each environment needs.
+    """
     return state.is_full | (state.current_index >= min_length_time_axis)

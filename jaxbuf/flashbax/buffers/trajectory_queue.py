@@ -3,7 +3,7 @@
 from jaxbuf.flashbax import _refusals
 
 __all__: list[str] = []
-__getattr__ = _refusals.for_whole_module(
+__getattr__ = _refusals.for_missing_module(
     __name__,
     "make_trajectory_queue",
     "TrajectoryQueue",

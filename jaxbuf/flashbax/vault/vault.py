@@ -7,7 +7,10 @@ from jaxbuf.flashbax._refusals import refuse
 
 
 class MissingVault:
-    """Is `Vault` without Flashbax, so that a program which imports it and opens none still runs."""
+    """Stands in for `Vault` if Flashbax is not installed, and raises when it is constructed.
+
+    So a program that imports `Vault`, but never opens one, still runs.
+    """
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         raise ModuleNotFoundError(

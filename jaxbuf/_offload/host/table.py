@@ -1,4 +1,4 @@
-"""The index that says which chunk holds each block of each stream."""
+"""The table that says which chunk holds each block of each stream."""
 
 import ctypes
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class RowPlaces(NamedTuple):
     """Whether a row should be in a chunk, and is not."""
 
 
-class BlockIndex:
+class BlockTable:
     """Finds a block by its stream and its number, which counts up modulo 2^32 in each stream.
 
     There is one *cell* for each stream and each number modulo `plan.cells`. The native library
@@ -41,7 +41,7 @@ class BlockIndex:
         self._number = cells["number"]
         self._position = cells["position"]
         self._chunk[:] = -1
-        struct.index = cells.ctypes.data
+        struct.index = cells.ctypes.data  # `index` is C's name for this table.
         struct.next = self.next.ctypes.data
         struct.held = self.held.ctypes.data
 
@@ -70,7 +70,7 @@ class BlockIndex:
         return RowPlaces(np.where(in_chunk, chunk, -1), row, bool(gone.any()))
 
     def live(self, chunk: Chunk) -> np.ndarray:
-        """Returns the positions in `chunk` of the blocks that the index still points to."""
+        """Returns the positions in `chunk` of the blocks that the table still points to."""
         cells = chunk.cells[: chunk.filled]
         in_chunk = self._chunk[cells] == chunk.number
         return np.flatnonzero(in_chunk & (self._position[cells] == np.arange(chunk.filled)))
