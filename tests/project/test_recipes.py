@@ -1,4 +1,4 @@
-"""Each recipe of docs/recipes.md runs as it stands, and gives what the page says."""
+"""Each recipe of docs/how-to/recipes.md runs as it stands, and gives what the page says."""
 
 import collections
 import re
@@ -12,7 +12,7 @@ from scipy import stats
 import jaxbuf
 from tests.support import ROOT
 
-_INTRO, *_SECTIONS = (ROOT / "docs" / "recipes.md").read_text().split("\n## ")
+_INTRO, *_SECTIONS = (ROOT / "docs" / "how-to" / "recipes.md").read_text().split("\n## ")
 RECIPES = {re.sub(r"\W", "_", x.partition("\n")[0].lower()): x for x in _SECTIONS}
 
 

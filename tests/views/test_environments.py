@@ -1,6 +1,7 @@
 """Every sampled transition is one that a real environment made, and every one is sampled.
 
-The calls are those of docs/episodes.md. CartPole's law of motion tells a step from a reset.
+The calls are those of docs/how-to/environments.md. CartPole's law of motion tells a step from a
+reset.
 """
 
 import collections
@@ -112,17 +113,17 @@ def test_the_same_step_recipe_as_the_page_has_it(kind):
             self.time += 1
             return observe(self.time), 0.0, False, self.time == self.length, {}
 
-    page = (ROOT / "docs" / "episodes.md").read_text()
-    recipe = re.search(r"same-step autoreset\.\*\*.*?```py\n(.*?)```", page, re.DOTALL)[1]
+    page = (ROOT / "docs" / "how-to" / "environments.md").read_text()
+    recipe = re.search(r"same-step autoreset\n.*?```py\n(.*?)```", page, re.DOTALL)[1]
     makers = [lambda: Counter(2), lambda: Counter(3)]
     envs = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
     buffer = jaxbuf.Buffer(16, streams=2, view=jaxbuf.Slices(1))
     names = {"np": np, "envs": envs, "buffer": buffer, "action": np.zeros(2, int)}
-    names |= {"state": buffer.init({"obs": space.sample()}), "obs": envs.reset()[0]}
+    names["state"] = buffer.init({"obs": space.sample(), "action": 0, "reward": 0.0})
+    names["obs"] = envs.reset()[0]
     for _ in range(4):
-        names["step"] = {"obs": names["obs"]}
         exec(recipe, names)
-    found = [jax.tree.leaves(x.data)[0].tolist() for x in buffer.iter_rows(names["state"])]
+    found = [jax.tree.leaves(x.data["obs"])[0].tolist() for x in buffer.iter_rows(names["state"])]
     assert found == [[0, 1, 2, 0, 1, 2], [0, 1, 2, 3, 0]]
 
 
