@@ -20,7 +20,7 @@ needs = $(if $(VENV),$(addprefix $(VENV)/installed-,$(1)))
 PYTEST = PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
 
 .PHONY: demo test test-all test-portable test-without-posix test-gpu-compiler sanitize notebooks
-.PHONY: lint bench accelerator api
+.PHONY: lint bench accelerator docs
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -96,8 +96,9 @@ accelerator: $(call needs,test bench)
 	$(RUN) -m benchmarks $(ROWS) $(ARGS); rows=$$?; \
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -q --optimized $(WORKERS) $(CORE) && exit $$rows
 
-api: $(call needs,test)
-	$(RUN) docs/build_api.py
+# Builds the manual into site/. A broken link or a faulty docstring is an error.
+docs: $(call needs,docs)
+	NO_MKDOCS_2_WARNING=1 $(RUN) -m mkdocs build $(ARGS)
 
 ifneq ($(VENV),)
 $(VENV)/bin/python:

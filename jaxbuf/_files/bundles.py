@@ -3,7 +3,7 @@
 The encoded form is a table of little-endian uint32 offsets, followed by the Zstandard frames that
 they bound: first a *reference*, then the bundles. A bundle holds either its rows, with the
 reference as Zstandard's dictionary, or their deltas, with the reference as their background.
-`docs/format.md` specifies both.
+`docs/reference/format.md` specifies both.
 """
 
 import weakref

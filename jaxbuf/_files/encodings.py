@@ -1,4 +1,4 @@
-"""The ways in which a `.npy` file can hold rows. `docs/format.md` specifies each."""
+"""The ways in which a `.npy` file can hold rows. `docs/reference/format.md` specifies each."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,6 @@
-"""All of `Host` and `Disk`. `docs/offloading.md` describes its threads, locks and chunks.
+"""All of `Host` and `Disk`.
+
+`docs/maintainers/offloading.md` describes its threads, locks and chunks.
 
 This file exports the storages, and the clean-up of dead runs for the command line. Everything else
 is reached through the one object that a bound storage offers: `door.Door`.

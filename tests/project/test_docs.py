@@ -5,7 +5,6 @@ import doctest
 import importlib
 import pathlib
 import re
-import runpy
 
 import jax
 import numpy as np
@@ -14,7 +13,11 @@ import pytest
 import jaxbuf
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/")
 
 
 def blocks(page):
@@ -31,7 +34,7 @@ def has_nnx():
 
 def examples_of(page):
     """`test_recipes` runs each recipe by itself, so only the full run takes that page whole."""
-    return pytest.param(page, id=page.stem, marks=[pytest.mark.full] * (page.stem == "recipes"))
+    return pytest.param(page, id=name_of(page), marks=[pytest.mark.full] * (page.stem == "recipes"))
 
 
 @pytest.mark.parametrize("page", [examples_of(x) for x in PAGES if blocks(x)])
@@ -45,11 +48,13 @@ def test_the_examples_run(page, tmp_path, monkeypatch, lenient):
     assert namespace.keys() > {"__name__", "__builtins__"}
 
 
-def test_the_api_reference_is_current_and_complete():
-    builder = runpy.run_path(str(ROOT / "docs" / "build_api.py"))
-    assert builder["PAGE"].read_text() == builder["build"](), "run `make api`"
-    documented = {name.split(".")[0] for names in builder["SECTIONS"].values() for name in names}
-    assert documented == {*jaxbuf.__all__, "datasets", "flashbax"}
+def test_the_api_reference_has_every_public_name():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/api/*.md"))
+    documented = set(re.findall(r"^::: jaxbuf\.(\S+)", text, re.MULTILINE))
+    public = set(jaxbuf.__all__) - {"datasets"}
+    for name in ("datasets", "flashbax"):
+        public |= {f"{name}.{x}" for x in importlib.import_module(f"jaxbuf.{name}").__all__}
+    assert public - documented == set()
 
 
 def docstrings():
@@ -87,7 +92,7 @@ def test_the_search_for_examples_misses_none():
     assert sum(x.values[2].count(">>> ") for x in DOCSTRINGS) == prompts > 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)

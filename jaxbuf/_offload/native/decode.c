@@ -1,4 +1,4 @@
-// Decodes compressed rows. docs/format.md specifies both encodings.
+// Decodes compressed rows. docs/reference/format.md specifies both encodings.
 //
 // A bundle's bytes may be damaged in any way. Zstandard checks its own frame and the checksum of
 // its content. The code here checks that the content has exactly the size that it must have, before
