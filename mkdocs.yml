@@ -12,6 +12,8 @@ exclude_docs: |
   __pycache__/
 not_in_nav: |
   /examples/
+extra_css:
+  - site.css
 hooks:
   - docs/site_hooks.py
 
