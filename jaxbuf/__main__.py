@@ -43,7 +43,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
         for name, value in manifest["buffer"].items():
             print(f"  {name}: {_setting(value)}")
         if checkpoint.lanes:
-            print(f"  lanes: {list(checkpoint.lanes)}")
+            print(f"  vmap or pmap axes: {list(checkpoint.lanes)}")
         rows = sum(checkpoint.listing(shard)["size"] for shard in range(checkpoint.shards))
         nbytes = sum(file.description["bytes"] for file in files)
         print(f"  size: {rows} rows, {show_bytes(nbytes)} in {len(files)} files")
@@ -97,7 +97,9 @@ def _clean(arguments: argparse.Namespace) -> int:
     """Removes the subfolders that dead runs left in a `Disk` directory."""
     folder = pathlib.Path(arguments.path)
     if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is no folder. Give the directory that Disk was given.")
+        raise FileNotFoundError(
+            f"{folder} is not a folder. Pass the directory that you gave to Disk."
+        )
     found = _offload.leftovers(folder)
     dead = [run for run in found if run.certain or arguments.force]
     for run in _display.progress("Removing", "runs", dead):
@@ -108,7 +110,7 @@ def _clean(arguments: argparse.Namespace) -> int:
         if run not in dead:
             print(
                 f"Kept {run.path} ({show_bytes(run.nbytes)}): its run was on another host or could "
-                "take no lock, so it may be alive. If it is not, pass --force."
+                "not take a lock, so it may still be running. If it has ended, pass --force."
             )
     return 0
 
@@ -129,7 +131,7 @@ def _add_check(commands: Any) -> None:
         type=float,
         default=600,
         metavar="seconds",
-        help="the time after which one of its processes is taken to hang (default: %(default)s)",
+        help="the time after which one of its processes counts as hung (default: %(default)s)",
     )
     command.set_defaults(run=_check_device)
 
@@ -140,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, run, path, summary in (
         ("inspect", _inspect, "checkpoint", "print a checkpoint's configuration, size and leaves"),
-        ("verify", _verify, "checkpoint", "check a checkpoint's checksums, and its sense"),
+        ("verify", _verify, "checkpoint", "check a checkpoint's checksums and validate it"),
         ("clean", _clean, "directory", "remove the chunks that dead runs left in a Disk directory"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
@@ -149,7 +151,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_argument(
         "--force",
         action="store_true",
-        help="also those of other hosts, unless they hold their lock",
+        help="also remove the chunks of runs on other hosts, unless a run still holds its lock",
     )
     _add_check(commands)
     arguments = parser.parse_args(argv)

@@ -106,7 +106,7 @@ class Buffer:
         needed = item.span + item.lookback
         if core.rows < needed:
             raise ValueError(
-                f"capacity {self.capacity} over {streams} stream(s) gives rings of {core.rows} "
+                f"capacity {self.capacity} over {streams} stream(s) gives each stream {core.rows} "
                 f"rows, but one item needs {needed}. Raise the capacity to {needed * streams} or "
                 "more."
             )

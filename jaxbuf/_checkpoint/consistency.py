@@ -170,7 +170,7 @@ def check_segments(
     table: np.ndarray, size: np.ndarray, files: list[dict[str, Any]], leaves: list[dict[str, Any]]
 ) -> None:
     """Checks that each leaf of each stored row is saved exactly once, in a place of its own."""
-    need(table.dtype == SEGMENT and table.ndim == 1, "its records are no segments")
+    need(table.dtype == SEGMENT and table.ndim == 1, "its records are not segments")
     file, stream, first, count, row = (table[name].astype(np.int64) for name in SEGMENT.names or ())
     _within("file", file, 0, len(files) - 1)
     _within("stream", stream, 0, len(size) - 1)

@@ -107,7 +107,9 @@ def locate(folder: Directory, *, or_no_steps: bool = False) -> Directory:
     hint = "Save with jaxbuf.save or jaxbuf.SaveArgs."
     if inside := checkpoints_in(folder):
         hint = f"Did you mean {inside[-1].path}?"
-    raise FileNotFoundError(f"{path} is no jaxbuf checkpoint: {format.MANIFEST} is missing. {hint}")
+    raise FileNotFoundError(
+        f"{path} is not a jaxbuf checkpoint: {format.MANIFEST} is missing. {hint}"
+    )
 
 
 def checkpoints_in(folder: Directory, depth: int = 2) -> list[Directory]:

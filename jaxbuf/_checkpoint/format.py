@@ -56,9 +56,9 @@ def read_json(folder: Folder, name: str) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise damaged(folder, name, f"it is no valid JSON ({error})") from None
+        raise damaged(folder, name, f"it is not valid JSON ({error})") from None
     if not isinstance(document, dict):
-        raise damaged(folder, name, "it is no JSON object")
+        raise damaged(folder, name, "it is not a JSON object")
     version = document.get("format")
     if isinstance(version, int) and version > VERSION:
         raise ValueError(
@@ -137,7 +137,7 @@ def field(document: Any, name: str, kind: type = object) -> Any:
         raise Nonsense(f"the name {name!r} is missing")
     value = document[name]
     if not isinstance(value, kind):
-        raise Nonsense(f"{name} is {value!r:.40}, which is no {kind.__name__}")
+        raise Nonsense(f"{name} is {value!r:.40}, which is not of type {kind.__name__}")
     return value
 
 

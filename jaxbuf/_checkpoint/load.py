@@ -56,7 +56,7 @@ def load(
     need no comparison.
     """
     if isinstance(example, State):
-        raise TypeError("`example` is one step, as given to init, not a state.")
+        raise TypeError("`example` must be one step, as for init, not a state.")
     spec = Spec.of(_example(checkpoint, known_nesting) if example is None else example)
     where = "this process" if example is None else "the example"
     saved_as = _match(checkpoint, None if same_buffer else buffer, spec, where)

@@ -95,5 +95,5 @@ def _leaves_named(names: Any, manifest: dict[str, Any]) -> Any:
     if names is True:
         return True
     are_names = type(names) is list and all(type(name) is str for name in names)
-    format.need(are_names, f"{names!r:.80} is no list of leaves")
+    format.need(are_names, f"{names!r:.80} is not a list of leaves")
     return [structure.path_named(name, manifest) for name in names]

@@ -39,13 +39,13 @@ def check_manifest(manifest: dict[str, Any]) -> Core:
         need(described == config[part], f"its {part} is incomplete")
     field(config, "storage", dict)
     shards = integer("shards", field(config, "shards"), 1, core.streams)
-    need(not core.streams % shards, "its shards are uneven")
+    need(not core.streams % shards, "its streams do not divide over its shards")
     lanes = manifest.get("lanes", [])
-    need(type(lanes) is list and len(lanes) <= 32, "its lanes are no shape")
-    count = math.prod(integer("a lane axis", x, 1, 2**24) for x in lanes)
-    integer("the number of lanes", count, 1, 2**24)
+    need(type(lanes) is list and len(lanes) <= 32, "its `lanes` field is not a shape")
+    count = math.prod(integer("an axis in `lanes`", x, 1, 2**24) for x in lanes)
+    integer("the product of `lanes`", count, 1, 2**24)
     spread = integer("lane_devices", manifest.get("lane_devices", 1), 1, 2**24)
-    need(not (lanes[0] if lanes else 1) % spread, "its lanes are uneven")
+    need(not (lanes[0] if lanes else 1) % spread, "its `lanes` do not divide over `lane_devices`")
     documents = manifest.get("documents", [])
     known = type(documents) is list and all(name in _DOCUMENTS for name in documents)
     need(known, "it lists unknown documents")
@@ -58,17 +58,19 @@ def _check_leaf(leaf: Any) -> None:
     path = field(leaf, "path")
     shape = field(leaf, "shape")
     name = field(leaf, "dtype", str)
-    need(type(path) is list and all(type(key) is str for key in path), f"{path!r:.80} is no path")
-    need(type(shape) is list and len(shape) <= 64, f"{shape!r:.80} is no shape")
+    need(
+        type(path) is list and all(type(key) is str for key in path), f"{path!r:.80} is not a path"
+    )
+    need(type(shape) is list and len(shape) <= 64, f"{shape!r:.80} is not a shape")
     count = math.prod(integer("a leaf's axis", size, 0, 2**40) for size in shape)
     nbytes = integer("a leaf's bytes", field(leaf, "bytes"), 0, 2**40)
     if name.startswith("key<"):  # A user may have defined this kind of key, so its size is unknown.
         fits = (nbytes > 0 and nbytes % (4 * count) == 0) if count else nbytes == 0
     else:
-        need(_DTYPE_NAME.fullmatch(name), f"{name!r:.80} is no dtype")
+        need(_DTYPE_NAME.fullmatch(name), f"{name!r:.80} is not a dtype")
         with refusing(TypeError):
             dtype = jnp.dtype(name)
-        need(is_numeric(dtype) and str(dtype) == name, f"{name} is no dtype")
+        need(is_numeric(dtype) and str(dtype) == name, f"{name} is not a dtype")
         fits = nbytes == count * dtype.itemsize
     need(fits, f"a leaf of {name}{shape} does not take {nbytes} bytes")
 
@@ -111,7 +113,7 @@ def check_listing(listing: dict[str, Any], manifest: dict[str, Any], core: Core)
 def _check_steps_file(description: dict[str, Any], sizes: list[int]) -> None:
     """Checks the description of a steps file. `sizes` has the bytes of each leaf of a step."""
     name = field(description, "file", str)
-    need(_STEPS_FILE.fullmatch(name), f"{name!r:.80} is no name of a steps file")
+    need(_STEPS_FILE.fullmatch(name), f"{name!r:.80} is not the name of a steps file")
     leaves = field(description, "leaves", list)
     width = sum(sizes[integer(f"a leaf of {name}", i, 0, len(sizes) - 1)] for i in leaves)
     need(len(set(leaves)) == len(leaves), f"{name} repeats a leaf")
@@ -155,9 +157,11 @@ def check_replay(document: dict[str, Any], manifest: dict[str, Any]) -> None:
         ahead = field(document, "ahead", list)
         with refusing(ValueError):  # NumPy refuses ragged lists.
             arrays = [np.array(x) for x in ahead]
-        need([x.dtype.kind for x in arrays] == list("iiifb"), "ahead is no draw")
+        need([x.dtype.kind for x in arrays] == list("iiifb"), "`ahead` has the wrong dtypes")
         *index_fields, probability, epoch_end = arrays
-        need(epoch_end.ndim and len({x.shape for x in arrays}) == 1, "ahead has several shapes")
+        need(epoch_end.ndim and len({x.shape for x in arrays}) == 1, "`ahead` has several shapes")
         limits = zip(index_fields, (-1, 0, 0), (2**31, 2**31, 2**32), strict=True)
         fits = all(low <= x.min() and x.max() < high for x, low, high in limits)
-        need(fits and ((probability >= 0) & (probability <= 1.001)).all(), "ahead is out of range")
+        need(
+            fits and ((probability >= 0) & (probability <= 1.001)).all(), "`ahead` is out of range"
+        )

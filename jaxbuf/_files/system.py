@@ -10,7 +10,10 @@ from collections.abc import Iterator
 
 IS_POSIX = all(importlib.util.find_spec(name) for name in ("fcntl", "resource"))
 """Windows is not. There jaxbuf maps and locks no file itself, and has no native library."""
-_MORE_DESCRIPTORS = "each lane of a Disk buffer keeps a file open; raise the limit with `ulimit -n`"
+_MORE_DESCRIPTORS = (
+    "each Disk buffer keeps a file open, one for each member under vmap or pmap; raise the limit "
+    "on open files with `ulimit -n`"
+)
 _MOUNTS = pathlib.Path("/proc/self/mounts")
 
 

@@ -41,7 +41,9 @@ def _decide(passes_trial: Callable[[], bool]) -> bool:
     objection = _objection(loaded, card, passes_trial)
     if objection:
         logging.getLogger("jaxbuf").warning(
-            "JAXBUF_CUDA=1 is ignored, and Host and Disk take the portable path: %s.", objection
+            "JAXBUF_CUDA=1 is ignored, so Host and Disk use host callbacks instead of the CUDA "
+            "handler: %s.",
+            objection,
         )
     return not objection
 
@@ -70,5 +72,5 @@ def _objection(loaded: library.Library, card: Any, passes_trial: Callable[[], bo
         try:
             passed = thread.submit(on_the_card).result()
         except Exception as error:
-            return f"the handler's trial failed ({' '.join(str(error).split()):.400})"
-    return None if passed else "in its trial, the handler gave other batches than that path"
+            return f"the handler's self-test failed ({' '.join(str(error).split()):.400})"
+    return None if passed else "the handler gave wrong batches in its self-test"

@@ -138,17 +138,19 @@ class Core:
         cursor = arrays.ring.cursor
         if cursor.shape[-1:] != (self.streams,):
             raise ValueError(
-                "This state holds several buffers end to end, as one from shard_map does. Over n "
-                "devices, give them an axis: jax.tree.map(lambda x: x.reshape(n, -1, "
-                "*x.shape[1:]), state). Or give the Buffer sharding=."
+                "This state holds several buffers concatenated along the first axis, as a state "
+                "from shard_map does. With n devices, give the buffers their own axis: "
+                "jax.tree.map(lambda x: x.reshape(n, -1, *x.shape[1:]), state). Or pass sharding= "
+                "to the Buffer."
             )
         spans_processes = not (
             isinstance(cursor, np.ndarray | jax.core.Tracer) or cursor.is_fully_addressable
         )
         if cursor.ndim > 1 and spans_processes and self.mesh.devices is None:
             raise ValueError(
-                "This state's lanes lie in several processes. Have each save its own: take them "
-                "with jax.experimental.multihost_utils.global_array_to_host_local_array."
+                "This state comes from a vmap or pmap whose members are in several processes. "
+                "Save each process's members separately. To select them, use "
+                "jax.experimental.multihost_utils.global_array_to_host_local_array."
             )
         programs.check_present(arrays)
         return programs, arrays
@@ -251,7 +253,7 @@ class Core:
         needed = item.span + item.lookback
         if needed > self.rows:
             raise ValueError(
-                f"An item of {view} needs {needed} rows, but each stream's ring has only "
+                f"An item of {view} needs {needed} rows, but each stream has only "
                 f"{self.rows}. Use a shorter view."
             )
         return view
@@ -273,7 +275,7 @@ class Core:
                 "out, or use view=Transitions(...)."
             )
         if closes and self.rows < 2:
-            raise ValueError("`final` needs rings of at least 2 rows. Raise the capacity.")
+            raise ValueError("`final` needs at least 2 rows in each stream. Raise the capacity.")
         if not flagged and (closes or self.needs_flags):
             raise ValueError(
                 "This buffer needs to know where episodes end: pass terminated= and truncated= as "

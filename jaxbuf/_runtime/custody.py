@@ -17,8 +17,8 @@ from jaxbuf._state import State
 from jaxbuf._step.spec import Spec
 from jaxbuf._storage.door import Claim, NoClaim
 
-AS_IT_WAS = "The state that was passed in is usable, and as it was."
-_DONATED = "The state that was passed in was out of date, and has been donated."
+AS_IT_WAS = "The state that was passed in is usable, and is unchanged."
+_DONATED = "The state that was passed in was out of date and has been donated. Use the newest one."
 _LOST = "The state that was passed in is lost, and its chunks were freed. Restore a checkpoint."
 
 Salvage = Callable[[State], tuple[State, str]]

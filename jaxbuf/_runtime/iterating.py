@@ -46,9 +46,10 @@ def unpack_untraced(name: str, core: Core, state: State) -> tuple[Programs, Stat
         )
     if arrays.ring.cursor.shape != (core.streams,):
         raise ValueError(
-            f"This state holds one buffer per device, as one from shard_map does, and {name} goes "
-            "through one. Over n devices take jax.tree.map(lambda x: np.split(np.asarray(x), n)"
-            "[i], state), or give the Buffer sharding=."
+            f"This state holds one buffer per device, as a state from shard_map does, but {name} "
+            "iterates over a single buffer. With n devices, select buffer i with "
+            "jax.tree.map(lambda x: np.split(np.asarray(x), n)[i], state). Or pass sharding= to "
+            "the Buffer."
         )
     return programs, arrays
 

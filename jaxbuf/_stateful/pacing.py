@@ -118,13 +118,13 @@ class Pace:
                 raise TimeoutError(f"{self._cause(side)} It gave up after {timeout} seconds.")
             if timeout is None and now - attended >= GRACE_SECONDS:
                 raise RuntimeError(
-                    f"{self._cause(side)} But no other thread is left to call {_OTHER[side]}. "
-                    "If a new one is to come, pass timeout=math.inf."
+                    f"{self._cause(side)} But no other thread is left to call {_OTHER[side]}. If "
+                    "you will start a new thread, pass timeout=math.inf."
                 )
             if timeout is None and now - begin >= WARN_SECONDS and not self._warned:
                 self._warned = True
                 logging.getLogger("jaxbuf").warning(
-                    "%s That has taken %d seconds. If the other side has stopped, call close.",
+                    "%s It has waited %d seconds. If the other thread has stopped, call close.",
                     self._cause(side),
                     now - begin,
                 )

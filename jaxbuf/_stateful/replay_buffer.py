@@ -680,7 +680,7 @@ class ReplayBuffer:
     def _size(self, num_items: Size | None) -> tuple[int, ...]:
         size = _shape("num_items", num_items) or self._batch_size
         if size is None:
-            raise ValueError("Say how many items to draw: sample(256), or set batch_size=.")
+            raise ValueError("No batch size was given. Call sample(256), or set batch_size=.")
         return size
 
     def _stream(self, stream: int) -> int | None:
@@ -716,7 +716,11 @@ class ReplayBuffer:
             why = f"its view is {self._buffer.view}"
             if self._live is not None and self._live.drains:
                 why += ", and its queue gives each item only once"
-            what = "is no item" if self._min_items == 1 else f"are under {self._min_items:,} items"
+            what = (
+                "is no item"
+                if self._min_items == 1
+                else f"are fewer than {self._min_items:,} items"
+            )
             raise ValueError(
                 f"There {what} to sample: the buffer holds {self.size():,} rows, {why}. "
                 "Add steps until can_sample() is true."

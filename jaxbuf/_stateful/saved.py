@@ -36,9 +36,10 @@ def read(folder: Folder, buffer: Buffer, example: Any, known_nesting: Any = None
     with opened(folder, buffer) as checkpoint:
         if checkpoint.lanes:
             raise ValueError(
-                f"{folder.describe('')} holds a buffer for each of {checkpoint.lanes} lanes, and a "
-                "ReplayBuffer holds one. Use jaxbuf.restore, and assign one lane to `.state`; or "
-                "merge them with jaxbuf.datasets.load_checkpoint."
+                f"{folder.describe('')} holds one buffer for each member of a vmap or pmap of "
+                f"shape {checkpoint.lanes}, but a ReplayBuffer holds only one. Use jaxbuf.restore "
+                "and assign one member's state to `.state`, or merge the buffers with "
+                "jaxbuf.datasets.load_checkpoint."
             )
         document = checkpoint.document(_FILE) if _FILE in checkpoint.documents else {}
         key = np.array(document["key"], np.uint32) if document else None

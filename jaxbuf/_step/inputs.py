@@ -47,7 +47,7 @@ def flatten(spec: Spec, step: Any, argument: str) -> list[Any]:
     ]
     problem = " and ".join(problems) or f"is {tree}, but the example was {spec.tree}"
     raise ValueError(
-        f"`{argument}` {problem}. Give it the structure of the example passed to init, whose "
+        f"`{argument}` {problem}. Give it the structure of the example step, whose "
         f"leaves are: {spec.names()}. A list counts as structure; make it an array."
     )
 
@@ -93,7 +93,7 @@ def conform(
         raise TypeError(
             f"`{argument}` leaf '{show(leaf.path)}' is {array.dtype}, but the buffer stores "
             f"{leaf.dtype}, and that cast could change a value. Cast it yourself with .astype, or "
-            f"give the example passed to init the dtype {dtype}."
+            f"give the example step the dtype {dtype}."
         )
     if not on_host:
         return lax.convert_element_type(array, leaf.dtype)
@@ -101,11 +101,11 @@ def conform(
         limits = jnp.iinfo(leaf.dtype)
         outside = (array < int(limits.min)) | (array > int(limits.max))
         if outside.any():
-            fix = "Give the example passed to init a wider dtype."
+            fix = "Give the example step a wider dtype."
             if leaf.dtype.itemsize == 4 and not x64():
                 fix = (
                     "JAX stores 64-bit integers in 32 bits unless its x64 mode is on: set "
-                    "jax_enable_x64, and give the example passed to init a 64-bit dtype."
+                    "jax_enable_x64, and give the example step a 64-bit dtype."
                 )
             raise ValueError(
                 f"`{argument}` leaf '{show(leaf.path)}' holds {array[outside].flat[0]}, which does "
@@ -347,8 +347,8 @@ def writable(
         if leaf.path in paths and i in fixed:
             name = leaf.path[0] if len(leaf.path) == 1 else leaf.path
             raise ValueError(
-                f"update cannot write '{show(leaf.path)}': it moves to sealed chunks, which never "
-                f"change. Give the storage writable=[{name!r}], or keep it on the device with "
+                f"update cannot write '{show(leaf.path)}': it is read-only once it has left the "
+                f"device. Give the storage writable=[{name!r}], or keep it on the device with "
                 f"resident=[{name!r}]."
             )
     return subtree(spec, fields, leading, "fields", hint)

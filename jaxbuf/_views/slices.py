@@ -59,8 +59,8 @@ class Slices(View):
             )
         if self.pad is None and stride > 1 and not self.cross_episodes:
             raise ValueError(
-                f"With stride={stride}, most episodes' last steps are in no whole slice. Pass "
-                "pad=True to keep them in padded slices, or pad=False to skip them."
+                f"With stride={stride}, the last steps of most episodes do not fill a whole slice. "
+                "Pass pad=True to keep them in padded slices, or pad=False to skip them."
             )
         checks.settle(self, length=length, stride=stride, stack=freeze_stacks(self.stack))
 

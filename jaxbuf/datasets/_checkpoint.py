@@ -62,7 +62,7 @@ def load_checkpoint(
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
     if isinstance(example, State):
-        raise TypeError("`example` is one step, as given to init, not a state.")
+        raise TypeError("`example` must be one step, as for init, not a state.")
     own = None
     if state is not None and transform is None:
         programs, _ = loader.core.unpack(state)
@@ -133,9 +133,9 @@ def _placing(loader: Loader, saved: SavedRows, overwrite: bool) -> Placing:
         placing = Placing(saved, core, sizes, overwrite=True)
     if placing.left_out:
         logging.getLogger("jaxbuf").warning(
-            f"Leaving out {placing.left_out:,} of the checkpoint's {steps:,} steps: their episodes "
-            "would lack a beginning, which this view needs. An empty buffer with the saved number "
-            "of streams and at least the saved capacity takes them all."
+            f"Leaving out {placing.left_out:,} of the checkpoint's {steps:,} steps, because their "
+            "episodes would lack their first steps, which this view needs. To load all steps, use "
+            "an empty buffer with the saved number of streams and at least the saved capacity."
         )
     return placing
 

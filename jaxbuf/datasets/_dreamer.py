@@ -104,7 +104,9 @@ def _chains(folder: pathlib.Path) -> list[list[_DreamerFile]]:
             chain.append(chunks.pop(chain[-1].successor))
         chains.append(chain)
     if chunks:
-        raise damaged(next(iter(chunks.values())).path, "its successors lead in a circle")
+        raise damaged(
+            next(iter(chunks.values())).path, "the successors in the file names form a cycle"
+        )
     return chains
 
 
@@ -112,7 +114,7 @@ def _later(a: _DreamerFile, b: _DreamerFile) -> _DreamerFile:
     """Returns the later of two saves of one chunk. Its successor is all zeros until it is full."""
     early, late = sorted((a, b), key=lambda x: (x.length, bool(x.successor.strip("0"))))
     if early.successor.strip("0") and early.successor != late.successor:
-        raise damaged(b.path, f"{a.path.name} has the same uuid and another successor")
+        raise damaged(b.path, f"{a.path.name} has the same uuid but a different successor")
     return late
 
 

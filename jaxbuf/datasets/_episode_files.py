@@ -90,7 +90,9 @@ def load_episode_files(
             if layout is None:
                 layout = found
             if found != layout:
-                raise damaged(file, f"its rows are {found}, but those of {files[0].name} {layout}")
+                raise damaged(
+                    file, f"its rows have the shapes {found}, but {files[0].name} has {layout}"
+                )
             if rows < 2:
                 continue
             terminates = _terminated(file, ends, terminated, "discount" in extras)
@@ -140,8 +142,9 @@ def _terminated(
         explained = (discount[1:-1] == 1).all() and np.isin(discount[-1], (0, 1)).all()
         if not explained:
             raise ValueError(
-                f"{file} has discounts that an episode's end does not explain, and they would be "
-                "lost. Pass extras=['discount'], and give Transitions discount='discount'."
+                f"{file} has discounts that do not just mark the end of the episode, and they "
+                "would be lost. Pass extras=['discount'], and give Transitions "
+                "discount='discount'."
             )
     if given is not None:
         return bool(given)

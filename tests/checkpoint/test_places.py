@@ -215,7 +215,7 @@ def test_one_buffer_per_device_is_refused_with_a_way_that_works(tmp_path):
         lambda x: buffer.extend(buffer.init(0), x), mesh=mesh, in_specs=split, out_specs=split
     )
     state = jax.jit(fill)(np.arange(64, dtype=np.int32))
-    with pytest.raises(ValueError, match=r"end to end.*x\.reshape\(n, -1, \*x\.shape\[1:\]\)"):
+    with pytest.raises(ValueError, match=r"concatenated.*x\.reshape\(n, -1, \*x\.shape\[1:\]\)"):
         jaxbuf.save(tmp_path / "saved", buffer, state)
     jaxbuf.save(
         tmp_path / "saved", buffer, jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), state)

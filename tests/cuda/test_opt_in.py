@@ -59,11 +59,11 @@ def test_a_handler_that_passes_its_trial_is_used(untried, caplog):
 @pytest.mark.parametrize(
     ("fault", "function", "cause"),
     [
-        ("failing", "cuMemHostAlloc", "trial failed .*cuMemHostAlloc failed"),
-        ("skipped", "cuMemcpyDtoDAsync", "gave other batches"),
+        ("failing", "cuMemHostAlloc", "self-test failed .*cuMemHostAlloc failed"),
+        ("skipped", "cuMemcpyDtoDAsync", "gave wrong batches"),
     ],
 )
-@pytest.mark.quick_cases("skipped-cuMemcpyDtoDAsync-gave other batches")
+@pytest.mark.quick_cases("skipped-cuMemcpyDtoDAsync-gave wrong batches")
 def test_one_that_fails_or_differs_is_not_and_one_line_says_why(
     fault, function, cause, untried, caplog
 ):

@@ -106,7 +106,7 @@ def test_other_discounts_are_kept_or_refused(shift, tmp_path):
         ({"action": None}, "lacks 'action'"),
         ({"observation": None}, "has no observation"),
         ({"reward": np.zeros((3, 1))}, "is damaged: 'reward' has shape"),
-        ({"observation": np.zeros((4, 2))}, "is damaged: its rows are"),
+        ({"observation": np.zeros((4, 2))}, "is damaged: its rows have the shapes"),
         ({"observation": np.array([rows.Trap()] * 4)}, "is damaged.*nothing is unpickled"),
         ({"is_first": np.array([1, 0, 1, 0])}, "holds more than one episode.*load_dreamer"),
         (None, "is damaged"),

@@ -178,7 +178,7 @@ def test_a_write_in_a_cond_that_differs_between_lanes_names_the_fix():
         return buffer.sample(state, key, 8)[1]
 
     empty = buffer.init(EXAMPLE)
-    with pytest.raises(Exception, match="use mask= instead"):
+    with pytest.raises(Exception, match="Use mask= instead"):
         jax.block_until_ready(jax.jit(jax.vmap(run))(keys(2), np.array([False, True])))
     buffer.close(broadcast(empty, 2))
 
@@ -231,10 +231,10 @@ def test_other_readers_of_a_mapped_checkpoint(tmp_path, capsys):
 
     merged = jaxbuf.Buffer(1000)
     assert merged.size(jaxbuf.datasets.load_checkpoint(merged, path, progress=False)) == sizes.sum()
-    with pytest.raises(ValueError, match="lanes, and a ReplayBuffer holds one"):
+    with pytest.raises(ValueError, match="but a ReplayBuffer holds only one"):
         jaxbuf.ReplayBuffer(buffer).restore(path)
     assert main(["verify", str(path)]) == main(["inspect", str(path)]) == 0
-    assert "lanes" in capsys.readouterr().out
+    assert "vmap or pmap axes" in capsys.readouterr().out
 
 
 @pytest.mark.full

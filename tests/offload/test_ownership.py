@@ -297,7 +297,7 @@ def test_a_load_onto_a_full_disk_frees_what_it_made_or_hands_it_on(buffer, befor
         (note,) = refusal.value.__notes__
         numbers = held(buffer, given)
         assert "is usable" in note and numbers == list(range(len(numbers)))
-        assert len(numbers) == before if "as it was" in note else len(numbers) > before
+        assert len(numbers) == before if "unchanged" in note else len(numbers) > before
     if given is None or (not buffer.donate and before <= 20):
         assert registry.names() == stores
     assert held(buffer, sibling) == list(range(200))

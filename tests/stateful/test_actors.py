@@ -119,7 +119,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="with stream=, extend takes"):
         replay.extend(np.zeros((5, 2, 3)), stream=0)
     replay.add(np.zeros((2, 3)))
-    with pytest.raises(ValueError, match="under 3 items"):
+    with pytest.raises(ValueError, match="fewer than 3 items"):
         replay.sample(1)
     assert not replay.can_sample() and replay.size() == 2
     for ratio in (0, -1, math.nan):

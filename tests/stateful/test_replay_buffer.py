@@ -353,7 +353,7 @@ def test_refuses_to_run_inside_jit():
         (lambda: ReplayBuffer(PLAIN, seed=0.5), TypeError, "seed must be"),
         (lambda: ReplayBuffer(PLAIN, transform="x"), TypeError, "must be a function"),
         (lambda: ReplayBuffer(PLAIN).stats(), ValueError, "does not know what a step is"),
-        (lambda: filled(PLAIN, 1).sample(), ValueError, "how many items"),
+        (lambda: filled(PLAIN, 1).sample(), ValueError, "No batch size"),
         (lambda: filled(PLAIN, 1).sample(8.0), TypeError, "num_items must be"),
         (lambda: filled(PLAIN, 1).sample(8, gamma=0.5), ValueError, "is for view=Transitions"),
         (lambda: ReplayBuffer(PLAIN).set_state({}), TypeError, "must come from get_state"),

@@ -3,23 +3,24 @@
 from jaxbuf._offload.native.structs import HistoryStruct
 
 _SUPERSEDED = (
-    "This state has been superseded: a later state of the same Host or Disk buffer {}. Such a "
-    "buffer has one live history once steps have left the device. Always rebind the state; to "
-    "branch, use jaxbuf.save and jaxbuf.restore; under pmap or shard_map, spread the state over "
-    "the devices before you fill it."
+    "This state has been superseded by a newer one: a later state of the same Host or Disk buffer "
+    "{}. Once steps have left the device, always continue from the newest state. To branch a run, "
+    "use jaxbuf.save and jaxbuf.restore. Under pmap or shard_map, spread the state over the "
+    "devices before you fill it."
 )
 _LANES = (
-    " Under vmap, a cond or a while_loop that differs between lanes writes in all of them: use "
-    "mask= instead, which for jaxbuf.flashbax is on buffer.wrapped.extend."
+    " Under vmap, a cond or a while_loop whose condition differs between the members of the vmap "
+    "writes in all of them. Use mask= instead (with jaxbuf.flashbax, pass it to "
+    "buffer.wrapped.extend)."
 )
 GONE = _SUPERSEDED.format("has overwritten steps that it needs") + (
     " This also happens if the state that sample or read returned is dropped before clear, or "
-    f"before a write of more rows than device_steps.{_LANES} Clear all lanes together."
+    f"before a write of more rows than device_steps.{_LANES} Clear all members of a vmap together."
 )
 _MOVED = _SUPERSEDED.format("has already moved its steps off the device, or updated them there") + (
-    " The same happens when JAX runs a write a second time: keep add and extend out of "
-    "jax.checkpoint, and with jax_debug_nans or jax_debug_infs, which repeat a program that gave "
-    f"such a value, look for that value with storage=Device().{_LANES}"
+    " This also happens when JAX runs a write a second time, so keep add and extend out of "
+    "jax.checkpoint. jax_debug_nans and jax_debug_infs also run a program again, so debug with "
+    f"storage=Device().{_LANES}"
 )
 _UPDATED = _SUPERSEDED.format("has written to the writable leaves that it needs") + (
     " This also happens if the state that sample or read returned is dropped before update."

@@ -13,9 +13,9 @@ from jaxbuf._offload.native.access import NativeHandOver
 from jaxbuf._offload.requests import LeafRead
 
 _LOST = (
-    "The compiled program has stopped half way, so the state that it was given may be used up. "
-    "Free disk space or restore access, then go on from a checkpoint. To free the chunks, close "
-    "the state that init or restore returned."
+    "The compiled program stopped partway, so the state that was passed to it may no longer be "
+    "usable. Free disk space or restore access, then resume from a checkpoint. To free the "
+    "chunks, close the state that init or restore returned."
 )
 _MOST_OVERHEAD = 1.25
 """How many times the capacity the chunks may take before they are compacted."""

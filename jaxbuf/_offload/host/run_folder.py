@@ -123,7 +123,7 @@ def _warn_of_filesystem(directory: pathlib.Path) -> None:
     _looked_at.add(directory)
     kind = system.filesystem_of(directory) or ""
     if kind in _IN_MEMORY:
-        consequence = "so its chunks take the host's memory, as with Host, and no disk"
+        consequence = "so its chunks take the host's memory, as with Host, instead of disk space"
     elif kind in _REMOTE or kind.partition(".")[0] == "fuse":
         consequence = (
             "so a batch that is not cached may take far longer than from a local disk, and a lost "

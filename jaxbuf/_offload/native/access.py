@@ -30,7 +30,7 @@ class NativeStore:
         self._c_lock: int | None = loaded.quick.jaxbuf_open(self._store)
         """The lock that C takes. It is None once the store is closed."""
         if not self._c_lock:
-            raise MemoryError("There is no memory for the index of the chunks.")
+            raise MemoryError("There is not enough memory for the index of the chunks.")
 
     def acquire(self) -> None:
         if self._is_owned():

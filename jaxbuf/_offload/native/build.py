@@ -34,7 +34,7 @@ def load() -> ctypes.CDLL:
     try:
         compiler = shlex.split(os.environ.get("CC") or "cc")
     except ValueError as error:
-        raise OSError(f"CC is no command ({error})") from None
+        raise OSError(f"CC is not a valid command ({error})") from None
     try:
         return ctypes.CDLL(str(_cached(compiler)))
     except _NoCompiler:
