@@ -43,7 +43,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
         for name, value in manifest["buffer"].items():
             print(f"  {name}: {_setting(value)}")
         if checkpoint.lanes:
-            print(f"  vmap or pmap axes: {list(checkpoint.lanes)}")
+            print(f"  lanes: {list(checkpoint.lanes)} (the vmap or pmap axes)")
         rows = sum(checkpoint.listing(shard)["size"] for shard in range(checkpoint.shards))
         nbytes = sum(file.description["bytes"] for file in files)
         print(f"  size: {rows} rows, {show_bytes(nbytes)} in {len(files)} files")
