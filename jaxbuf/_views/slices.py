@@ -21,7 +21,7 @@ class Slices(View):
 
     The leaves of `batch.data` have the shape `[B, length, ...]`. R2D2 (Kapturowski et al. 2019)
     uses `Slices(80, stride=40, pad=True)`, and DreamerV3 (Hafner et al. 2023) uses
-    `Slices(64, cross_episodes=True)`.
+    `Slices(65, cross_episodes=True)`.
 
     Args:
         length: The number of rows in a slice. A closing row counts as one of them.
