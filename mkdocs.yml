@@ -70,6 +70,7 @@ nav:
           - how-to/frame-stacks.md
           - how-to/priorities.md
           - how-to/epochs-and-queues.md
+          - how-to/action-chunks.md
           - how-to/goals.md
           - how-to/recipes.md
       - Store:
@@ -79,6 +80,8 @@ nav:
           - how-to/resume.md
           - how-to/inspect.md
           - how-to/datasets.md
+          - how-to/robot-data.md
+          - how-to/lerobot.md
       - Scale:
           - how-to/accelerators.md
           - how-to/sharding.md

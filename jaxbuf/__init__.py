@@ -26,6 +26,7 @@ from jaxbuf._views.slices import Slices
 from jaxbuf._views.stack import Stack
 from jaxbuf._views.steps import Steps
 from jaxbuf._views.transitions import Transitions
+from jaxbuf._views.windows import Windows
 
 if TYPE_CHECKING:
     from jaxbuf._checkpoint.orbax import RestoreArgs, SaveArgs, restore, save
@@ -53,6 +54,7 @@ __all__ = [
     "Transition",
     "Transitions",
     "Uniform",
+    "Windows",
     "WithoutReplacement",
     "datasets",
     "mix",

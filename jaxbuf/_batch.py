@@ -125,6 +125,9 @@ class Batch:
         probability: Each item's chance in one draw, of shape `[B]`. It is 0 where the buffer
             supplied no item.
         epoch_end: True for the item that ends an epoch of `WithoutReplacement`, of shape `[B]`.
+        inside: With the `Windows` view, where each offset stayed within the episode. It is nested
+            like `data`, with bools of shape `[B, K]` for each leaf that was read at `K` offsets,
+            and `None` for the other leaves. With any other view it is `None`.
     """
 
     data: Any
@@ -136,6 +139,7 @@ class Batch:
     index: Index
     probability: Array
     epoch_end: Array
+    inside: Any = None
 
     @_xla.explicit_transfers
     def weights(self, beta: chex.Numeric) -> Array:

@@ -22,6 +22,7 @@ from jaxbuf._samplers.base import Sampler
 from jaxbuf._samplers.uniform import Uniform
 from jaxbuf._state import State
 from jaxbuf._step import checks, inputs
+from jaxbuf._step.choice import check_leaves
 from jaxbuf._step.spec import Spec, Step
 from jaxbuf._storage.base import Storage
 from jaxbuf._storage.device import Device
@@ -52,7 +53,7 @@ class Buffer:
             newest `capacity // streams` rows.
         streams: The number of parallel environments. Each has a timeline of its own. With `None`
             there is one stream, and inputs have no stream axis.
-        view: What one item is: `Steps`, `Slices`, `Episodes` or `Transitions`.
+        view: What one item is: `Steps`, `Slices`, `Episodes`, `Transitions` or `Windows`.
         sampler: Which items are drawn: `Uniform`, `Prioritized`, `WithoutReplacement` or `Online`.
         storage: Where the steps are kept: `Device`, `Host` or `Disk`. The choice never changes what
             a batch contains.
@@ -245,6 +246,7 @@ class Buffer:
         gamma: chex.Numeric | None = None,
         n: chex.Numeric | None = None,
         online: bool = True,
+        leaves: Any = None,
     ) -> tuple[State, Batch]:
         """Draws a batch of items.
 
@@ -264,13 +266,16 @@ class Buffer:
                 change where items can start.
             online: With an `Online` sampler, `False` draws from the fallback alone and leaves the
                 queue as it is. Use that for evaluation.
+            leaves: The only leaves to read, such as `["action", ("obs", "state")]`, where a tuple
+                names a nested leaf. The others come back as `None`, and are neither copied nor
+                decoded. A transition's `reward` and `discount` are computed in any case.
 
         Returns:
             The new state and the `Batch`.
         """
         programs, arrays = Core.of(self).unpack(state)
         shape, online = self._request(batch_size, online)
-        overrides = check_overrides(self.view, gamma, n)
+        overrides = check_overrides(self.view, gamma, n, leaves)
         cursor, entries, batch = programs.sample(arrays, inputs.key(key), overrides, shape, online)
         return programs.state(arrays.changed(cursor, entries)), batch
 
@@ -281,6 +286,7 @@ class Buffer:
         batch_size: int | tuple[int, ...],
         *,
         online: bool = True,
+        leaves: Any = None,
     ) -> tuple[State, Draw]:
         """Selects items as `sample` does, but leaves reading them to `read`.
 
@@ -292,6 +298,7 @@ class Buffer:
             key: As for `sample`.
             batch_size: As for `sample`.
             online: As for `sample`.
+            leaves: The only leaves to fetch. Pass the same ones as you will pass to `read`.
 
         Returns:
             The new state, and a `Draw` to pass to `read`.
@@ -299,7 +306,7 @@ class Buffer:
         programs, arrays = Core.of(self).unpack(state)
         key = inputs.key(key)
         shape, online = self._request(batch_size, online)
-        cursor, entries, drawn = programs.draw(arrays, key, shape, online)
+        cursor, entries, drawn = programs.draw(arrays, key, check_leaves(leaves), shape, online)
         return programs.state(arrays.changed(cursor, entries)), drawn
 
     def read(
@@ -310,6 +317,7 @@ class Buffer:
         view: View | None = None,
         gamma: chex.Numeric | None = None,
         n: chex.Numeric | None = None,
+        leaves: Any = None,
     ) -> tuple[State, Batch]:
         """Reads the items that `draw` or `index` selected.
 
@@ -326,6 +334,7 @@ class Buffer:
                 stride is ignored for this. `Steps()` reads any stored row.
             gamma: As for `sample`.
             n: As for `sample`.
+            leaves: As for `sample`.
 
         Returns:
             The new state and the `Batch`.
@@ -337,7 +346,7 @@ class Buffer:
         view = core.check_view(view)
         if view is not self.view:
             core.warn_of_pitfall(view, programs.spec)
-        overrides = check_overrides(view, gamma, n)
+        overrides = check_overrides(view, gamma, n, leaves)
         cursor, entries, batch = programs.read(arrays, items, overrides, view)
         return programs.state(arrays.changed(cursor, entries)), batch
 
@@ -380,7 +389,13 @@ class Buffer:
         return programs.index(arrays, stream, position, bool(rows))
 
     def sample_future(
-        self, state: State, key: chex.PRNGKey, index: Index, *, gamma: chex.Numeric | None = None
+        self,
+        state: State,
+        key: chex.PRNGKey,
+        index: Index,
+        *,
+        gamma: chex.Numeric | None = None,
+        leaves: Any = None,
     ) -> tuple[State, Batch]:
         """Draws, for each item, a later row of the same episode to use as a hindsight goal.
 
@@ -393,7 +408,9 @@ class Buffer:
             key: As for `sample`.
             index: The items to find goals for, usually `batch.index`.
             gamma: With `None`, all later rows are equally likely. Otherwise the row `d` steps ahead
-                has a chance in proportion to `gamma ** d`, among the rows that exist.
+                has a chance in proportion to `gamma ** d`, among the rows that exist. OGBench
+                differs: it clamps a longer distance to the episode's end, which `shift` can do.
+            leaves: As for `sample`.
 
         Returns:
             The new state, and a `Batch` of single steps, whatever the buffer's view is. The batch's
@@ -404,8 +421,57 @@ class Buffer:
         self._check_divides(index._slot.shape)
         key = inputs.key(key)
         gamma = inputs.gamma(gamma)
-        cursor, entries, batch = programs.sample_future(arrays, key, gamma, index)
+        leaves = check_leaves(leaves)
+        cursor, entries, batch = programs.sample_future(arrays, key, gamma, index, leaves)
         return programs.state(arrays.changed(cursor, entries)), batch
+
+    def remaining(self, state: State, index: Index) -> Array:
+        """Counts, for each item, the stored rows that follow its first row in the same episode.
+
+        A closing row counts. In a running episode, the count goes up to the newest row.
+
+        Args:
+            state: The current state. It is not consumed.
+            index: The items, usually `batch.index`.
+
+        Returns:
+            Integers in the shape of `index`. The count is 0 for an item that was masked, or that
+                has been overwritten.
+        """
+        programs, arrays = Core.of(self).unpack(state)
+        index = inputs.index(index)
+        self._check_divides(index._slot.shape)
+        return programs.remaining(arrays, index)
+
+    def shift(self, state: State, index: Index, offset: ArrayLike) -> Index:
+        """Moves an index to a later or an earlier row of the same episode.
+
+        Use it for goals and subgoals, and read the result with `view=Steps()`. The move stops at
+        the episode's last stored row, which may be a closing row, and at its first stored row. An
+        item that was masked, or that has been overwritten, gives an index that reads as masked.
+
+        Args:
+            state: The current state. It is not consumed.
+            index: The items, usually `batch.index`.
+            offset: How many rows to move, backwards if negative. It broadcasts against `index`, and
+                may be traced. Put several offsets for each item on a leading axis, as `[K, 1]` or
+                `[K, B]`, because a sharded buffer splits the last axis.
+
+        Returns:
+            An `Index` with the broadcast shape of `index` and `offset`.
+        """
+        programs, arrays = Core.of(self).unpack(state)
+        index = inputs.index(index)
+        self._check_divides(index._slot.shape)
+        offset = inputs.integers(offset, "offset")
+        try:
+            np.broadcast_shapes(index._slot.shape, offset.shape)
+        except ValueError:
+            raise ValueError(
+                f"`offset` has shape {offset.shape} and the index {index._slot.shape}, which do "
+                "not broadcast. To move each item by each of K offsets, pass offset[:, None]."
+            ) from None
+        return programs.shift(arrays, index, offset)
 
     def update_priorities(self, state: State, index: Index, priorities: ArrayLike) -> State:
         """Sets the priorities of sampled items.
@@ -549,6 +615,7 @@ class Buffer:
         *,
         stream: int | None = None,
         max_rows: int | None = None,
+        leaves: Any = None,
         progress: bool = True,
     ) -> Iterator[Batch]:
         """Goes through all stored rows in order, as batches of NumPy arrays.
@@ -562,16 +629,19 @@ class Buffer:
                 ended.
             stream: The only stream to go through. By default it is all of them.
             max_rows: The most rows in one batch. By default a batch has up to about 8 MiB.
+            leaves: As for `sample`.
             progress: Whether to show a progress bar on standard error, once the iteration has taken
                 a second.
 
         Returns:
             An iterator of batches, whose leaves are read-only arrays of shape `[T, ...]`.
         """
-        return iterating.rows(Core.of(self), lambda use: use(state), stream, max_rows, progress)
+        return iterating.rows(
+            Core.of(self), lambda use: use(state), stream, max_rows, leaves, progress
+        )
 
     def iter_episodes(
-        self, state: State, *, stream: int | None = None, progress: bool = True
+        self, state: State, *, stream: int | None = None, leaves: Any = None, progress: bool = True
     ) -> Iterator[Batch]:
         """Goes through all stored rows as `iter_rows` does, with one batch for each episode.
 
@@ -581,13 +651,14 @@ class Buffer:
         Args:
             state: As for `iter_rows`.
             stream: As for `iter_rows`.
+            leaves: As for `sample`.
             progress: As for `iter_rows`.
 
         Returns:
             An iterator of batches, whose leaves have the shape `[T, ...]` for an episode of `T`
                 rows.
         """
-        rows = self.iter_rows(state, stream=stream, progress=progress)
+        rows = self.iter_rows(state, stream=stream, leaves=leaves, progress=progress)
         return iterating.episodes(rows, Core.of(self).rows)
 
     def relabel(
@@ -736,7 +807,7 @@ def _relabel(
     shard_streams = core.streams // shards
     longest = int(jax.device_get(in_place.size(state, per_stream=True)).max())
     shard_rows = shard_streams * longest
-    piece_rows = iterating.piece_rows(programs.spec, shard_rows)
+    piece_rows = iterating.piece_rows(programs.spec.nbytes, shard_rows)
 
     def index_of_piece(state: State, begin: int) -> Index:
         """Selects `piece_rows` rows of each shard, from the shard's row number `begin` on.

@@ -171,7 +171,8 @@ def differences(theirs: Any, ours: Any, owner: str, name: str = "") -> list[str]
         return []
     theirs, ours = (x.get("type", x) if isinstance(x, dict) else x for x in (theirs, ours))
     if name == "view reward":
-        theirs, ours = ("a function" if x is None else f"the leaf '{x}'" for x in (theirs, ours))
+        words = {None: "a function", False: "absent"}
+        theirs, ours = (words.get(x, f"the leaf '{x}'") for x in (theirs, ours))
     if name == "view discount":
         words = {None: "absent", True: "a function"}
         theirs, ours = (words.get(x, f"the leaf '{x}'") for x in (theirs, ours))

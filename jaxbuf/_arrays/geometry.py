@@ -40,6 +40,10 @@ class Geometry:
         moved = slot - by
         return jnp.where(moved < 0, moved + self.rows, moved)
 
+    def moved(self, slot: Array, by: Array) -> Array:
+        """Returns the slot that is `by` rows later, for `by` from `-rows` to `rows`."""
+        return self.back(slot, jnp.where(by < 0, -by, self.rows - by))
+
     def age(self, cursor: Array, slot: Array) -> Array:
         """Returns the age of the row in a slot, from 1 to `rows`."""
         return self.back(cursor, slot + 1) + 1

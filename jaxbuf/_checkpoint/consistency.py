@@ -16,6 +16,7 @@ from jaxbuf._samplers.prioritized import HEAVIEST, LIGHTEST
 from jaxbuf._timeline.ring import EPISODE_NUMBERS, FIRST, LAST, LONG_EPISODE, TERMINATED, TRUNCATED
 from jaxbuf._views.episodes import Episodes
 from jaxbuf._views.slices import Slices
+from jaxbuf._views.windows import Windows
 
 _ENDED = TERMINATED | TRUNCATED
 
@@ -134,12 +135,14 @@ def _starts(
     finished = row < size - stream["open_rows"]
     if isinstance(view, Episodes):
         return stored & finished & (flags & FIRST != 0), size <= LONG_EPISODE
+    step = flags & (_ENDED | LAST) != LAST
+    if isinstance(view, Windows):
+        return stored & step & (finished | (left >= item.span)), True
     if isinstance(view, Slices):
         long_enough = (left >= view.length) | (finished & bool(view.pad))
         known = (begin >= 0) | ~finished
         position = row - np.where(begin >= 0, begin, size - stream["open_rows"])
         on_grid = ~known | (position % view.stride == 0)
-        step = flags & (_ENDED | LAST) != LAST
         return stored & long_enough & on_grid & step, known | (view.stride == 1)
     has_next = flags & (TERMINATED | LAST) != LAST
     return stored & has_next & (finished | (left >= item.span)), True

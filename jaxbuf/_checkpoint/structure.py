@@ -19,6 +19,7 @@ from jaxbuf._views.slices import Slices
 from jaxbuf._views.stack import Stack
 from jaxbuf._views.steps import Steps
 from jaxbuf._views.transitions import Transitions, unsaved
+from jaxbuf._views.windows import Windows
 
 KEY_KINDS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 _MAPPINGS: dict[str, Any] = {
@@ -129,6 +130,8 @@ def buffer_of(manifest: dict[str, Any]) -> Buffer:
 def _view(config: dict[str, Any], manifest: dict[str, Any]) -> Any:
     """Rebuilds a view. Its functions were not saved, so `unsaved` takes their place."""
     # The type can be that of a user's subclass, so the arguments tell the kind.
+    if "offsets" in config:
+        return _windows(config, manifest)
     kind = next((view for key, view in _VIEWS.items() if key in config), Steps)
     arguments = {name: value for name, value in config.items() if name != "type"}
     arguments["stack"] = {}
@@ -140,10 +143,21 @@ def _view(config: dict[str, Any], manifest: dict[str, Any]) -> Any:
         if isinstance(config[name], str):
             path = path_named(config[name], manifest)
             arguments[name] = path[0] if len(path) == 1 else path
+        elif name == "reward" and config[name] is False:
+            arguments[name] = None
         else:
             arguments[name] = unsaved
     with refusing(*ARGUMENT_ERRORS):
         return kind(**arguments)
+
+
+def _windows(config: dict[str, Any], manifest: dict[str, Any]) -> Windows:
+    saved = field(config, "offsets", dict)
+    offsets = {path_named(name, manifest): own for name, own in saved.items()}
+    final = [path_named(name, manifest) for name in field(config, "final", list)]
+    fill = field(config, "fill")
+    with refusing(*ARGUMENT_ERRORS):
+        return Windows(offsets, fill=fill, final=final)
 
 
 def _sampler(config: dict[str, Any]) -> Any:

@@ -5,7 +5,6 @@ import functools
 
 from jaxbuf._files import npy
 from jaxbuf._files.bundles import MOST_BYTES
-from jaxbuf._offload.requests import LeafRead
 from jaxbuf._step.row_format import RowFormat
 
 RAW = "raw"
@@ -82,10 +81,6 @@ class ChunkPlan:
         chunks = max(MAX_MAPS // (stores * len(self.records)), 1)
         blocks = -(-self.rows // (self.block_rows * chunks)) * self.streams
         return dataclasses.replace(self, chunk_blocks=max(self.chunk_blocks, blocks))
-
-    def whole_rows(self, rows: int) -> list[LeafRead]:
-        """Returns the reads of all the bytes of so many rows."""
-        return [LeafRead(i, 0, rows, 0, record.nbytes) for i, record in enumerate(self.records)]
 
     @functools.cached_property
     def row_bytes(self) -> int:

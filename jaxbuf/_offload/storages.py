@@ -27,7 +27,7 @@ class _Offloading(Storage):
     writable: Any
 
     def __post_init__(self) -> None:
-        steps = checks.integer("device_steps", self.device_steps, maximum=2**63)
+        steps = checks.integer("device_steps", self.device_steps, 0, 2**63)
         checks.settle(
             self, device_steps=steps, **{x: _paths(x, getattr(self, x)) for x in _OPTIONS}
         )
@@ -98,10 +98,7 @@ class _Offloading(Storage):
 def _paths(option: str, names: Any) -> Any:
     if option == "compress" and isinstance(names, bool):
         return names or ()
-    names = [names] if isinstance(names, str) else names
-    if not isinstance(names, list | tuple | set | frozenset):
-        raise TypeError(f"{option} lists leaves, such as ('state',); got {names!r}.")
-    return tuple(sorted({checks.leaf_path(option, name) for name in names}))
+    return checks.leaf_paths(option, names)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -24,16 +24,18 @@ from jaxbuf._runtime.adding import NewSteps
 from jaxbuf._runtime.gathering import Gatherer, requests_of, stop_at_gather
 from jaxbuf._samplers.base import DrawRequest, Picks, Sampler, SamplerContext, SamplerState, one_in
 from jaxbuf._state import StateArrays
+from jaxbuf._step.choice import LeafChoice, chosen
 from jaxbuf._step.spec import Leaves, Spec
-from jaxbuf._storage.base import DrawnRows, Storage
-from jaxbuf._timeline import future
+from jaxbuf._storage.base import Storage
+from jaxbuf._timeline import extent, future
 from jaxbuf._timeline import ring as rings
 from jaxbuf._timeline.cuts import EpisodeCuts
 from jaxbuf._timeline.episodic import EpisodeStarts
 from jaxbuf._timeline.ring import FIRST, TERMINATED, TRUNCATED, Flags, Placement, Ring
 from jaxbuf._timeline.strided import StridedStarts
+from jaxbuf._views import stack as stacking
 from jaxbuf._views.base import MAX_LENGTH, ItemData, Overrides, View
-from jaxbuf._views.reader import ItemReader
+from jaxbuf._views.reader import Gather, ItemReader
 from jaxbuf._views.steps import Steps
 from jaxbuf._xla.collectives import Collectives
 from jaxbuf._xla.order import ordered_read, ordering, wait_for
@@ -210,7 +212,8 @@ class Engine:
         online: bool,
     ) -> tuple[SamplerState, Batch]:
         changed, picks = self._pick(arrays, key, shape, online)
-        data = self.view._read(self._reader(arrays, _starts_of(picks)), overrides)
+        reader = self._reader(arrays, _starts_of(picks), leaves=overrides.leaves)
+        data = self.view._read(reader, overrides)
         return changed, self._batch(arrays, picks, data, shape)
 
     def _pick(
@@ -233,27 +236,21 @@ class Engine:
 
     @_reads
     def draw(
-        self, arrays: StateArrays, key: Array, *, shape: tuple[int, ...], online: bool
+        self,
+        arrays: StateArrays,
+        key: Array,
+        *,
+        leaves: LeafChoice | None,
+        shape: tuple[int, ...],
+        online: bool,
     ) -> tuple[SamplerState, Draw]:
         changed, picks = self._pick(arrays, key, shape, online)
 
-        def needed() -> Rows:
-            reader = self._reader(arrays, _starts_of(picks))
-            lookback = self.item.lookback
-            span = self.item.span
-            covered = jnp.broadcast_to(self.view._covered(reader), (len(picks.valid), span))
-            earlier = jnp.broadcast_to(picks.valid[:, None], (len(picks.valid), lookback))
-            return reader.rows(0, span, lookback)._replace(mask=jnp.hstack([earlier, covered]))
-
         def requests() -> Sequence[RowRequest]:
-            starts = _starts_of(picks)
-            stacks = self.view.stack
-            reader = ItemReader(
-                self.geometry, arrays.ring, self.spec, stacks, stop_at_gather, starts
-            )
+            reader = self._reader(arrays, _starts_of(picks), leaves=leaves, gather=stop_at_gather)
             return requests_of(lambda: self.view._read(reader, Overrides()))
 
-        zero = self.storage.prefetch(arrays.storage, arrays.ring, DrawnRows(needed, requests))
+        zero = self.storage.prefetch(arrays.storage, arrays.ring, requests)
         if zero is not None:
             # Both the state and the items depend on the zero, so the compiler keeps the prefetch
             # if the caller uses either of them.
@@ -292,7 +289,7 @@ class Engine:
     ) -> tuple[SamplerState, Batch]:
         index = items.index if isinstance(items, Draw) else items
         at = self._rows_of(arrays, index)
-        reader = self._reader(arrays, at, view)
+        reader = self._reader(arrays, at, view, overrides.leaves)
         reader = reader.masked(self._is_item(arrays, at, reader, view))
         valid = reader.valid
         if isinstance(items, Draw):
@@ -306,24 +303,62 @@ class Engine:
 
     @_reads
     def sample_future(
-        self, arrays: StateArrays, key: Array, index: Index, *, gamma: Any
+        self,
+        arrays: StateArrays,
+        key: Array,
+        index: Index,
+        *,
+        gamma: Any,
+        leaves: LeafChoice | None,
     ) -> tuple[SamplerState, Batch]:
         at = self._rows_of(arrays, index)
         seed = _seed(arrays, key)
-        lookback = self.item.lookback
+        lookback = stacking.lookback(self.view.stack)
         rows, probability = ordered_read(
             lambda: future.draw(self.geometry, arrays.ring, at, seed, gamma, lookback)
         )
-        reader = self._reader(arrays, rows)
+        reader = self._reader(arrays, rows, leaves=leaves)
         picks = Picks(
             rows.stream, rows.slot, reader.valid, probability, jnp.zeros_like(reader.valid)
         )
         return {}, self._batch(arrays, picks, Steps()._read(reader, Overrides()), index._slot.shape)
 
-    def _reader(self, arrays: StateArrays, starts: Rows, view: View | None = None) -> ItemReader:
-        gather = Gatherer(self.storage, arrays.storage, arrays.ring).gather
+    @_reads
+    def remaining(self, arrays: StateArrays, index: Index) -> tuple[SamplerState, Array]:
+        at = self._rows_of(arrays, index)
+        later = ordered_read(lambda: extent.later_rows(self.geometry, arrays.ring, at))
+        return {}, later.reshape(index._slot.shape)
+
+    @_reads
+    def shift(self, arrays: StateArrays, index: Index, offset: Array) -> tuple[SamplerState, Index]:
+        """Moves each row within its episode. `offset` has the shape of the result."""
+        at = self._rows_of(arrays, index)
+
+        def limits() -> tuple[Array, Array]:
+            earlier = extent.earlier_rows(self.geometry, arrays.ring, at)
+            return -earlier, extent.later_rows(self.geometry, arrays.ring, at)
+
+        def spread(flat: Array) -> Array:
+            return jnp.broadcast_to(flat.reshape(index._slot.shape), offset.shape)
+
+        lowest, highest = map(spread, ordered_read(limits))
+        stream, slot, valid = jax.tree.map(spread, at)
+        slot = self.geometry.moved(slot, jnp.clip(offset, lowest, highest))
+        return {}, self._index(arrays, Picks(stream, slot, valid, valid, valid))
+
+    def _reader(
+        self,
+        arrays: StateArrays,
+        starts: Rows,
+        view: View | None = None,
+        leaves: LeafChoice | None = None,
+        gather: Gather | None = None,
+    ) -> ItemReader:
+        """Returns a reader with the stacks of `view`. By default it gathers from the storage."""
+        gather = gather or Gatherer(self.storage, arrays.storage, arrays.ring).gather
         stacks = (view or self.view).stack
-        return ItemReader(self.geometry, arrays.ring, self.spec, stacks, gather, starts)
+        wanted = chosen(self.spec, leaves)
+        return ItemReader(self.geometry, arrays.ring, self.spec, stacks, gather, starts, wanted)
 
     def _is_item(self, arrays: StateArrays, at: Rows, reader: ItemReader, view: View) -> Array:
         """Returns whether complete items of `view` start at the rows `at`, ignoring its stride."""
@@ -354,6 +389,7 @@ class Engine:
             index=self._index(arrays, picks),
             probability=picks.probability,
             epoch_end=picks.epoch_end,
+            inside=items.inside,
         )
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), batch)
 

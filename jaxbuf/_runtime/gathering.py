@@ -48,7 +48,7 @@ class Gatherer:
             return lax.cond(unbroken, lambda: gather(True), lambda: gather(False))
 
         def read() -> tuple[list[Gathered], Array | None]:
-            if self._worth_runs(requests):
+            if requests and self._worth_runs(requests):
                 found = _xla.choose(cpu=in_runs, accelerator=lambda: gather(False))
             else:
                 found = gather(False)

@@ -15,6 +15,7 @@ from jaxbuf._runtime.core import Core
 from jaxbuf._runtime.programs import Programs
 from jaxbuf._state import State, StateArrays
 from jaxbuf._step import checks
+from jaxbuf._step.choice import check_leaves, chosen
 from jaxbuf._step.spec import Spec, is_key
 
 _PIECE_BYTES = 1 << 23
@@ -25,14 +26,13 @@ WithState = Callable[[Callable[[State], Any]], Any]
 """Calls a function with the buffer's present state, which stays usable until that returns."""
 
 
-def piece_rows(spec: Spec, total: int, max_rows: int | None = None) -> int:
+def piece_rows(row_bytes: int, total: int, max_rows: int | None = None) -> int:
     """Returns how many of `total` rows to take at a time: `max_rows` at most, or about 8 MiB.
 
     All pieces have this size. It is a power of two if the rows are few, so few programs compile.
     """
     if max_rows is None:
-        row_bytes = spec.nbytes or 1
-        max_rows = max(1, min(_PIECE_BYTES // row_bytes, _PIECE_ROWS))
+        max_rows = max(1, min(_PIECE_BYTES // (row_bytes or 1), _PIECE_ROWS))
     return min(max_rows, 1 << max(total - 1, 255).bit_length())
 
 
@@ -55,13 +55,19 @@ def unpack_untraced(name: str, core: Core, state: State) -> tuple[Programs, Stat
 
 
 def rows(
-    core: Core, with_state: WithState, stream: int | None, max_rows: int | None, progress: bool
+    core: Core,
+    with_state: WithState,
+    stream: int | None,
+    max_rows: int | None,
+    leaves: Any,
+    progress: bool,
 ) -> Iterator[Batch]:
     """Checks the arguments, and returns an iterator over the rows that are stored now."""
     if stream is not None:
         stream = checks.integer("stream", stream, 0, core.streams - 1)
     if max_rows is not None:
         max_rows = checks.integer("max_rows", max_rows)
+    choice = check_leaves(leaves)
 
     def extents(state: State) -> tuple[Spec, dict[int, range]]:
         """Returns the spec, and the range of row numbers that each wanted stream holds now.
@@ -81,7 +87,8 @@ def rows(
 
     spec, spans = with_state(extents)
     longest = max(map(len, spans.values()), default=0)
-    size = piece_rows(spec, longest, max_rows)
+    row_bytes = sum(spec.leaves[i].nbytes for i in chosen(spec, choice))
+    size = piece_rows(row_bytes, longest, max_rows)
 
     def read(stream: int, wanted: range, state: State) -> Batch:
         """Reads the `wanted` rows of a stream to the host, padded with masked rows to `size`."""
@@ -92,7 +99,7 @@ def rows(
         )
         streams = np.where(np.arange(size) < len(wanted), stream, -1).astype(np.int32)
         index: Any = (streams, slot.astype(np.int32), lap.astype(np.uint32))
-        return jax.tree.map(_on_host, programs.shard_rows(local, Index(*index)))
+        return jax.tree.map(_on_host, programs.shard_rows(local, Index(*index), choice))
 
     def pieces() -> Iterator[Batch]:
         total = sum(map(len, spans.values()))

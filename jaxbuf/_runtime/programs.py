@@ -52,11 +52,13 @@ class Programs:
         self.update = writing(self._update, static_argnums=4)
         self.update_priorities = writing(self._update_priorities)
         self.sample = _xla.jit(self._sample, static_argnums=(3, 4))
-        self.draw = _xla.jit(self._draw, static_argnums=(2, 3))
+        self.draw = _xla.jit(self._draw, static_argnums=(3, 4))
         self.read = _xla.jit(self._read, static_argnums=3)
         self.index = _xla.jit(self._index, static_argnums=3)
         self.shard_rows = _xla.jit(self._shard_rows)
         self.sample_future = _xla.jit(self._sample_future)
+        self.remaining = _xla.jit(self._remaining)
+        self.shift = _xla.jit(self._shift)
         self.stats = _xla.jit(self._stats)
         self.stat = _xla.jit(self._stat, static_argnums=(1, 2))
 
@@ -206,9 +208,9 @@ class Programs:
         sample = self._drawing(self.engine.sample, shape, online)
         return self._reading(sample, arrays, len(shape), (key, P()), overrides=overrides)
 
-    def _draw(self, arrays: StateArrays, key: Array, shape: Any, online: bool) -> Any:
+    def _draw(self, arrays: StateArrays, key: Array, leaves: Any, shape: Any, online: bool) -> Any:
         draw = self._drawing(self.engine.draw, shape, online)
-        return self._reading(draw, arrays, len(shape), (key, P()))
+        return self._reading(draw, arrays, len(shape), (key, P()), leaves=leaves)
 
     def _read(self, arrays: StateArrays, items: Draw | Index, overrides: Any, view: Any) -> Any:
         view._check(self.spec)
@@ -217,12 +219,14 @@ class Programs:
         read = functools.partial(self.engine.read, view=view)
         return self._reading(read, arrays, axes, (items, split), overrides=overrides)
 
-    def _shard_rows(self, arrays: StateArrays, index: Index) -> Batch:
+    def _shard_rows(self, arrays: StateArrays, index: Index, leaves: Any) -> Batch:
         """Reads single rows from the arrays of one shard, without the others."""
         probability = jnp.ones(len(index._slot), np.float32)
         epoch_end = jnp.zeros(len(index._slot), bool)
         rows = Draw(index, probability, epoch_end)
-        _, _, batch = self.engine.read(arrays, rows, view=Steps(), overrides=Overrides())
+        _, _, batch = self.engine.read(
+            arrays, rows, view=Steps(), overrides=Overrides(leaves=leaves)
+        )
         return batch
 
     def _index(self, arrays: StateArrays, stream: Array, position: Array, rows: bool) -> Index:
@@ -232,10 +236,27 @@ class Programs:
 
         return self._run(index, arrays, (stream, P()), (position, P()), out=P())
 
-    def _sample_future(self, arrays: StateArrays, key: Array, gamma: Any, index: Index) -> Any:
+    def _sample_future(
+        self, arrays: StateArrays, key: Array, gamma: Any, index: Index, leaves: Any
+    ) -> Any:
         axes = index._slot.ndim
         arguments = ((key, P()), (index, self.mesh.split(axes - 1)))
-        return self._reading(self.engine.sample_future, arrays, axes, *arguments, gamma=gamma)
+        return self._reading(
+            self.engine.sample_future, arrays, axes, *arguments, gamma=gamma, leaves=leaves
+        )
+
+    def _remaining(self, arrays: StateArrays, index: Index) -> Array:
+        axes = index._slot.ndim
+        split = self.mesh.split(axes - 1)
+        _, _, rows = self._reading(self.engine.remaining, arrays, axes, (index, split))
+        return rows
+
+    def _shift(self, arrays: StateArrays, index: Index, offset: Array) -> Index:
+        offset = jnp.broadcast_to(offset, np.broadcast_shapes(index._slot.shape, offset.shape))
+        own_index = (index, self.mesh.split(index._slot.ndim - 1))
+        own_offset = (offset, self.mesh.split(offset.ndim - 1))
+        _, _, moved = self._reading(self.engine.shift, arrays, offset.ndim, own_index, own_offset)
+        return moved
 
     def close(self, arrays: StateArrays) -> None:
         """Frees the chunks from inside a program, after all earlier reads and writes."""

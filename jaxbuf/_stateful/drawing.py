@@ -15,6 +15,7 @@ from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf._step import checks
+from jaxbuf._step.choice import LeafChoice
 from jaxbuf._views.base import Overrides, View
 
 Transform = Callable[[Any], Any]
@@ -46,7 +47,7 @@ class ReadPrograms:
         self._transform = transform
         self.has_transform = transform is not None
         self.sample = _xla.jit(self._sample, static_argnums=(3, 4))
-        self.draw = _xla.jit(self._draw, static_argnums=(2, 3))
+        self.draw = _xla.jit(self._draw, static_argnums=(3, 4))
         self.read = _xla.jit(self._read, static_argnums=4)
         self.sample_future = _xla.jit(self._sample_future)
 
@@ -68,9 +69,15 @@ class ReadPrograms:
         return _changed(leaves, state), _next_key(key), self._transformed(batch)
 
     def _draw(
-        self, leaves: list[Array], key: Array, size: tuple[int, ...], online: bool
+        self,
+        leaves: list[Array],
+        key: Array,
+        choice: LeafChoice | None,
+        size: tuple[int, ...],
+        online: bool,
     ) -> ReadResult:
-        state, drawn = self._buffer.draw(self._tree.unflatten(leaves), key, size, online=online)
+        state = self._tree.unflatten(leaves)
+        state, drawn = self._buffer.draw(state, key, size, online=online, leaves=choice)
         return _changed(leaves, state), _next_key(key), drawn
 
     def _read(
@@ -92,10 +99,15 @@ class ReadPrograms:
         return dataclasses.replace(batch, data=self._transform(batch.data))
 
     def _sample_future(
-        self, leaves: list[Array], key: Array, gamma: Array | None, index: Index
+        self,
+        leaves: list[Array],
+        key: Array,
+        gamma: Array | None,
+        index: Index,
+        choice: LeafChoice | None,
     ) -> ReadResult:
         state = self._tree.unflatten(leaves)
-        state, batch = self._buffer.sample_future(state, key, index, gamma=gamma)
+        state, batch = self._buffer.sample_future(state, key, index, gamma=gamma, leaves=choice)
         return _changed(leaves, state), _next_key(key), batch
 
 

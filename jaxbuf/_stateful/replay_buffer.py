@@ -32,6 +32,7 @@ from jaxbuf._stateful.drawing import Transform, first_key
 from jaxbuf._stateful.live import LiveState
 from jaxbuf._stateful.pacing import Pace
 from jaxbuf._step import checks, inputs
+from jaxbuf._step.choice import check_leaves
 from jaxbuf._step.spec import Spec, Step, show
 from jaxbuf._storage.door import NoClaim
 from jaxbuf._views.base import View
@@ -239,6 +240,7 @@ class ReplayBuffer:
         gamma: chex.Numeric | None = None,
         n: chex.Numeric | None = None,
         online: bool = True,
+        leaves: Any = None,
         timeout: float | None = None,
     ) -> Batch:
         """Samples a batch of items.
@@ -249,6 +251,7 @@ class ReplayBuffer:
             gamma: As for `Buffer.sample`.
             n: As for `Buffer.sample`.
             online: As for `Buffer.sample`.
+            leaves: As for `Buffer.sample`.
             timeout: With `samples_per_insert`, the most seconds to wait for other threads to add.
 
         Returns:
@@ -260,7 +263,7 @@ class ReplayBuffer:
             TimeoutError: If it has waited for `timeout` seconds.
         """
         size = self._size(num_items)
-        overrides = check_overrides(self._buffer.view, gamma, n)
+        overrides = check_overrides(self._buffer.view, gamma, n, leaves)
         with self._lock, Deferred():
             live = self._with_items(timeout)
             self._key, batch = live.sample(self._key, overrides, size, online)
@@ -268,7 +271,12 @@ class ReplayBuffer:
         return batch
 
     def draw(
-        self, num_items: Size | None = None, *, online: bool = True, timeout: float | None = None
+        self,
+        num_items: Size | None = None,
+        *,
+        online: bool = True,
+        leaves: Any = None,
+        timeout: float | None = None,
     ) -> Draw:
         """Selects items as `sample` does, but leaves reading them to `read`.
 
@@ -278,15 +286,17 @@ class ReplayBuffer:
         Args:
             num_items: As for `sample`.
             online: As for `Buffer.sample`.
+            leaves: As for `Buffer.draw`.
             timeout: As for `sample`.
 
         Returns:
             The selected items, to pass to `read`.
         """
         size = self._size(num_items)
+        leaves = check_leaves(leaves)
         with self._lock, Deferred():
             live = self._with_items(timeout)
-            self._key, drawn = live.run(live.programs.draw, self._key, size, online)
+            self._key, drawn = live.run(live.programs.draw, self._key, leaves, size, online)
             self._drew(live, math.prod(size))
         return drawn
 
@@ -297,6 +307,7 @@ class ReplayBuffer:
         view: View | None = None,
         gamma: chex.Numeric | None = None,
         n: chex.Numeric | None = None,
+        leaves: Any = None,
     ) -> Batch:
         """Reads the items that `draw` or `index` selected.
 
@@ -307,11 +318,12 @@ class ReplayBuffer:
             view: Another view to read from the same first rows, as for `Buffer.read`.
             gamma: As for `Buffer.sample`.
             n: As for `Buffer.sample`.
+            leaves: As for `Buffer.sample`.
 
         Returns:
             The batch. `transform` is applied to its `data`, unless you give a `view`.
         """
-        overrides = check_overrides(Core.of(self._buffer).check_view(view), gamma, n)
+        overrides = check_overrides(Core.of(self._buffer).check_view(view), gamma, n, leaves)
         with self._lock, Deferred():
             live = self._live_state()
             _, batch = live.run(live.programs.read, self._key, overrides, inputs.items(items), view)
@@ -331,8 +343,36 @@ class ReplayBuffer:
         """
         return self._with_state(lambda x: self._buffer.index(x, stream, position, rows=rows))
 
+    def remaining(self, index: Index) -> Array:
+        """Counts, for each item, the stored rows that follow its first row in the same episode.
+
+        Args:
+            index: The `index` of a sampled batch.
+
+        Returns:
+            The counts, as for `Buffer.remaining`.
+        """
+        return self._with_state(lambda x: self._buffer.remaining(x, index))
+
+    def shift(self, index: Index, offset: ArrayLike) -> Index:
+        """Moves an index to a later or an earlier row of the same episode.
+
+        Args:
+            index: The `index` of a sampled batch.
+            offset: As for `Buffer.shift`.
+
+        Returns:
+            An `Index` to read with `view=Steps()`.
+        """
+        return self._with_state(lambda x: self._buffer.shift(x, index, offset))
+
     def iter_rows(
-        self, *, stream: int | None = None, max_rows: int | None = None, progress: bool = True
+        self,
+        *,
+        stream: int | None = None,
+        max_rows: int | None = None,
+        leaves: Any = None,
+        progress: bool = True,
     ) -> Iterator[Batch]:
         """Iterates over the rows that are stored at the time of the call.
 
@@ -342,6 +382,7 @@ class ReplayBuffer:
         Args:
             stream: The only stream to read. By default all are read, one after the other.
             max_rows: As for `Buffer.iter_rows`.
+            leaves: As for `Buffer.sample`.
             progress: As for `Buffer.iter_rows`.
 
         Returns:
@@ -349,20 +390,24 @@ class ReplayBuffer:
         """
         if self._spec is None:
             return iter(())
-        return iterating.rows(Core.of(self._buffer), self._with_state, stream, max_rows, progress)
+        core = Core.of(self._buffer)
+        return iterating.rows(core, self._with_state, stream, max_rows, leaves, progress)
 
-    def iter_episodes(self, *, stream: int | None = None, progress: bool = True) -> Iterator[Batch]:
+    def iter_episodes(
+        self, *, stream: int | None = None, leaves: Any = None, progress: bool = True
+    ) -> Iterator[Batch]:
         """Iterates over the stored rows as `iter_rows` does, with one batch for each episode.
 
         Args:
             stream: The only stream to read. By default all are read, one after the other.
+            leaves: As for `Buffer.sample`.
             progress: As for `Buffer.iter_rows`.
 
         Returns:
             An iterator over the episodes. A stream's oldest episode may have lost its beginning,
                 and its newest may still be running.
         """
-        rows = self.iter_rows(stream=stream, progress=progress)
+        rows = self.iter_rows(stream=stream, leaves=leaves, progress=progress)
         return iterating.episodes(rows, Core.of(self._buffer).rows)
 
     def relabel(self, function: Callable[[Step], Step], *, progress: bool = True) -> None:
@@ -379,21 +424,27 @@ class ReplayBuffer:
                 live = self._live_state()
                 live.go_on_with(self._buffer.relabel(live.lend(), function, progress=progress))
 
-    def sample_future(self, index: Index, *, gamma: chex.Numeric | None = None) -> Batch:
+    def sample_future(
+        self, index: Index, *, gamma: chex.Numeric | None = None, leaves: Any = None
+    ) -> Batch:
         """Samples one later row from each item's episode, to use as a hindsight goal.
 
         Args:
             index: The `index` of a sampled batch.
             gamma: As for `Buffer.sample_future`. By default all later rows are equally likely.
+            leaves: As for `Buffer.sample`.
 
         Returns:
             A batch of single steps, to which `transform` is not applied.
         """
         gamma = inputs.gamma(gamma)
         index = inputs.index(index)
+        leaves = check_leaves(leaves)
         with self._lock, Deferred():
             live = self._live_state()
-            self._key, batch = live.run(live.programs.sample_future, self._key, gamma, index)
+            self._key, batch = live.run(
+                live.programs.sample_future, self._key, gamma, index, leaves
+            )
         return batch
 
     def __iter__(self) -> Iterator[Batch]:

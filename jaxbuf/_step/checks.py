@@ -46,6 +46,14 @@ def leaf_path(name: str, value: Any) -> tuple[str, ...]:
     return tuple(map(str, keys))
 
 
+def leaf_paths(name: str, value: Any) -> tuple[tuple[str, ...], ...]:
+    """Returns a list of leaves' names, or a single key, as sorted paths."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise TypeError(f"{name} lists leaves, such as ('state',); got {value!r}.")
+    return tuple(sorted({leaf_path(name, x) for x in names}))
+
+
 def settle(config: object, **fields: Any) -> None:
     """Stores checked values on a frozen dataclass, from its `__post_init__`."""
     for name, value in fields.items():

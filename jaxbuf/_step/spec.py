@@ -174,6 +174,10 @@ class Spec:
         """Returns a step in which each leaf is its own position in `leaves`."""
         return self.tree.unflatten(range(len(self.leaves)))
 
+    def partial(self, values: Mapping[int, Any]) -> Any:
+        """Returns a step with the `values` at their positions, and None for the other leaves."""
+        return self.tree.unflatten(map(values.get, range(len(self.leaves))))
+
     def example(self) -> Any:
         """Returns a step of `ShapeDtypeStruct`s."""
         return self.tree.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves)

@@ -3,7 +3,7 @@
 import abc
 import pathlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -57,13 +57,8 @@ class Storage(abc.ABC):
         """Returns the type, and the arguments that decide the state's layout, as JSON values."""
 
 
-class DrawnRows(NamedTuple):
-    """What a `read` of some drawn items will need. Each is traced only if it is asked for."""
-
-    rows: Callable[[], Rows]
-    """Returns all the rows that the items cover."""
-    requests: Callable[[], Sequence[RowRequest]]
-    """Returns what `gather` will be asked."""
+DrawnRequests = Callable[[], Sequence[RowRequest]]
+"""Returns what `gather` will be asked when some drawn items are read. A call traces that."""
 
 
 class ShardStorage:
@@ -122,7 +117,7 @@ class ShardStorage:
             results.append(empty | self.resident.gather(state["columns"], rows, leaves, unbroken))
         return results
 
-    def prefetch(self, state: StorageState, ring: Ring, drawn: DrawnRows) -> Array | None:
+    def prefetch(self, state: StorageState, ring: Ring, drawn: DrawnRequests) -> Array | None:
         """Starts to fetch the drawn rows in the background, if this storage gains by that.
 
         It then returns a zero, which the caller must use so that the compiler keeps the fetch.

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxbuf import _xla
 from jaxbuf._step import checks
+from jaxbuf._step.choice import LeafChoice
 from jaxbuf._step.spec import Spec, show
 from jaxbuf._timeline.ring import LAST, TERMINATED, has, is_closing
 from jaxbuf._timeline.starts import EpisodeSoFar, ItemShape
@@ -25,13 +26,15 @@ class ItemData(NamedTuple):
     data: Any
     mask: Array
     marks: Array
+    inside: Any = None
 
 
 class Overrides(NamedTuple):
-    """The arguments of one call that replace a view's own. They may be traced."""
+    """The arguments of one call that replace a view's own. The numbers may be traced."""
 
     gamma: Array | None = None
     n: Array | None = None
+    leaves: LeafChoice | None = None
 
 
 class View(abc.ABC):

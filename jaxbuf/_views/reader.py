@@ -37,6 +37,16 @@ class Window(NamedTuple):
     """
 
 
+class LeafWindow(NamedTuple):
+    """Asks for some leaves at any rows around each start."""
+
+    leaves: tuple[int, ...]
+    offsets: Array | None
+    """`[N, K]` distances from the starts, of either sign. None is the starts, with no time axis."""
+    mask: Array
+    """`[N, K]`: which rows are wanted. The others come back as zeros."""
+
+
 class _Frames(NamedTuple):
     """Says where the frames of `[N, L]` stacks are among the `[N, W]` rows of a request."""
 
@@ -51,7 +61,10 @@ _Plan = list[tuple[RowRequest, list[int]]]
 
 
 class ItemReader:
-    """Reads rows and marks around `[N]` starts. The items that are not `valid` are masked."""
+    """Reads rows and marks around `[N]` starts. The items that are not `valid` are masked.
+
+    `wanted` has the leaves that the caller has asked for. The others come back as None.
+    """
 
     def __init__(
         self,
@@ -61,10 +74,12 @@ class ItemReader:
         stacks: stacking.Stacks,
         gather: Gather,
         starts: Rows,
+        wanted: tuple[int, ...],
     ) -> None:
         assert starts.mask is not None
         self.spec = spec
         self.valid = starts.mask
+        self.wanted = wanted
         self._geometry = geometry
         self._ring = ring
         self._gather = gather
@@ -95,6 +110,16 @@ class ItemReader:
         if self._marks is None or self._marks.shape[1] < length:
             self._marks = self._marks_at(self.rows(0, length))
         return self._marks[:, :length]
+
+    def marks_backwards(self, length: int) -> Array:
+        """Returns `[N, length]` marks from each start back. Past the oldest they mean nothing."""
+        if length == 1:
+            return self.marks(1)
+        return self._marks_at(self._at_offsets(-_xla.iota(length)[None]))
+
+    def _at_offsets(self, offsets: Array) -> Rows:
+        slot = self._geometry.moved(self._starts.slot[:, None], offsets)
+        return Rows(jnp.broadcast_to(self._starts.stream[:, None], slot.shape), slot, None)
 
     def rows(self, offset: Array | int, length: int, before: int = 0) -> Rows:
         """Returns the `[N, before + length]` rows around `offset` rows after each start.
@@ -128,16 +153,29 @@ class ItemReader:
             for i, arrays in leaves.items():
                 for number, array in zip(served, arrays, strict=True):
                     values[number][i] = array
-        return [self._step(x, window.mask) for x, window in zip(values, windows, strict=True)]
+        return [self._step(x, window) for x, window in zip(values, windows, strict=True)]
 
-    def _step(self, values: dict[int, Array], mask: Array) -> Any:
-        """Gives one window's leaves the structure of a step, with zeros for any not read."""
-        shape = _with_time_axis(mask).shape
-        step = self.spec.tree.unflatten(
-            values[i] if i in values else x.decode(jnp.zeros((*shape, x.words), x.word))
-            for i, x in enumerate(self.spec.leaves)
-        )
-        return step if mask.ndim == 2 else jax.tree.map(lambda x: x[:, 0], step)
+    def leaves_in(self, windows: Sequence[LeafWindow]) -> dict[int, Array]:
+        """Returns the leaves of all windows by their positions, from one visit to the storage."""
+        requests = []
+        for leaves, offsets, mask in windows:
+            rows = self.rows(0, 1) if offsets is None else self._at_offsets(offsets)
+            requests.append(RowRequest(leaves, rows._replace(mask=mask), consecutive=False))
+        found, _ = self._gather(requests, None)
+        return {
+            i: array[:, 0] if window.offsets is None else array
+            for window, values in zip(windows, found, strict=True)
+            for i, (array,) in values.items()
+        }
+
+    def _step(self, values: dict[int, Array], window: Window) -> Any:
+        """Gives one window's leaves the structure of a step."""
+        if window.only is not None:
+            shape = _with_time_axis(window.mask).shape
+            unread = ((i, x) for i, x in enumerate(self.spec.leaves) if i not in values)
+            values = values | {i: x.decode(jnp.zeros((*shape, x.words), x.word)) for i, x in unread}
+        step = self.spec.partial(values)
+        return step if window.mask.ndim == 2 else jax.tree.map(lambda x: x[:, 0], step)
 
     def _marks_at(self, rows: Rows) -> Array:
         return read_marks(self._geometry, self._ring, rows.stream, rows.slot)
@@ -148,7 +186,7 @@ class ItemReader:
         for number, window in enumerate(windows):
             mask = _with_time_axis(window.mask)
             kinds: dict[stacking.Stack | None, list[int]] = {}
-            for i in range(len(self.spec.leaves)) if window.only is None else window.only:
+            for i in self.wanted if window.only is None else window.only:
                 stack = self._stacks.get(i) if window.only is None else None
                 # Stacks that differ only in their axis read the same rows.
                 kind = None if stack is None else dataclasses.replace(stack, axis=0)

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxbuf import _xla
 from jaxbuf._batch import Transition
 from jaxbuf._step import checks, inputs
+from jaxbuf._step.choice import check_leaves
 from jaxbuf._step.spec import Spec, path_of, show
 from jaxbuf._timeline.ring import FIRST, LAST, TERMINATED, TRUNCATED, has
 from jaxbuf._timeline.starts import EpisodeRule, EpisodeSoFar, ItemShape
@@ -40,7 +41,8 @@ class Transitions(View):
             `g` may be traced.
         reward: Where to find a step's reward. It is a key, an attribute name, a tuple of those for
             a nested leaf, or a function of one step. The reward may be an array or a pytree, such
-            as one reward for each agent.
+            as one reward for each agent. For data without rewards pass `None`, and
+            `batch.data.reward` is `None` too.
         stack: The leaves to return as frame stacks in `first` and `next`, such as `{"obs": 4}`. See
             `Stack`.
         discount: Where to find a step's own discount, given in the same way as `reward`. It
@@ -52,12 +54,12 @@ class Transitions(View):
     n: int = 1
     _: dataclasses.KW_ONLY
     gamma: float
-    reward: str | int | tuple[str | int, ...] | Callable[[Any], Any] = "reward"
+    reward: str | int | tuple[str | int, ...] | Callable[[Any], Any] | None = "reward"
     stack: Any = None
     discount: str | int | tuple[str | int, ...] | Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.reward):
+        if self.reward is not None and not callable(self.reward):
             checks.leaf_path("Transitions' reward", self.reward)
         if self.discount is not None and not callable(self.discount):
             checks.leaf_path("Transitions' discount", self.discount)
@@ -86,7 +88,7 @@ class Transitions(View):
         if unsaved in (self.reward, self.discount):
             return  # A buffer that lacks its function can do everything except read this view.
         self._summed_leaves(spec)
-        if self.discount is not None:
+        if self.reward is not None and self.discount is not None:
             reward = _shapes_of(self.reward, spec)
             discount = _shapes_of(self.discount, spec)
             pairs = _paired(reward, discount)
@@ -98,7 +100,7 @@ class Transitions(View):
                 )
 
     def _pitfall(self, spec: Spec) -> str | None:
-        if unsaved in (self.reward, self.discount):
+        if self.reward is None or unsaved in (self.reward, self.discount):
             return None
         discounts = jax.ShapeDtypeStruct((), np.float32)
         if self.discount is not None:
@@ -132,10 +134,15 @@ class Transitions(View):
         ending = jnp.max(_xla.where_rows(counted, marks & (TERMINATED | TRUNCATED)), axis=1)
 
         # The first two windows are `first` and `next`. A third reads the rewards and discounts of
-        # all counted steps, unless `first` already has them: with n = 1, if they are not stacked.
+        # all counted steps, unless `first` already has them: with n = 1, if it has them as they
+        # are stored.
         windows = [Window(0, valid), Window(reach, valid, within=self.n)]
         summed = self._summed_leaves(reader.spec)
-        if self.n > 1 or stacked_leaves(self.stack, reader.spec).keys() & summed:
+        as_stored = set(reader.wanted) - stacked_leaves(self.stack, reader.spec).keys()
+        # A function may touch leaves that it does not use, so it must get all of them.
+        has_function = callable(self.reward) or callable(self.discount)
+        lacks_leaves = has_function and len(reader.wanted) < len(reader.spec.leaves)
+        if self.n > 1 or not as_stored.issuperset(summed) or lacks_leaves:
             windows.append(Window(0, counted, only=summed))
         first, following, *more = reader.steps(*windows)
         covered = more[0] if more else jax.tree.map(lambda x: x[:, None], first)
@@ -157,7 +164,9 @@ class Transitions(View):
         def summed_with(weights: Array, rewards: Any) -> Any:
             return jax.tree.map(lambda x: _discounted(x, weights, counted), rewards)
 
-        reward = jax.tree.map(summed_with, weights, at_each_step(self.reward))
+        reward = None
+        if self.reward is not None:
+            reward = jax.tree.map(summed_with, weights, at_each_step(self.reward))
         bootstraps = valid & ~has(ending, TERMINATED)
         discount = jax.tree.map(lambda x: _xla.where_rows(bootstraps, x), discount)
         data = Transition(first, following, reward, discount, steps)
@@ -167,6 +176,8 @@ class Transitions(View):
         """Returns the leaves of the reward and the discount. Only they are read at all n steps."""
         found: set[int] = set()
         for argument, name in (("reward", self.reward), ("discount", self.discount)):
+            if name is unsaved:
+                continue  # `draw` comes here too, and needs no reward.
             if callable(name):
                 program = jax.make_jaxpr(name)(spec.example()).jaxpr
                 used = {id(x) for equation in program.eqns for x in equation.invars}
@@ -181,7 +192,9 @@ class Transitions(View):
         def named(name: Any) -> str | None:
             return None if callable(name) else show(checks.leaf_path("a leaf", name))
 
-        described = super()._describe() | {"reward": named(self.reward)}
+        # Released checkpoints use null for a reward function, so no reward is false.
+        reward = False if self.reward is None else named(self.reward)
+        described = super()._describe() | {"reward": reward}
         if described.pop("discount") is not None:
             described["discount"] = named(self.discount) or True
         return described
@@ -195,10 +208,10 @@ def unsaved(step: Any) -> Any:
     )
 
 
-def check_overrides(view: View, gamma: Any, n: Any) -> Overrides:
-    """Checks the `gamma` and `n` of a call that reads with `view`."""
+def check_overrides(view: View, gamma: Any, n: Any, leaves: Any) -> Overrides:
+    """Checks the `gamma`, `n` and `leaves` of a call that reads with `view`."""
     if gamma is None and n is None:
-        return Overrides()
+        return Overrides(leaves=check_leaves(leaves))
     if not isinstance(view, Transitions):
         name = "n" if gamma is None else "gamma"
         raise ValueError(f"{name}= is for view=Transitions(...), but the view is {view}.")
@@ -208,7 +221,7 @@ def check_overrides(view: View, gamma: Any, n: Any) -> Overrides:
         n = n.astype(np.int32)
     elif n is not None:
         n = np.int32(checks.integer("n, which can only lower the view's own,", n, 1, view.n))
-    return Overrides(inputs.gamma(gamma), n)
+    return Overrides(inputs.gamma(gamma), n, check_leaves(leaves))
 
 
 def _part_of(name: Any, step: Any) -> Any:

@@ -1,5 +1,6 @@
 """Random sequences of calls give what the model in `support/model.py` says."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -8,7 +9,17 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import jaxbuf
-from jaxbuf import Episodes, Online, Prioritized, Slices, Stack, Steps, Transitions, Uniform
+from jaxbuf import (
+    Episodes,
+    Online,
+    Prioritized,
+    Slices,
+    Stack,
+    Steps,
+    Transitions,
+    Uniform,
+    Windows,
+)
 from tests.support.lockstep import BATCH, Calls, Lockstep
 
 FIRST, ZEROS = {"obs": Stack(3)}, {"obs": Stack(2, fill="zeros", axis=0)}
@@ -39,6 +50,13 @@ VIEWS = {
     "long_padded": (Slices(16, pad=True), {}),
     "discounted": (Transitions(4, gamma=0.5, stack=ZEROS, discount=discount_of), ZEROS),
     "three_steps": (Transitions(3, gamma=0.5, stack=BOTH), BOTH),
+    "no_reward": (Transitions(2, gamma=0.5, reward=None, stack=FIRST), FIRST),
+    "windows": (Windows({"obs": [3, -2, 0], "reward": range(4)}, final=["obs"]), {}),
+    "windows_of_zeros": (
+        Windows({"obs": [-1, 1, 1], "reward": [5]}, fill="zeros", final="obs"),
+        {},
+    ),
+    "windows_behind": (Windows({"obs": [-4, -1]}), {}),
 }
 SAMPLERS = {
     "uniform": Uniform(),
@@ -51,7 +69,7 @@ SAMPLERS = {
     "fifo": Online(None),
 }
 WRITING = ["write"] * 9 + ["sample"] * 8 + ["truncate", "update_priorities", "update_priorities"]
-EVERYTHING = WRITING * 2 + ["update", "sample_future", "read"] * 3 + ["clear"]
+EVERYTHING = WRITING * 2 + ["update", "sample_future", "read", "shift"] * 3 + ["clear"]
 NAMING = (
     ["write", "read_named"] * 8
     + ["sample"] * 6
@@ -107,7 +125,19 @@ def hold_to_model(
     assert sum(supplied) > 10 * runs
 
 
+# `Lockstep` tells rows by their number and stream, so every choice of leaves has those.
+SOME_LEAVES = (("number", "stream", "obs"), ("number", "stream", "reward", "note"))
+WITH_LEAVES = Calls(lengths=(None, 13), shapes=((BATCH,),), halves=True, leaves=SOME_LEAVES)
+
 COVERING = [
+    ("windows", "online_prioritized", "packed_disk", 24, 2, WITH_LEAVES),
+    ("windows_of_zeros", "by_episode", "device", 13, 3, Calls(final=(True, False), halves=True)),
+    ("windows_behind", "epochs", "host", 24, None, Calls(halves=True)),
+    ("no_reward", "uniform", "disk", 24, 2, WITH_LEAVES),
+    ("one_step", "uniform", "device", 24, 2, WITH_LEAVES),
+    ("discounted", "fifo", "host", 24, 2, WITH_LEAVES),
+    ("steps_stacked", "uniform", "disk", 24, 2, WITH_LEAVES),
+    ("slices_padded", "uniform", "packed_host", 24, 2, WITH_LEAVES),
     ("steps", "prioritized", "disk", 24, 3, Calls(mask=(False,), halves=True)),
     ("slices", "by_episode", "device", 13, 2, Calls(final=(False,))),
     ("slices_padded", "online_prioritized", "host", 25, 3, Calls(online=(True, False))),
@@ -132,6 +162,7 @@ def name(value):
 
 @pytest.mark.parametrize("view, sampler, storage, rows, streams, calls", COVERING, ids=name)
 @pytest.mark.quick_cases(
+    "windows-online_prioritized-packed_disk-24-2-",
     "steps-prioritized-disk-24-3-",
     "discounted-uniform-packed_disk-24-3-",
     "slices_padded-online_prioritized-host-25-3-",
@@ -164,6 +195,8 @@ def full(*values):
         full("episodes", 5, "prioritized"),
         full("episodes_stacked", 5, "by_episode"),
         full("three_steps", 7, "online_prioritized"),
+        full("windows", 6, "online_by_episode"),
+        full("windows_behind", 5, "prioritized"),
     ],
 )
 def test_the_tightest_ring(view, rows, sampler, tmp_path, quick_compiles):
@@ -195,6 +228,7 @@ VIEW_KINDS = [
     ("crossing", "crossing_strided"),
     ("episodes", "episodes_stacked"),
     ("one_step", "two_steps", "three_steps"),
+    ("windows", "windows_of_zeros", "windows_behind"),
 ]
 SAMPLER_KINDS = [
     ("uniform", "by_episode", "by_episode"),
@@ -241,6 +275,8 @@ def test_compressed_and_writable_leaves(view, storage, path, tmp_path, quick_com
 def hold_positions(folder, view, sampler, storage, others, rows=24, streams=2, also=(), **more):
     views, operations = tuple(VIEWS[x] for x in others), [*NAMING, *also]
     calls = Calls(lengths=(11,), shapes=((BATCH,),), priority=("each", "each", "one"), views=views)
+    if view.startswith("windows"):
+        calls = dataclasses.replace(calls, leaves=(None, SOME_LEAVES[0]))
     hold_to_model(folder, view, sampler, storage, rows, streams, calls, operations, 6, **more)
 
 

@@ -35,6 +35,7 @@ class Calls:
     online: tuple = (True,)
     halves: bool = False  # Whether each sample is also made by draw and read.
     priority: tuple = (None,)  # What comes with a write: None, "each" or "one".
+    leaves: tuple = (None,)  # What `leaves=` is, where a call has it.
     views: tuple = ()  # Other views to read and update in, each with its `stack`.
 
 
@@ -132,11 +133,13 @@ class Lockstep:
         transitions = isinstance(self.buffer.view, jaxbuf.Transitions)
         gamma = self.pick(self.calls.gammas) if transitions else None
         options = {"gamma": gamma, "n": self.pick(self.calls.ns) if transitions else None}
-        before, key = self.state, self.key()
-        self.state, batch = self.buffer.sample(before, key, shape, **options, online=online)
+        before, key, leaves = self.state, self.key(), self.pick(self.calls.leaves)
+        self.state, batch = self.buffer.sample(
+            before, key, shape, **options, online=online, leaves=leaves
+        )
         if self.calls.halves:
-            state, drawn = self.buffer.draw(before, key, shape, online=online)
-            halves = self.buffer.read(state, drawn, **options)
+            state, drawn = self.buffer.draw(before, key, shape, online=online, leaves=leaves)
+            halves = self.buffer.read(state, drawn, **options, leaves=leaves)
             jax.tree.map(np.testing.assert_array_equal, halves, (self.state, batch))
         batch = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[len(shape) :]), batch)
         assert len(batch.mask) == math.prod(shape)
@@ -146,7 +149,7 @@ class Lockstep:
             probability, epoch_end = self.model.accept(rows[part], online)
             np.testing.assert_allclose(batch.probability[part], probability, rtol=1e-4)
             assert batch.epoch_end[part].tolist() == epoch_end
-        compare(batch, [self.model.item(row, **options) for row in rows])
+        compare(batch, [self.model.item(row, **options) for row in rows], leaves)
         self.sampled.append((batch.index, rows))
         self.supplied += sum(row is not None for row in rows)
 
@@ -167,9 +170,10 @@ class Lockstep:
         self.read_in(index, rows, None, self.model)
 
     def read_in(self, index, rows, view, model):
-        self.state, batch = self.buffer.read(self.state, index, view=view)
+        leaves = self.pick(self.calls.leaves)
+        self.state, batch = self.buffer.read(self.state, index, view=view, leaves=leaves)
         rows = [row if model.readable(row) else None for row in rows]
-        compare(jax.device_get(batch), [model.item(row) for row in rows])
+        compare(jax.device_get(batch), [model.item(row) for row in rows], leaves)
         chance = 1 / max(self.model.stats()["num_items"], 1)
         np.testing.assert_allclose(batch.probability, [chance * bool(x) for x in rows], rtol=1e-6)
 
@@ -232,17 +236,20 @@ class Lockstep:
         streams = [model.rows_of(s) for s in range(model.streams) if only in (None, s)]
         pieces = [rows[i : i + 7] for rows in streams for i in range(0, len(rows), 7)]
         grouped = itertools.groupby(itertools.chain(*streams), lambda row: row.episode[0])
+        leaves = self.pick(self.calls.leaves)
+        options = {"stream": only, "leaves": leaves}
         for batches, expected in (
-            (self.buffer.iter_rows(self.state, stream=only, max_rows=7), pieces),
-            (self.buffer.iter_episodes(self.state, stream=only), [[*x] for _, x in grouped]),
+            (self.buffer.iter_rows(self.state, **options, max_rows=7), pieces),
+            (self.buffer.iter_episodes(self.state, **options), [[*x] for _, x in grouped]),
         ):
             for batch, rows in zip(batches, expected, strict=True):
                 assert all(type(x) is np.ndarray for x in jax.tree.leaves(batch))
-                compare(batch, [model.step(row) for row in rows])
+                compare(batch, [model.step(row) for row in rows], leaves)
 
     def sample_future(self):
         (index, rows), gamma = self.earlier(), self.pick(self.calls.gammas)
-        self.state, batch = self.buffer.sample_future(self.state, self.key(), index, gamma=gamma)
+        options = {"gamma": gamma, "leaves": self.pick(self.calls.leaves)}
+        self.state, batch = self.buffer.sample_future(self.state, self.key(), index, **options)
         batch = jax.device_get(batch)
         goals = self.identify(batch.data, batch.mask)
         for row, goal, probability in zip(rows, goals, batch.probability, strict=True):
@@ -252,18 +259,38 @@ class Lockstep:
                 whole[None] = 0.0
             assert goal in whole
             np.testing.assert_allclose(probability, whole[goal], rtol=1e-4, atol=1e-30)
-        compare(batch, [self.model.step(goal) for goal in goals])
+        compare(batch, [self.model.step(goal) for goal in goals], options["leaves"])
         self.goals.append((batch.index, goals))
 
+    def shift(self):
+        index, rows = self.earlier(*self.goals[-1:])
+        remaining = self.buffer.remaining(self.state, index)
+        assert remaining.tolist() == [self.model.remaining(row) for row in rows]
+        offsets = self.rng.choice([*range(-6, 7), 40, -40, 2**40, -(2**40)], (2, len(rows)))
+        moved = self.buffer.shift(self.state, index, offsets)
+        expected = [self.model.shifted(*x) for own in offsets for x in zip(rows, own, strict=True)]
+        flat = jax.tree.map(lambda x: np.asarray(x).reshape(-1), moved)
+        steps = jaxbuf.Steps()
+        self.read_in(flat, expected, steps, self.model.through(steps, {}))
 
-def compare(batch, items):
-    """Asserts that a flat batch holds the model's items."""
+
+def compare(batch, items, leaves=None):
+    """Asserts that a flat batch holds the model's items, and only these `leaves` of them."""
+
+    def is_step(node):
+        return isinstance(node, dict) and node.keys() == EXAMPLE.keys()
+
+    def chosen(node):
+        return {k: x if k in leaves else None for k, x in node.items()} if is_step(node) else node
 
     def stack(trees):
         return jax.tree.map(lambda *x: np.array(x), *trees)
 
     expected = stack([stack(item) if isinstance(item, list) else item for item in items])
-    actual = {name: getattr(batch, name) for name in ("data", "mask", *FLAGS)}
+    actual = {name: getattr(batch, name) for name in ("data", "mask", "inside", *FLAGS)}
+    expected.setdefault("inside", None)
+    if leaves is not None:
+        expected = jax.tree.map(chosen, expected, is_leaf=is_step)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
     for (path, got), wanted in pairs:

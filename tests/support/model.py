@@ -133,7 +133,7 @@ class Model:
         return self.history[stream][-self.rows :]
 
     def items_of(self, stream):
-        return [row for row in self.starts[stream] if self.frames_stored(row)]
+        return [row for row in self.starts[stream] if self.past_stored(row)]
 
     def at(self, stream, position, rows):
         """The row that a position names, or None."""
@@ -156,8 +156,17 @@ class Model:
         most = max((stack.frames for stack in self.stack.values()), default=1)
         return self.stored(row.episode[max(0, row.offset - most + 1)])
 
+    def past_stored(self, row):
+        """Whether no earlier row that the item needs has been overwritten."""
+        earliest = row.episode[max(0, row.offset + min(self._offsets()))]
+        return self.frames_stored(row) and self.stored(earliest)
+
+    def _offsets(self):
+        named = self.view.offsets if isinstance(self.view, jaxbuf.Windows) else ()
+        return [0, *(x for _, offsets in named for x in offsets)]
+
     def readable(self, row):
-        return self.stored(row) and self.frames_stored(row) and self.covered(row, strides=False)
+        return self.stored(row) and self.past_stored(row) and self.covered(row, strides=False)
 
     def covered(self, row, strides=True):
         """The rows of the item that starts at `row`: none if it is no start."""
@@ -169,6 +178,9 @@ class Model:
         if isinstance(view, jaxbuf.Transitions):
             known = len(rest) > view.n or ended(rest)
             return self._transition_steps(row) if known else []
+        if isinstance(view, jaxbuf.Windows):
+            known = len(rest) > max(self._offsets()) or ended(rest)
+            return [row] if known and not row.final else []
         stride = view.stride if strides else 1
         if view.cross_episodes:
             rows = self.history[row.stream][row.position : row.position + view.length]
@@ -204,6 +216,8 @@ class Model:
         view, rows = self.view, self.covered(start, strides=False) if start else []
         if isinstance(view, jaxbuf.Steps):
             return self.step(start)
+        if isinstance(view, jaxbuf.Windows):
+            return self._windows(start)
         if not isinstance(view, jaxbuf.Transitions):
             length = view.length if isinstance(view, jaxbuf.Slices) else view.max_length
             return [self.step(row) for row in rows + [None] * (length - len(rows))]
@@ -215,10 +229,40 @@ class Model:
             discount = 0.0 if rows[-1].terminated else math.prod(factors)
             item |= {"terminated": rows[-1].terminated, "truncated": rows[-1].truncated}
         reward = sum(math.prod(factors[:k]) * float(x.data["reward"]) for k, x in enumerate(rows))
+        reward = None if view.reward is None else reward
         data = jaxbuf.Transition(
             item["data"], self.step(following)["data"], reward, discount, len(rows)
         )
         return item | {"data": data}
+
+    def _windows(self, start):
+        view, item = self.view, self.step(start)
+        item["inside"] = dict.fromkeys(self.zeros)
+        episode = start.episode if start else []
+        steps = [row for row in episode if not row.final]
+        for (name,), offsets in view.offsets:
+            rows = episode if (name,) in view.final else steps
+            places = [start.offset + x if start else -1 for x in offsets]
+            inside = [0 <= place < len(rows) for place in places]
+            values = [
+                rows[np.clip(place, 0, len(rows) - 1)].data[name]
+                if within or (start and view.fill == "edge")
+                else self.zeros[name]
+                for place, within in zip(places, inside, strict=True)
+            ]
+            item["data"][name], item["inside"][name] = np.stack(values), np.array(inside)
+        if start and steps[-1].offset - start.offset <= max(self._offsets()):
+            item |= {"terminated": steps[-1].terminated, "truncated": steps[-1].truncated}
+        return item
+
+    def remaining(self, row):
+        return len(row.episode) - 1 - row.offset if self.stored(row) else 0
+
+    def shifted(self, row, offset):
+        if not self.stored(row):
+            return None
+        rows = [x for x in row.episode if self.stored(x)]
+        return rows[min(max(rows.index(row) + offset, 0), len(rows) - 1)]
 
     def futures(self, row, gamma):
         """The chance of each later row of the episode."""
@@ -245,7 +289,7 @@ class Model:
         return [row for row in self.starts[stream][::every] if row not in self.served]
 
     def queue(self, stream):
-        return [row for row in self._unserved(stream) if self.frames_stored(row)]
+        return [row for row in self._unserved(stream) if self.past_stored(row)]
 
     def dequeue(self):
         """The next fresh item, or None."""

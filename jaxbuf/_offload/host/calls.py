@@ -130,12 +130,12 @@ def gather_for_card(reads: Sequence[LeafRead], call: HostCall) -> None:
     gather(reads, call._replace(results=call.results[:-1]))
 
 
-def prefetch(call: HostCall) -> None:
+def prefetch(reads: Sequence[LeafRead], call: HostCall) -> None:
     """Starts to fetch rows. The operands are the handle and `WantedRows`, and the result is 0."""
     call.results[0][...] = 0
     for (handle, *wanted), _ in _each_lane(call):
         if found := registry.lookup(handle):
-            found.reader.prefetch(WantedRows(*wanted))
+            found.reader.prefetch(reads, WantedRows(*wanted))
 
 
 def stored_bytes(call: HostCall) -> None:

@@ -53,15 +53,15 @@ class StoreReader:
                 store.history.check_not_updated(version)
             self._copy(wanted, places, reads, columns, outs)
 
-    def prefetch(self, wanted: WantedRows) -> None:
-        """Starts to load whole rows into memory. If too many requests wait, drops the oldest."""
+    def prefetch(self, reads: Sequence[LeafRead], wanted: WantedRows) -> None:
+        """Starts to load the rows of `reads`. If too many requests wait, drops the oldest."""
         store = self._store
         with store.lock:
             if store.history.closed or not store.has_files:
                 return
             if len(self._fetches) == _MOST_DRAWS_AHEAD:
                 self._fetches.popleft().cancel()
-            fetch = functools.partial(self._fetch, WantedRows(*map(np.array, wanted)))
+            fetch = functools.partial(self._fetch, reads, WantedRows(*map(np.array, wanted)))
             with contextlib.suppress(RuntimeError):  # Python is ending, and starts no more threads.
                 self._fetches.append(workers.FETCHING.submit(fetch))
 
@@ -99,10 +99,9 @@ class StoreReader:
         if store.has_files and mapping.disk_reads() > reads_before:
             self._wary_batches = _WARY_BATCHES
 
-    def _fetch(self, wanted: WantedRows) -> None:
+    def _fetch(self, reads: Sequence[LeafRead], wanted: WantedRows) -> None:
         """Brings rows from the disk. The read that follows meets any error again."""
         store = self._store
-        reads = store.plan.whole_rows(wanted.rows.shape[1])
         with store.lock:
             store.map_all()
         if store.native:

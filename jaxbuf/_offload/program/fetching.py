@@ -233,30 +233,33 @@ class Fetcher:
         )
         return next_handle
 
-    def prefetch(self, state: StorageState, ring: Ring, rows: Rows) -> Array:
-        """Has the host start to fetch some rows. Returns a zero that must be used."""
-        wanted = self._wanted(state, ring, [rows])
-        return callback.either(self._prefetching(wanted), _ZERO, state[HANDLE], *wanted)[0]
-
-    def start_gather(
+    def prefetch(
         self, state: StorageState, ring: Ring, requests: Sequence[RowRequest], has_files: bool
     ) -> Array | None:
-        """Is `prefetch` for the rows of a `gather` that is to come. On a card it uploads them."""
+        """Has the host start to fetch the rows of a `gather` that is to come.
+
+        On a card it also uploads them. It returns a zero that must be used, or None if the gather
+        needs no chunk.
+        """
         fetches, asked, _ = self._fetches(requests)
         if not fetches:
             return None
         wanted = self._wanted(state, ring, asked)
-        fixed, _ = self._card_reads(fetches)
-        idle = Routes(nothing_to_start, nothing_to_start)
-        routes = (self._prefetching(wanted) if has_files else idle)._replace(on_card=fixed.start)
+        routes = Routes(nothing_to_start, nothing_to_start)
+        if has_files:
+            reads = list(self._words(fetches))
+            routes = callback.host_routes(
+                functools.partial(calls.prefetch, reads),
+                f"prefetch {reads}",
+                _ZERO,
+                kind=library.PREFETCH,
+                rows=wanted.rows.shape[1],
+                reads=reads,
+            )
+        if self._router.uses_card():
+            fixed, _ = self._card_reads(fetches)
+            routes = routes._replace(on_card=fixed.start)
         return callback.either(routes, _ZERO, state[HANDLE], *wanted)[0]
-
-    def _prefetching(self, wanted: WantedRows) -> Routes:
-        rows = wanted.rows.shape[1]
-        reads = self._plan.whole_rows(rows)
-        return callback.host_routes(
-            calls.prefetch, "prefetch", _ZERO, kind=library.PREFETCH, rows=rows, reads=reads
-        )
 
     def column_places(self) -> tuple[LeafRead, ...]:
         """Returns where each column of the short ring belongs in a chunk's rows."""

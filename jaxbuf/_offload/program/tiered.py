@@ -18,7 +18,7 @@ from jaxbuf._offload.program.fetching import Fetcher
 from jaxbuf._offload.program.handing import BlockSender
 from jaxbuf._offload.program.routing import Router
 from jaxbuf._step.spec import Leaves
-from jaxbuf._storage.base import HANDLE, DrawnRows, Gathered, ShardStorage, StorageState
+from jaxbuf._storage.base import HANDLE, DrawnRequests, Gathered, ShardStorage, StorageState
 from jaxbuf._timeline.ring import Ring
 
 
@@ -117,11 +117,11 @@ class TieredStorage(ShardStorage):
         moved = self._fetcher.gather(state, ring, requests)
         return [{**x, **y} for x, y in zip(residents, moved, strict=True)]
 
-    def prefetch(self, state: StorageState, ring: Ring, drawn: DrawnRows) -> Array | None:
+    def prefetch(self, state: StorageState, ring: Ring, drawn: DrawnRequests) -> Array | None:
         has_files = not self.offload.rows_are_in_memory
-        if self._router.uses_card():
-            return self._fetcher.start_gather(state, ring, drawn.requests(), has_files)
-        return self._fetcher.prefetch(state, ring, drawn.rows()) if has_files else None
+        if not has_files and not self._router.uses_card():
+            return None
+        return self._fetcher.prefetch(state, ring, drawn(), has_files)
 
     def overwrite(
         self, state: StorageState, ring: Ring, rows: Rows, leaves: Leaves
