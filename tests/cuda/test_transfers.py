@@ -85,6 +85,13 @@ def test_a_sample_uploads_only_its_far_rows(count, filled, card):
     assert about(card.downloaded, 0) and card.waits == 1
 
 
+def test_a_sample_uploads_no_leaf_that_it_does_not_ask_for(filled, card):
+    state = filled(FIXED, ROWS)
+    state, drawn = FIXED.draw(state, jax.random.key(0), ITEMS, leaves=[])
+    _, batch = jax.block_until_ready(FIXED.read(state, drawn, leaves=[]))
+    assert far_items(batch.index, ROWS) and not card.uploaded
+
+
 def test_an_update_downloads_only_the_rows_that_were_handed_over(filled, card):
     state = filled(WRITABLE, SHARE + BLOCK)
     slots = np.array([0, 3, BLOCK, BLOCK - 1, SHARE, SHARE + 1])

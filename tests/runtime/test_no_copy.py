@@ -83,12 +83,15 @@ def test_no_order_copies(order, view, sampler):
     ("view", "storage", "order"),
     [
         ("slices", None, "items read_pairs add+priority update_rows"),
+        ("windows", None, "sample subgoals add"),
         *(
             pytest.param(*x, marks=pytest.mark.full)
             for x in [
                 ("steps", None, "sample extend+priority rows read_pairs update_rows add+priority"),
                 ("crossing", None, "sample prioritize extend+priority items update_rows"),
                 ("transitions", None, "extend+priority items sample add+priority"),
+                ("windows", "disk", "add ahead subgoals update add"),
+                ("transitions", "packed host", "subgoals extend sample subgoals"),
                 ("episodes", "packed disk", "items read_pairs add+priority update_rows"),
             ]
         ),

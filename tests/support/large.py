@@ -23,6 +23,7 @@ VIEWS = {
     "crossing": Slices(16, stride=2, cross_episodes=True),
     "episodes": Episodes(8),
     "transitions": Transitions(3, gamma=0.9, stack={"obs": 2}),
+    "windows": jaxbuf.Windows({"obs": [-1, 0], "reward": range(6)}, final=["obs"]),
 }
 SAMPLERS = {
     "uniform": Uniform(),
@@ -83,6 +84,11 @@ def apply(buffer, name, key, state, batch):
     if name == "future":
         state, goals = buffer.sample_future(state, key, batch.index)
         return state, batch.replace(probability=goals.data["reward"])
+    if name == "subgoals":
+        remaining = buffer.remaining(state, batch.index)
+        moved = buffer.shift(state, batch.index, jnp.stack([remaining // 2, -remaining]))
+        state, goals = buffer.read(state, moved, view=Steps(), leaves=["obs"])
+        return state, batch.replace(probability=goals.data["obs"].sum((0, 2)))
     if name == "prioritize":
         return buffer.update_priorities(state, batch.index, jax.random.uniform(key, BATCH)), batch
     if name == "update":

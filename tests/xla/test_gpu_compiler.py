@@ -23,7 +23,7 @@ from tests.support.large import ADD_FIRST, EXAMPLE, SAMPLE_FIRST, SAMPLERS, VIEW
 pytestmark = [pytest.mark.gpu_compiler, pytest.mark.optimized]
 
 LANES = SHARDS = 2
-OTHER_METHODS, FUTURE = "extend truncate ahead clear", "future add"
+OTHER_METHODS, FUTURE = "extend truncate ahead clear", "future subgoals add"
 BUFFERS = list(
     itertools.product(VIEWS, SAMPLERS, ("device", "host", "disk"), ("plain", "vmap", "sharded"))
 )
@@ -43,7 +43,8 @@ QUICK = [
     ("transitions", "online", "host", "vmap", ADD_FIRST),
     ("transitions", "uniform", "disk", "sharded", SAMPLE_FIRST),
     ("slices", "prioritized", "device", "plain", OTHER_METHODS),
-    ("steps", "uniform", "device", "plain", FUTURE),
+    ("windows", "uniform", "device", "plain", FUTURE),
+    ("windows", "prioritized", "device", "plain", SAMPLE_FIRST),
     ("steps", "uniform", "disk", "plain", "sample add"),
 ]
 LOOPS = [

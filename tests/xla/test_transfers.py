@@ -165,6 +165,9 @@ def test_a_buffers_methods(guard, storage, layout, tmp_path):
     state, drawn = buffer.draw(state, np.zeros(2, np.uint32), BATCH)
     state, _ = buffer.read(state, drawn, gamma=0.9)
     state, _ = buffer.sample_future(state, key, batch.index, gamma=0.9)
+    for offset in (-1, buffer.remaining(state, batch.index)):
+        moved = buffer.shift(state, batch.index, offset)
+    state, _ = buffer.read(state, moved, view=jaxbuf.Windows({"obs": [-1, 1]}), leaves=["obs"])
     for position in ([0, -1], jax.device_put(np.arange(2, dtype=np.uint32))):
         state, _ = buffer.read(state, buffer.index(state, 0, position))
     for priorities in (1.0, batch.weights(0.4), jax.device_put(np.float32(2))):
