@@ -17,6 +17,7 @@ NEEDS = {
     "04_maddpg": ("jaxmarl", "optax"),
     "05_offline_to_online": ("gymnax", "optax", "minari", "h5py"),
     "06_check_your_device": (),
+    "07_goals_and_action_chunks": ("optax",),
 }
 # Its report is about the reader's device, so a stored one would mislead.
 WITHOUT_OUTPUTS = "06_check_your_device"
