@@ -175,7 +175,8 @@ def _decoding(file: pathlib.Path) -> Iterator[None]:
 
     try:
         yield
-    except MemoryError:
+    except MemoryError as error:
+        error.add_note(f"{file} could not be decoded. If there is free memory, it is damaged.")
         raise
     except av.FFmpegError as error:
         if error.errno in _MACHINE_ERRORS:
