@@ -5,7 +5,7 @@ import itertools
 import os
 import pathlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from jaxbuf.datasets._damage import damaged
 from jaxbuf.datasets._episodes import SavedEpisode, join_blocks, split
 from jaxbuf.datasets._loader import Loader, StepsTransform
 from jaxbuf.datasets._npz import open_archive
+from jaxbuf.datasets._selection import Selection
 
 _NAME = re.compile(r"\d{8}T\d{6}\w*-(\w+)-(\w+)-(\d+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -35,6 +36,7 @@ def load_dreamer(
     state: State | None = None,
     *,
     keep_rows: bool = False,
+    episodes: Iterable[int] | None = None,
     transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -59,6 +61,9 @@ def load_dreamer(
         state: As for `load_minari`. None makes a new state from the data.
         keep_rows: Whether to store every row as a step, unchanged and with all its keys. The
             `terminated` and `truncated` flags are then set on the `is_last` rows.
+        episodes: The numbers of the episodes to load, counted from 0 through one chain after the
+            other, the oldest chain first. Each of them goes to the emptiest stream. By default all
+            are loaded.
         transform: A function that changes the steps before they are stored, as for `load_minari`.
         overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
         progress: Whether to show a progress bar, as for `load_minari`.
@@ -70,6 +75,7 @@ def load_dreamer(
         ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
+    selection = Selection(episodes)
     chains = _chains(pathlib.Path(path).expanduser())
     keys = _keys(chains[0][0])
     required = _FLAGS if keep_rows else (*_FLAGS, "reward")
@@ -78,7 +84,8 @@ def load_dreamer(
     own = ("id", "reset") if "id" in keys and "stepid" not in keys else ("stepid",)
     wanted = [key for key in keys if keep_rows or key not in (*_FLAGS, *own)]
     load = functools.lru_cache(2 * loader.streams)(lambda chunk: _read(chunk, keys, wanted))
-    return loader.load_timelines([_episodes(chain, keys, load, keep_rows) for chain in chains])
+    timelines = [_episodes(chain, keys, load, keep_rows) for chain in chains]
+    return loader.load_timelines(timelines, selection)
 
 
 def _chains(folder: pathlib.Path) -> list[list[_DreamerFile]]:

@@ -15,6 +15,7 @@ from jaxbuf.datasets import _npz, _table
 from jaxbuf.datasets._damage import damaged
 from jaxbuf.datasets._episodes import SavedEpisode, read_shifted
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
+from jaxbuf.datasets._selection import Selection
 
 _FLAGS = ("is_first", "is_last", "is_terminal", "reset", "done")
 """DreamerV2's flags. Its early versions write the last two, with a `discount`."""
@@ -32,6 +33,7 @@ def load_episode_files(
     terminated: bool | None = None,
     shift: Iterable[str] | None = None,
     extras: Iterable[str] = (),
+    episodes: Iterable[int] | None = None,
     transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -56,6 +58,8 @@ def load_episode_files(
             `action` and `reward` move, and a file whose first action is not zero raises a
             `ValueError`.
         extras: More keys to store under their own names, such as `"physics"` or `"discount"`.
+        episodes: The numbers of the episodes to load, counted from 0 in the order of the files. The
+            other files are not opened. By default all are loaded.
         transform: A function that changes the steps before they are stored, as for `load_minari`.
         overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
         progress: Whether to show a progress bar, as for `load_minari`.
@@ -67,6 +71,7 @@ def load_episode_files(
         ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
+    selection = Selection(episodes)
     if terminated is not None and not isinstance(terminated, bool | np.bool_):
         raise TypeError(f"`terminated` must be True, False or None; got {terminated!r:.80}.")
     named = _table.key_names("shift", ("action", "reward") if shift is None else shift)
@@ -74,10 +79,11 @@ def load_episode_files(
     extras = _table.key_names("extras", extras)
     if "obs" in extras:
         raise ValueError("`extras` has 'obs', which is the name of another part of a step.")
-    files = _files(pathlib.Path(path).expanduser().absolute())
+    folder = pathlib.Path(path).expanduser().absolute()
+    files = [file for _, file in selection.pick(_files(folder), folder)]
     block_bytes = PIECE_BYTES // loader.streams
 
-    def episodes() -> Iterator[SavedEpisode]:
+    def saved() -> Iterator[SavedEpisode]:
         layout = None
         for file in files:
             with _npz.open_archive(file) as archive:
@@ -102,7 +108,7 @@ def load_episode_files(
             read = functools.partial(_read, table, obs_keys, moved)
             yield SavedEpisode(rows - 1, terminates, True, read)
 
-    return loader.load_rehearsed(episodes(), episodes())
+    return loader.load_rehearsed(saved(), saved())
 
 
 def _files(folder: pathlib.Path) -> list[pathlib.Path]:

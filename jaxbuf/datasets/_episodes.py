@@ -23,6 +23,8 @@ class SavedEpisode(NamedTuple):
     """Whether row `steps`, the final observation, can be read too."""
     read: RowReader
     """Reads the episode's rows. A call must not begin at an earlier row than the call before."""
+    name: str | None = None
+    """What to call the episode, such as "Episode 3", if its rows cannot be stored."""
 
 
 def join_blocks(bounds: Sequence[int], load: Callable[[int], Any]) -> RowReader:

@@ -1,5 +1,6 @@
 """Flat arrays, in which all episodes follow each other: D4RL's, d3rlpy's and OGBench's."""
 
+import collections
 import functools
 import math
 import operator
@@ -18,6 +19,7 @@ from jaxbuf.datasets._damage import damaged
 from jaxbuf.datasets._episodes import RowReader, SavedEpisode, read_shifted
 from jaxbuf.datasets._flat_ends import FLAGS, INLINE, Span, Terminals
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
+from jaxbuf.datasets._selection import Selection
 from jaxbuf.datasets._terminal_runs import TerminalRuns
 
 _NAMES = {"observations": "obs", "actions": "action", "rewards": "reward", "masks": "mask"}
@@ -34,6 +36,7 @@ def load_arrays(
     terminal_runs: TerminalRuns | None = None,
     time_limit: int | None = None,
     extras: Iterable[str] = (),
+    episodes: Iterable[int] | None = None,
     transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -66,6 +69,8 @@ def load_arrays(
         time_limit: Truncates an episode after this many steps, whether or not `terminals` is set
             there. Use it for data that has no `timeouts`.
         extras: More keys to store under their own names, such as `"infos/goal"`.
+        episodes: The numbers of the episodes to load, counted from 0 in the order of the rows,
+            after `time_limit` and `terminal_runs` have been applied. By default all are loaded.
         transform: A function that changes the steps before they are stored, as for `load_minari`.
         overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
         progress: Whether to show a progress bar, as for `load_minari`.
@@ -77,6 +82,7 @@ def load_arrays(
         ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
+    selection = Selection(episodes)
     extras = _table.key_names("extras", extras)
     if taken := [key for key in extras if key in _NAMES.values()]:
         raise ValueError(f"`extras` has '{taken[0]}', which is the name of another part of a step.")
@@ -94,7 +100,7 @@ def load_arrays(
     steps = {ours: columns[theirs] for theirs, ours in _NAMES.items() if theirs in columns}
     steps |= {key: columns[key] for key in extras}
 
-    def episodes(readable: bool) -> Iterator[SavedEpisode]:
+    def saved(readable: bool) -> Iterator[SavedEpisode]:
         """Yields the episodes. The rehearsal, which only counts them, needs none `readable`."""
         table = _table.BlockReader(what, steps, PIECE_BYTES // loader.streams)
         spans = _flat_ends.spans(_table.BlockReader(what, ends, PIECE_BYTES), meaning, time_limit)
@@ -102,16 +108,18 @@ def load_arrays(
             spans = _flat_ends.settle_runs(spans, terminal_runs)
         elif not readable and not inline:  # The rehearsal warns, before anything is written.
             spans = _flat_ends.warn_of_runs(spans)
-        for span in spans:
-            if count := span.end - span.begin - inline:
-                rows = table.section(span.begin, span.end) if readable else table.read
-                read = functools.partial(_read, rows, span, meaning)
-                closed = inline or span.final is not None
-                yield SavedEpisode(count, span.terminated, closed, read)
-        if readable and table.rows:
+        with_steps = (span for span in spans if span.end - span.begin > inline)
+        for _, span in selection.pick(loader.interruptibly(with_steps)):
+            rows = table.section(span.begin, span.end) if readable else table.read
+            read = functools.partial(_read, rows, span, meaning)
+            closed = inline or span.final is not None
+            yield SavedEpisode(span.end - span.begin - inline, span.terminated, closed, read)
+        if not readable:  # The flags' checksums and the warning come after the last episode.
+            collections.deque(with_steps, maxlen=0)
+        elif table.rows:
             table.read(table.rows - 1, table.rows)  # A checksum is tested at its array's end.
 
-    return loader.load_rehearsed(episodes(readable=False), episodes(readable=True))
+    return loader.load_rehearsed(saved(readable=False), saved(readable=True))
 
 
 def _open(arrays: Any, extras: tuple[str, ...]) -> tuple[str, Iterable[str], dict[str, Any]]:

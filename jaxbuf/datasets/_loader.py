@@ -4,12 +4,13 @@ A *piece* is the `[length, streams]` steps of one call of `extend`. A *rehearsal
 without reading them, so that a dataset that does not fit is refused before anything is written.
 """
 
+import contextlib
 import functools
 import heapq
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -24,10 +25,12 @@ from jaxbuf._step.spec import is_key
 from jaxbuf._timeline.ring import TERMINATED, TRUNCATED
 from jaxbuf.datasets._episodes import SavedEpisode
 from jaxbuf.datasets._packing import CLOSED, Packer, StepRun
+from jaxbuf.datasets._selection import Selection
 
 PIECE_BYTES = 1 << 23
 _PIECE_STEPS = 1024
 
+T = TypeVar("T")
 StepsTransform = Callable[[Any], Any]
 EpisodeRun = Sequence[SavedEpisode]
 """Episodes that go to one stream, in order."""
@@ -66,10 +69,14 @@ class Loader:
             _, arrays = self.core.unpack(state)
             self.sizes = jax.device_get(arrays.ring.size).tolist()
 
-    def load_timelines(self, timelines: Sequence[EpisodeRun]) -> State:
-        """Loads one timeline per stream if their numbers agree, and else episode by episode."""
-        episodes = [episode for timeline in timelines for episode in timeline]
-        groups = timelines if len(timelines) == self.streams else [[x] for x in episodes]
+    def load_timelines(self, timelines: Sequence[EpisodeRun], selection: Selection) -> State:
+        """Loads one timeline per stream if their numbers agree, and else episode by episode.
+
+        Selected episodes are always dealt one by one, since they may all lie in one timeline.
+        """
+        episodes = [episode for _, episode in selection.pick(itertools.chain(*timelines))]
+        keeps_timelines = selection.takes_all and len(timelines) == self.streams
+        groups = timelines if keeps_timelines else [[x] for x in episodes]
         steps = sum(episode.steps for episode in episodes)
         self.check_total(steps, sum(episode.closed for episode in episodes))
         rehearsal = self._heap()  # A dataset that does not fit must not consume the state.
@@ -151,7 +158,9 @@ class Loader:
                 continue
             stream = self._deal(heap, group)
             if packer is None:
-                packer = self.begin(functools.partial(group[0].read, 0, 1), self._closes(group[0]))
+                first = group[0]
+                with _naming(first):
+                    packer = self.begin(functools.partial(first.read, 0, 1), self._closes(first))
             while packer.is_full(stream):
                 advance(self.put(packer.pack()))
             packer.add(stream, itertools.chain.from_iterable(map(self._step_runs, group)))
@@ -163,7 +172,9 @@ class Loader:
 
         def read(rows: np.ndarray) -> list[Any]:
             first = int(rows[0])  # The others follow it, the closing row too.
-            return self.leaves(episode.read(first, first + len(rows)), len(rows))
+            steps = episode.read(first, first + len(rows))
+            with _naming(episode):
+                return self.leaves(steps, len(rows))
 
         last_step = TERMINATED if episode.terminated else TRUNCATED
         if self._closes(episode):
@@ -174,6 +185,12 @@ class Loader:
             if end == episode.steps:
                 ends[-1] = last_step
             yield StepRun(read, np.arange(begin, end), ends)
+
+    def interruptibly(self, episodes: Iterable[T]) -> Iterator[T]:
+        """Yields `episodes`, so that Ctrl-C also works while many of them are being skipped."""
+        for episode in episodes:
+            self._stop_if_asked()
+            yield episode
 
     def _stop_if_asked(self) -> None:
         """Lets a waiting Ctrl-C stop the load, unless that would lose the given state's steps."""
@@ -209,11 +226,12 @@ class Loader:
         size, stream = heap[0]
         rows = sum(x.steps + self._closes(x) for x in group)
         if size + rows > self.core.rows and not self._overwrite:
-            raise ValueError(
-                f"The dataset does not fit: {rows:,} rows must go to one stream, and the emptiest "
-                f"has {self.core.rows - size:,} of its {self.core.rows:,} free. Raise the "
-                "capacity, use fewer streams, or pass overwrite=True to keep the newest."
-            )
+            with _naming(group[0]):
+                raise ValueError(
+                    f"The dataset does not fit: {rows:,} rows must go to one stream, and the "
+                    f"emptiest has {self.core.rows - size:,} of its {self.core.rows:,} free. Raise "
+                    "the capacity, use fewer streams, or pass overwrite=True to keep the newest."
+                )
         heapq.heapreplace(heap, (size + rows, stream))
         return stream
 
@@ -264,6 +282,17 @@ class Loader:
             custody.state = prepare(custody.newest())
         custody.state = buffer.extend(custody.newest(), **arguments)
         return int(arguments["mask"].sum())
+
+
+@contextlib.contextmanager
+def _naming(episode: SavedEpisode) -> Iterator[None]:
+    """Adds the episode's name, if it has one, to an error that its rows cause."""
+    try:
+        yield
+    except Exception as error:
+        if episode.name is not None:
+            error.add_note(f"{episode.name} could not be stored.")
+        raise
 
 
 def _one_row(rows: Any) -> Any:

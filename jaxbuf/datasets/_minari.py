@@ -1,10 +1,11 @@
 """Minari datasets, through the episodes that Minari itself yields."""
 
+import functools
 import itertools
 import os
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -17,6 +18,7 @@ from jaxbuf._step.spec import path_of, show
 from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
 from jaxbuf.datasets._episodes import SavedEpisode
 from jaxbuf.datasets._loader import EpisodeRun, Loader, StepsTransform
+from jaxbuf.datasets._selection import Selection
 from jaxbuf.datasets._table import check_keys, column, key_names
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -30,6 +32,7 @@ def load_minari(
     *,
     infos: bool | Iterable[str] = False,
     missing: Literal["first", "last"] | None = None,
+    episodes: Iterable[int] | None = None,
     transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -51,6 +54,9 @@ def load_minari(
         missing: Which observation is absent from an episode that has only as many observations as
             steps. With `"last"` the episode gets no closing row. With `"first"` its first step is
             left out. The default is the last, with a warning.
+        episodes: The numbers of the episodes to load, such as `range(90)` for a training split.
+            They are counted from 0 in the order in which `dataset` yields them, and are loaded in
+            that order. By default all are loaded.
         transform: A function that maps steps, as NumPy arrays `[T, ...]`, to the structure that you
             store. It can be given any part of an episode, closing rows included, so it must treat
             each row by itself.
@@ -64,10 +70,20 @@ def load_minari(
         ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
+    selection = Selection(episodes)
     steps = None
-    if hasattr(dataset, "iterate_episodes"):
+    everything = _read(functools.partial(iter, dataset), itertools.count())
+    numbered = selection.pick(loader.interruptibly(everything))
+    if hasattr(dataset, "iterate_episodes") and selection.takes_all:
         steps = int(dataset.total_steps)
         loader.check_total(steps, int(dataset.total_episodes))
+    elif hasattr(dataset, "episode_indices"):  # Minari can skip the others without reading them.
+        numbers = selection.numbers(len(dataset.episode_indices))
+        ids = [dataset.episode_indices[number] for number in numbers]
+        steps = sum(int(x["total_steps"]) for x in dataset.storage.get_episode_metadata(ids))
+        loader.check_total(steps, len(ids))
+        selected = _read(functools.partial(dataset.iterate_episodes, ids), numbers)
+        numbered = zip(numbers, selected, strict=True)
     elif isinstance(dataset, str | os.PathLike) or not isinstance(dataset, Iterable):
         raise TypeError(
             "`dataset` must be a MinariDataset, as minari.load_dataset returns it, or a list of "
@@ -76,26 +92,36 @@ def load_minari(
     if missing not in (None, "first", "last"):
         raise ValueError(f"`missing` must be 'first', 'last' or None; got {missing!r:.80}.")
     wanted = infos if isinstance(infos, bool) else key_names("infos", infos)
-    return loader.load(_groups(dataset, wanted, missing), steps)
+    return loader.load(_groups(numbered, wanted, missing), steps)
 
 
-def _groups(
-    dataset: Any, infos: bool | tuple[str, ...], missing: str | None
-) -> Iterator[EpisodeRun]:
-    """Yields each episode that has steps as a run of its own, so that it can go to any stream."""
+def _name(number: int) -> str:
+    return f"Episode {number} of the Minari dataset"
+
+
+def _read(start: Callable[[], Iterator[Any]], numbers: Iterable[int]) -> Iterator[Any]:
+    """Yields the episodes of the iterator that `start` makes. Errors call them by `numbers`."""
     episodes = None
-    for number in itertools.count():
-        name = f"Episode {number} of the Minari dataset"
+    for number in numbers:
         try:
-            episodes = iter(dataset) if episodes is None else episodes
+            episodes = start() if episodes is None else episodes
             data = next(episodes)
         except StopIteration:
             return
         except (OSError, KeyError, ValueError, RuntimeError) as error:  # h5py's and Arrow's.
             if not _came_from_reader(error):
                 raise
-            raise_if_machine_failed(name, error)
-            raise damaged(name, error) from error
+            raise_if_machine_failed(_name(number), error)
+            raise damaged(_name(number), error) from error
+        yield data
+
+
+def _groups(
+    numbered: Iterable[tuple[int, Any]], infos: bool | tuple[str, ...], missing: str | None
+) -> Iterator[EpisodeRun]:
+    """Yields each episode that has steps as a run of its own, so that it can go to any stream."""
+    for number, data in numbered:
+        name = _name(number)
         if absent := [field for field in _FIELDS if not hasattr(data, field)]:
             raise TypeError(
                 f"{name} is a {type(data).__name__} without .{absent[0]}. Pass what "

@@ -17,8 +17,8 @@ _EXPECTED = "`episodes` must hold the numbers of episodes, such as range(10) or 
 class Selection:
     """A checked `episodes=`, where None stands for all episodes.
 
-    Episodes are counted from 0 in the data's order, those without steps too. They are loaded in
-    that order, whatever the order of the numbers.
+    Episodes are counted from 0 in the data's order. They are loaded in that order, whatever the
+    order of the numbers.
     """
 
     def __init__(self, episodes: Iterable[int] | None) -> None:

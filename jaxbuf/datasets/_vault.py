@@ -6,7 +6,7 @@ import json
 import math
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxbuf.datasets import _terminal_runs
 from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
 from jaxbuf.datasets._episodes import join_blocks, split
 from jaxbuf.datasets._loader import PIECE_BYTES, Loader, StepsTransform
+from jaxbuf.datasets._selection import Selection
 from jaxbuf.datasets._terminal_runs import TerminalRuns
 
 _CACHE_BYTES = 1 << 27
@@ -37,6 +38,7 @@ def load_vault(
     truncated: Flag | None = None,
     terminal_runs: TerminalRuns | None = None,
     arrival_reward: Name | None = None,
+    episodes: Iterable[int] | None = None,
     transform: StepsTransform | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -63,6 +65,8 @@ def load_vault(
         arrival_reward: The reward's key, if each row holds the reward and flags that arrived with
             its observation, as a dm_env `TimeStep` does. The reward then moves one row back and
             each episode's last row becomes a closing row, as in `load_dreamer`.
+        episodes: The numbers of the episodes to load, counted from 0 through one timeline after the
+            other. Each of them goes to the emptiest stream. By default all are loaded.
         transform: A function that changes the steps before they are stored, as for `load_minari`.
         overwrite: Whether new steps may overwrite the oldest ones once a stream is full.
         progress: Whether to show a progress bar, as for `load_minari`.
@@ -74,6 +78,7 @@ def load_vault(
         ValueError: If the data is damaged, or if it does not fit and `overwrite` is false.
     """
     loader = Loader(buffer, state, transform, overwrite, progress)
+    selection = Selection(episodes)
     vault = _Vault(pathlib.Path(path).expanduser().absolute(), loader.streams)
     needs_ends = loader.core.needs_flags or arrival_reward is not None
     if terminated is None and truncated is None and needs_ends:
@@ -93,15 +98,15 @@ def load_vault(
         if terminal_runs == "last":
             last[:-1] &= ~repeats[1:]
         read = join_blocks(vault.bounds, functools.partial(load, row))
-        episodes = split(read, last, terminal, reward)
+        found = split(read, last, terminal, reward)
         if terminal_runs == "first":
-            ends = itertools.accumulate(episode.steps for episode in episodes)
-            episodes = [x for x, end in zip(episodes, ends, strict=True) if not repeats[end - 1]]
-        timelines.append(episodes)
+            ends = itertools.accumulate(episode.steps for episode in found)
+            found = [x for x, end in zip(found, ends, strict=True) if not repeats[end - 1]]
+        timelines.append(found)
     if terminal_runs is None and reward is None:
         rows = vault.rows * vault.bounds[-1]
         _terminal_runs.warn("`terminated`", repeated, sum(map(len, timelines)), rows)
-    return loader.load_timelines(timelines)
+    return loader.load_timelines(timelines, selection)
 
 
 def _ends(
