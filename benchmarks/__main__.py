@@ -17,11 +17,13 @@ from benchmarks import (  # noqa: F401
     disk,
     harness,
     launches,
+    lerobot,
     operations,
     packed,
     python_calls,
     recording,
     report,
+    robots,
     training,
     whole,
 )
@@ -82,7 +84,9 @@ def main() -> int:
     groups: dict[str, list[str]] = {}
     for name in names:
         alone = (
-            name.startswith(("disk/", "packed/")) or "offloaded" in name or name == "loop/sharded"
+            name.startswith(("disk/", "packed/", "robot/"))
+            or "offloaded" in name
+            or name == "loop/sharded"
         )
         groups.setdefault(name if alone else name.split("/")[0], []).append(name)
     with tempfile.TemporaryDirectory() as directory:

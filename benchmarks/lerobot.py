@@ -29,6 +29,7 @@ def _peer(python: str, root: pathlib.Path) -> Iterator[tuple[list[str], Callable
     """Has LeRobot write `root`. Yields its settings, and a function that times one of them."""
     command = [python, "-m", "benchmarks.lerobot_peer", str(root)]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root.with_name("cache"))}
+    environment.pop("PYTHONPATH", None)  # LeRobot needs its own versions of the packages.
     log = root.with_name("lerobot.log")
     options = {"cwd": pathlib.Path(__file__).parents[1], "env": environment, "text": True}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -105,4 +106,4 @@ def converted_batches() -> list[Row]:
     ]
 
 
-case("disk/lerobot", converted_batches)
+case("robot/lerobot", converted_batches)

@@ -15,9 +15,21 @@ SECTIONS = {
     "training": "Training",
     "disk": "Disk and checkpoints",
     "packed": "Compressed and writable leaves",
+    "robot": "Action chunks, goals and robot data",
     "launches": "Compiled for an H100, per iteration: counts, not times",
 }
-_PEERS = ("Flashbax", "Brax", "TorchRL", "cpprb", "NumPy", "a NumPy", "`numpy", "Orbax", "plain")
+_PEERS = (
+    "Flashbax",
+    "Brax",
+    "TorchRL",
+    "cpprb",
+    "NumPy",
+    "a NumPy",
+    "`numpy",
+    "Orbax",
+    "plain",
+    "LeRobot",
+)
 """How the peers begin that are not jaxbuf itself, or a mere bound."""
 
 

@@ -43,13 +43,13 @@ def iteration() -> list[Row]:
     return rows
 
 
-def _in_new_process(function: Callable, *arguments):
+def in_new_process(function: Callable, *arguments):
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def _beyond_state(make: Callable) -> tuple[float, float]:
+def beyond_state(make: Callable) -> tuple[float, float]:
     """The peak MB that `make()` needs beyond its state, and the ms that a second call takes."""
     jax.block_until_ready(jax.numpy.ones(1) + 1)  # JAX's own start is not counted.
     readings, stop = [anonymous_megabytes()], threading.Event()
@@ -75,7 +75,7 @@ def _first_batch(path: pathlib.Path):
 
 
 def _opening_costs(path: pathlib.Path) -> tuple[float, float]:
-    return _beyond_state(lambda: _first_batch(path))
+    return beyond_state(lambda: _first_batch(path))
 
 
 def opening() -> list[Row]:
@@ -83,7 +83,7 @@ def opening() -> list[Row]:
         buffer, path = disk_buffer(ATARI, name, ATARI.capacity // 20), pathlib.Path(name, "saved")
         jaxbuf.save(path, buffer, state := filled(buffer, ATARI))
         buffer.close(state)
-        memory, scratch = _in_new_process(_opening_costs, path)[0], bytearray(2**20)
+        memory, scratch = in_new_process(_opening_costs, path)[0], bytearray(2**20)
 
         def ours() -> None:
             buffer, state = _first_batch(path)
@@ -112,7 +112,7 @@ def _loading_costs(loader: str, path: pathlib.Path, steps: int) -> tuple[float, 
     view = jaxbuf.Transitions(gamma=0.99)
     buffer = jaxbuf.Buffer(steps * 11 // 10, streams=8, view=view)
     load = getattr(jaxbuf.datasets, loader)
-    return _beyond_state(lambda: (buffer, load(buffer, path, progress=False)))
+    return beyond_state(lambda: (buffer, load(buffer, path, progress=False)))
 
 
 def _write_arrays(path: pathlib.Path, steps: int) -> None:
@@ -131,7 +131,7 @@ def loading(loader: str, write: Callable) -> list[Row]:
     for steps in (500_000, 5_000_000):
         with tempfile.TemporaryDirectory() as name:
             write(path := pathlib.Path(name, "data.npz"), steps)
-            costs.append(_in_new_process(_loading_costs, loader, path, steps))
+            costs.append(in_new_process(_loading_costs, loader, path, steps))
     (small_memory, small_time), (memory, milliseconds) = costs
     title, peer = f"vector: `{loader}`, 5e6 steps", "a tenth of the steps"
     return [

@@ -519,7 +519,8 @@ class Buffer:
             state: As for `add`.
             index: The items, usually `batch.index`.
             fields: The new values, as a part of a step, such as `{"hidden": hidden}`. Each leaf has
-                the shape that it has in `batch.data`.
+                the shape that it has in `batch.data`. With `Windows` it has no axis of offsets, and
+                is written at the item's own step.
             mask: Where to write. It has the shape of `batch.mask`, or one value for each item.
             view: Another view to write through, as for `read`. With `Steps()` the call writes
                 single rows, and can also write the leaves that the buffer's own view stacks.

@@ -332,18 +332,10 @@ class Engine:
     @_reads
     def shift(self, arrays: StateArrays, index: Index, offset: Array) -> tuple[SamplerState, Index]:
         """Moves each row within its episode. `offset` has the shape of the result."""
-        at = self._rows_of(arrays, index)
-
-        def limits() -> tuple[Array, Array]:
-            earlier = extent.earlier_rows(self.geometry, arrays.ring, at)
-            return -earlier, extent.later_rows(self.geometry, arrays.ring, at)
-
-        def spread(flat: Array) -> Array:
-            return jnp.broadcast_to(flat.reshape(index._slot.shape), offset.shape)
-
-        lowest, highest = map(spread, ordered_read(limits))
-        stream, slot, valid = jax.tree.map(spread, at)
-        slot = self.geometry.moved(slot, jnp.clip(offset, lowest, highest))
+        at = jax.tree.map(lambda x: x.reshape(index._slot.shape), self._rows_of(arrays, index))
+        clamped = ordered_read(lambda: extent.clamp(self.geometry, arrays.ring, at, offset))
+        stream, slot, valid = jax.tree.map(lambda x: jnp.broadcast_to(x, offset.shape), at)
+        slot = self.geometry.moved(slot, clamped)
         return {}, self._index(arrays, Picks(stream, slot, valid, valid, valid))
 
     def _reader(

@@ -34,11 +34,13 @@ class Gatherer:
     ) -> tuple[Sequence[Values], Array | None]:
         """Returns each request's `[N, L, ...]` values, and the marks of any `marked` rows."""
 
+        asked = [_frame_by_frame(x) if self._is_frame_by_frame(x) else x for x in requests]
+
         def gather(unbroken: bool) -> list[Gathered]:
-            found = self._storage.gather(self._state, self._ring, requests, unbroken)
+            found = self._storage.gather(self._state, self._ring, asked, unbroken)
             return [
                 {i: self._early(request, i, words) for i, words in leaves.items()}
-                for request, leaves in zip(requests, found, strict=True)
+                for request, leaves in zip(asked, found, strict=True)
             ]
 
         def in_runs() -> list[Gathered]:
@@ -48,7 +50,7 @@ class Gatherer:
             return lax.cond(unbroken, lambda: gather(True), lambda: gather(False))
 
         def read() -> tuple[list[Gathered], Array | None]:
-            if requests and self._worth_runs(requests):
+            if asked and self._worth_runs(asked):
                 found = _xla.choose(cpu=in_runs, accelerator=lambda: gather(False))
             else:
                 found = gather(False)
@@ -62,6 +64,14 @@ class Gatherer:
             for request, leaves in zip(requests, found, strict=True)
         ]
         return values, marks
+
+    def _is_frame_by_frame(self, request: RowRequest) -> bool:
+        """Returns whether to gather a request's stacks directly, as they share no rows anyway.
+
+        That spares a pass over the frames. An offloading storage builds its stacks itself.
+        """
+        has_one_stack = len(request.picks) == 1 and request.picks[0].shape[1] == 1
+        return has_one_stack and self._storage.offload is None
 
     def _worth_runs(self, requests: Sequence[RowRequest]) -> bool:
         """Returns whether to try `in_runs`: the items are long, and in most batches none wraps."""
@@ -96,11 +106,24 @@ class Gatherer:
                 return (early,)
             return (_shaped(leaf, early, request.rows.slot.shape),)
         axis = request.axis(i)
+        if self._is_frame_by_frame(request):
+            values = (
+                early if len(leaf.shape) <= 1 else _shaped(leaf, early, request.rows.slot.shape)
+            )
+            return (jnp.moveaxis(values[:, None], 2, axis + 2),)
         if not isinstance(early, tuple):
             return tuple(frames.stack_values(leaf, early, picks, axis) for picks in request.picks)
         stacked = frames.stacked_leaf(leaf, request.picks[0].shape[2], axis)
         pairs = zip(early, request.picks, strict=True)
         return tuple(_shaped(stacked, stacks, picks.shape[:2]) for stacks, picks in pairs)
+
+
+def _frame_by_frame(request: RowRequest) -> RowRequest:
+    """Turns a request for one stack of each item into a plain one for the stacks' frames."""
+    picks = request.picks[0][:, 0]
+    slot = _xla.take(request.rows.slot.reshape(-1), picks)
+    rows = Rows(request.rows.stream, slot, picks >= 0)
+    return RowRequest(request.leaves, rows, consecutive=False)
 
 
 class _Gathers(Exception):

@@ -7,6 +7,7 @@ episode. So a search jumps `_JUMP` rows while it can, and then bisects.
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -34,6 +35,42 @@ def earlier_rows(geometry: Geometry, ring: Ring, at: Rows) -> Array:
     older = _xla.where_rows(at.mask, _xla.take(ring.size, at.stream) - age)
     known = jnp.clip(_xla.take(ring.open_rows, at.stream) - age, 0, older)
     return _search(geometry, ring, at, geometry.back, known, older)
+
+
+def clamp(geometry: Geometry, ring: Ring, at: Rows, offset: Array) -> Array:
+    """Limits each offset from the rows `at` to the stored rows of that row's episode.
+
+    `at` broadcasts to the shape of `offset`. An offset from a masked row comes back as 0.
+    """
+    flat = jax.tree.map(jnp.ravel, at)
+
+    def spread(values: Array) -> Array:
+        return jnp.broadcast_to(values.reshape(at.slot.shape), offset.shape)
+
+    def raised() -> Array:
+        return jnp.maximum(offset, -spread(earlier_rows(geometry, ring, flat)))
+
+    def lowered(offset: Array) -> Array:
+        return jnp.minimum(offset, spread(later_rows(geometry, ring, flat)))
+
+    def searching_only_if_needed() -> Array:
+        """Callers have often kept their offsets within `remaining`, and a look confirms that."""
+        stream, slot, valid = jax.tree.map(spread, flat)
+        near = jnp.clip(offset, -_JUMP, _JUMP)
+        age = spread(_age(geometry, ring, flat)) - near
+        own = spread(read_marks(geometry, ring, flat.stream, flat.slot))
+        marks = read_marks(geometry, ring, stream, geometry.moved(slot, near))
+        inside = (near == offset) & (age >= 1) & (age <= _xla.take(ring.size, stream))
+        inside &= (marks ^ own) >> EPISODE_SHIFT == 0
+
+        def unless_inside(direction: Array, search: Callable[[], Array], found: Array) -> Array:
+            needless = _xla.everywhere(jnp.all(inside | ~valid | ~direction))
+            return _xla.switch(needless.astype(np.int32), [search, lambda: found], (inside, found))
+
+        above = unless_inside(offset < 0, raised, offset)
+        return _xla.where_rows(valid, unless_inside(offset > 0, lambda: lowered(above), above))
+
+    return _xla.choose(cpu=searching_only_if_needed, accelerator=lambda: lowered(raised()))
 
 
 def _age(geometry: Geometry, ring: Ring, at: Rows) -> Array:

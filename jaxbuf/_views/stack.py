@@ -21,8 +21,8 @@ class Stack:
     size `frames`, with the oldest frame first. No item starts at a step whose earlier frames have
     been overwritten.
 
-    Pass it to any view as `stack={"obs": Stack(4)}`, or more briefly as `stack={"obs": 4}`. To name
-    a nested leaf, use a tuple of keys.
+    Pass it to any view but `Windows` as `stack={"obs": Stack(4)}`, or more briefly as
+    `stack={"obs": 4}`. To name a nested leaf, use a tuple of keys.
 
     Args:
         frames: The number of frames in a stack, including the step's own.
