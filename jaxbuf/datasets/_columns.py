@@ -12,7 +12,7 @@ from jaxbuf.datasets._damage import damaged, raise_if_machine_failed
 _SCALARS = (int, float, complex, str, bytes, np.generic)
 
 
-class Column:
+class SourceLeaf:
     """One leaf of an episode. An array in a file, as h5py's or zarr's, is read only on demand."""
 
     def __init__(self, episode: str, path: LeafPath, value: Any) -> None:
@@ -94,10 +94,10 @@ class Column:
             raise damaged(self._episode, f"{self.label} cannot be read ({error})") from error
 
 
-def flatten(name: str, episode: Any) -> tuple[list[Column], Any]:
+def flatten(name: str, episode: Any) -> tuple[list[SourceLeaf], Any]:
     """Returns an episode's columns and its pytree structure. `name` is what errors call it."""
     leaves, tree = jax.tree.flatten_with_path(_with_dicts(episode), is_leaf=_is_list_of_values)
-    return [Column(name, path_of(keys), value) for keys, value in leaves], tree
+    return [SourceLeaf(name, path_of(keys), value) for keys, value in leaves], tree
 
 
 def is_group(value: Any) -> bool:

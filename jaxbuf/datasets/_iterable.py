@@ -12,8 +12,10 @@ from jaxbuf._buffer import Buffer
 from jaxbuf._state import State
 from jaxbuf._step import checks, tensors
 from jaxbuf._step.spec import LeafPath, show
+from jaxbuf._views.base import View
+from jaxbuf._views.windows import Windows
 from jaxbuf.datasets import _columns
-from jaxbuf.datasets._columns import Column
+from jaxbuf.datasets._columns import SourceLeaf
 from jaxbuf.datasets._episodes import SavedEpisode
 from jaxbuf.datasets._loader import Loader, StepsTransform
 from jaxbuf.datasets._selection import Selection
@@ -77,7 +79,7 @@ def load_episodes(
     loader = Loader(buffer, state, transform, overwrite, progress)
     _check_source(source)
     selection = Selection(episodes)
-    converter = _Converter(terminated, final, transform)
+    converter = _Converter(terminated, final, transform, buffer.view)
 
     def selected() -> Iterator[tuple[str, Any]]:
         for number, episode in selection.pick(loader.interruptibly(_take(source)), "the source"):
@@ -124,7 +126,7 @@ class _Converter:
     """Checks the episodes of one load, and converts them. It gives None for those without steps."""
 
     def __init__(
-        self, terminated: Terminated, final: Any, transform: StepsTransform | None
+        self, terminated: Terminated, final: Any, transform: StepsTransform | None, view: View
     ) -> None:
         if not callable(terminated) and not isinstance(terminated, bool | np.bool_):
             raise TypeError(
@@ -134,6 +136,7 @@ class _Converter:
         self._terminated = terminated
         self._final = checks.leaf_paths("`final`", final)
         self._transform = transform
+        self._read_when_closing = view.final if isinstance(view, Windows) else ()
         self._first: tuple[str, dict[LeafPath, tuple[int, ...]]] | None = None
         """The name of the first episode with steps, and the shape of a row in each leaf."""
 
@@ -166,12 +169,13 @@ class _Converter:
         if self._transform is None:
             _check_numbers(columns)
             self._check_like_first(name, columns)
+            self._check_closing_row(columns)
         elif not all(column.has_numbers for column in columns):
             transformed, _ = _columns.flatten(name, self._transform(read(0, 1)))
             _check_numbers(transformed)
         return SavedEpisode(steps, False, bool(self._final), read, name)
 
-    def _count_steps(self, name: str, columns: list[Column]) -> int:
+    def _count_steps(self, name: str, columns: list[SourceLeaf]) -> int:
         """Returns the number of steps, after checking that all leaves agree on it."""
         for prefix in self._final:
             if not any(_is_under(column.path, prefix) for column in columns):
@@ -190,14 +194,25 @@ class _Converter:
                 )
         return steps
 
-    def _is_final(self, column: Column) -> bool:
+    def _check_closing_row(self, columns: list[SourceLeaf]) -> None:
+        """Refuses a closing row from which `Windows` would read zeros as if they were data."""
+        for column in columns if self._final else ():
+            is_read = any(_is_under(column.path, prefix) for prefix in self._read_when_closing)
+            if is_read and not self._is_final(column):
+                raise ValueError(
+                    f"The view's `final` lets '{show(column.path)}' read closing rows, but the "
+                    "loader's `final` does not name it, so it would read zeros there. Name the "
+                    "leaf in both, or take it out of the view's."
+                )
+
+    def _is_final(self, column: SourceLeaf) -> bool:
         return any(_is_under(column.path, prefix) for prefix in self._final)
 
-    def _describe(self, column: Column) -> str:
+    def _describe(self, column: SourceLeaf) -> str:
         named = ", which `final` names" if self._is_final(column) else ""
         return f"shape {column.shape} in '{show(column.path)}'{named}"
 
-    def _check_like_first(self, name: str, columns: list[Column]) -> None:
+    def _check_like_first(self, name: str, columns: list[SourceLeaf]) -> None:
         """Refuses an episode whose leaves or rows differ from those of the first."""
         shapes = {column.path: column.shape[1:] for column in columns}
         if self._first is None:
@@ -238,7 +253,7 @@ def _is_under(path: LeafPath, prefix: LeafPath) -> bool:
     return path[: len(prefix)] == prefix
 
 
-def _check_time_axes(name: str, columns: list[Column], episode: Any) -> None:
+def _check_time_axes(name: str, columns: list[SourceLeaf], episode: Any) -> None:
     """Refuses an episode that is not made of arrays with a leading axis."""
     expected = "An episode must be a pytree of [T, ...] arrays, such as a dict of them."
     if not columns:
@@ -255,7 +270,7 @@ def _check_time_axes(name: str, columns: list[Column], episode: Any) -> None:
         )
 
 
-def _check_numbers(columns: list[Column]) -> None:
+def _check_numbers(columns: list[SourceLeaf]) -> None:
     for column in columns:
         if not column.has_numbers:
             raise column.refusal()

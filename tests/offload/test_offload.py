@@ -369,7 +369,7 @@ def test_close_deletes_its_own_files_only():
         (lambda: jaxbuf.Disk("", device_steps=8), ValueError, "local filesystem"),
         (lambda: jaxbuf.Disk("scheme://replay", device_steps=8), ValueError, "local filesystem"),
         (lambda: jaxbuf.Disk(None, device_steps=8), TypeError, "must be a path"),
-        (lambda: jaxbuf.Host(device_steps=0), ValueError, "device_steps"),
+        (lambda: jaxbuf.Host(device_steps=-1), ValueError, "device_steps"),
         (lambda: jaxbuf.Host(device_steps=8, resident=3), TypeError, "resident lists leaves"),
         (lambda: Run(make(jaxbuf.Host(device_steps=8, resident="ob"))), ValueError, "resident"),
         (lambda: Run(make(jaxbuf.Disk(__file__, device_steps=8))), OSError, "cannot write to"),

@@ -3,6 +3,7 @@
 import ast
 import collections
 import importlib.metadata
+import itertools
 import re
 import sys
 import tomllib
@@ -35,8 +36,9 @@ def test_no_two_classes_share_a_name():
 
 def test_all_that_is_imported_is_declared_and_the_reverse():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    required = [*project["dependencies"], *project["optional-dependencies"]["vault"]]
-    declared = {re.match(r"[a-z]+", x)[0] for x in required}
+    extras = (project["optional-dependencies"][name] for name in ("vault", "lerobot"))
+    required = itertools.chain(project["dependencies"], *extras)
+    declared = {re.match(r"[a-z]+", x)[0].replace("pillow", "PIL") for x in required}
     imported = {x.split(".")[0] for x in imports(".")} - {"jaxbuf", *sys.stdlib_module_names}
     assert imported == declared
 

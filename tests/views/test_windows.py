@@ -105,3 +105,10 @@ def test_no_reward_is_not_saved_as_a_reward_function(tmp_path):
     function = jaxbuf.Buffer(16, view=jaxbuf.Transitions(gamma=0.5, reward=abs))
     with pytest.raises(ValueError, match=r"reward is absent in .*, but a function here"):
         jaxbuf.restore(tmp_path / "saved", function)
+
+
+def test_a_loader_refuses_a_closing_row_that_the_view_would_read_as_zeros():
+    buffer = jaxbuf.Buffer(16, view=Windows({"image": [0, 1]}, final=["obs", "image"]))
+    episode = {"obs": np.arange(5), "image": np.arange(4)}
+    with pytest.raises(ValueError, match="lets 'image' read closing rows"):
+        jaxbuf.datasets.load_episodes(buffer, [episode], final=["obs"])
