@@ -64,6 +64,7 @@ nav:
           - how-to/compiled-loop.md
           - how-to/python-loop.md
           - how-to/actors.md
+          - how-to/ray.md
       - Sample:
           - how-to/n-step-returns.md
           - how-to/sequences.md
@@ -107,6 +108,7 @@ nav:
           - reference/api/storages.md
           - reference/api/checkpoints.md
           - reference/api/replay-buffer.md
+          - reference/api/writers.md
           - reference/api/datasets.md
           - reference/api/flashbax.md
       - Exact rules:
@@ -116,6 +118,7 @@ nav:
           - reference/storage.md
           - reference/checkpoints.md
           - reference/replay-buffer.md
+          - reference/writers.md
           - reference/datasets.md
           - reference/flashbax.md
           - reference/format.md
@@ -132,3 +135,4 @@ nav:
       - maintainers/architecture.md
       - maintainers/offloading.md
       - maintainers/sizing.md
+      - maintainers/ray.md

@@ -5,6 +5,7 @@ Both take a view (what one sampled item is), a sampler (which items are drawn) a
 (whether the steps live on the device, in host memory or on disk).
 """
 
+import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from jaxbuf._samplers.uniform import Uniform
 from jaxbuf._samplers.without_replacement import WithoutReplacement
 from jaxbuf._state import State
 from jaxbuf._stateful.replay_buffer import ReplayBuffer
+from jaxbuf._stateful.writers import Writer
 from jaxbuf._storage.device import Device
 from jaxbuf._views.episodes import Episodes
 from jaxbuf._views.slices import Slices
@@ -29,6 +31,8 @@ from jaxbuf._views.transitions import Transitions
 from jaxbuf._views.windows import Windows
 
 if TYPE_CHECKING:
+    from jaxbuf import gymnasium as gymnasium
+    from jaxbuf import ray as ray
     from jaxbuf._checkpoint.orbax import RestoreArgs, SaveArgs, restore, save
 
 __version__ = "0.3.0"
@@ -56,6 +60,7 @@ __all__ = [
     "Uniform",
     "Windows",
     "WithoutReplacement",
+    "Writer",
     "datasets",
     "mix",
     "open",
@@ -68,6 +73,8 @@ def __getattr__(name: str) -> Any:
     # Orbax takes seconds to import, so these load on first use.
     if name in ("RestoreArgs", "SaveArgs", "restore", "save"):
         return getattr(_checkpoint.orbax_module(), name)
+    if name in ("gymnasium", "ray"):  # They need extras.
+        return importlib.import_module(f"jaxbuf.{name}")
     raise AttributeError(f"module 'jaxbuf' has no attribute {name!r}")
 
 

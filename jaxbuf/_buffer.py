@@ -197,7 +197,7 @@ class Buffer:
         core = Core.of(self)
         programs, arrays = core.unpack(state)
         given = AddArguments(step, terminated, truncated, final, mask, priority)
-        checked = core.check_steps(programs.spec, given, timed=False)
+        checked = core.rules.check(programs.spec, given, timed=False)
         programs.check_room(arrays)
         return programs.state(programs.add(arrays, checked))
 
@@ -233,7 +233,7 @@ class Buffer:
         core = Core.of(self)
         programs, arrays = core.unpack(state)
         given = AddArguments(steps, terminated, truncated, final, mask, priority)
-        checked = core.check_steps(programs.spec, given, timed=True)
+        checked = core.rules.check(programs.spec, given, timed=True)
         programs.check_room(arrays)
         return programs.state(programs.extend(arrays, checked))
 

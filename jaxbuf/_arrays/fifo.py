@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from jaxbuf import _xla
-from jaxbuf._arrays.geometry import Geometry
+from jaxbuf._arrays.geometry import Geometry, WrittenStreams
 from jaxbuf._xla.order import ordered_read
 
 
@@ -38,30 +38,33 @@ class Fifo:
         address = self._geometry.address(stream, place)
         return ordered_read(lambda: _xla.take_few(self.entries, address))
 
-    def oldest(self, depth: int, wanted: Callable[[Array], Array]) -> tuple[Array, Array]:
+    def oldest(
+        self, streams: WrittenStreams, depth: int, wanted: Callable[[Array], Array]
+    ) -> tuple[Array, Array]:
         """Returns the `[depth, streams]` oldest values, and which of them exist and are wanted."""
 
         def read() -> tuple[Array, Array]:
             rank = _xla.iota(min(max(depth, 1), self._geometry.rows))[:, None]
-            place = self._geometry.forward(self.head[None], rank)
-            address = self._geometry.address(_xla.iota(len(self.head))[None], place)
+            place = self._geometry.forward(streams.take(self.head)[None], rank)
+            address = self._geometry.address(streams.grid(1), place)
             values = _xla.take_few(self.entries, address)
-            return values, (rank < self.count[None]) & wanted(values)
+            return values, (rank < streams.take(self.count)[None]) & wanted(values)
 
         return ordered_read(read)
 
-    def advance(self, gone: Array, values: Array, mask: Array) -> "Fifo":
-        """Drops each stream's `gone` oldest values, and appends new ones.
+    def advance(self, streams: WrittenStreams, gone: Array, values: Array, mask: Array) -> "Fifo":
+        """Drops each written stream's `gone` oldest values, and appends new ones.
 
         `values` is `[N, streams]`, and only those where `mask` is true are appended.
         """
-        head = self._geometry.forward(self.head, gone)
-        count = self.count - gone
-        head, count = _xla.together((head, count + _xla.total(mask, 0)), self.head)
+        head = self._geometry.forward(streams.take(self.head), gone)
+        count = streams.take(self.count) - gone
+        head, count = _xla.together((head, count + _xla.total(mask, 0)), streams.take(self.head))
         before = count - _xla.total(mask, 0)
         place = self._geometry.forward(head[None], before[None] + _xla.sum_before(mask))
-        address = self._geometry.address(_xla.iota(len(head))[None], place)
-        return Fifo(head, count, _xla.put(self.entries, address, values, mask))
+        address = self._geometry.address(streams.grid(1), place)
+        queued = _xla.put(self.entries, address, values, mask)
+        return Fifo(streams.put(self.head, head), streams.put(self.count, count), queued)
 
     def cleared(self) -> "Fifo":
         return Fifo(self.head, jnp.zeros_like(self.count), self.entries)

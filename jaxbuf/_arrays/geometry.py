@@ -8,7 +8,8 @@ import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,44 @@ class Geometry:
     def age(self, cursor: Array, slot: Array) -> Array:
         """Returns the age of the row in a slot, from 1 to `rows`."""
         return self.back(cursor, slot + 1) + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class WrittenStreams:
+    """Says which of a shard's streams a write is for, so that it does no work for the others.
+
+    The write's own arrays have one column for each of these streams, while the state has one value
+    for each stream of the shard. `take` and `put` convert between the two. For a write to all
+    streams they do nothing.
+    """
+
+    total: int
+    numbers: Array | None = None
+    """Distinct streams, or None for all. One that is out of range belongs to another shard. It
+    looks empty, and its steps must be masked."""
+
+    def grid(self, length: int) -> Array:
+        """Returns the stream of each element of a `[length, streams]` array of the write."""
+        if self.numbers is None:
+            return lax.broadcasted_iota(np.int32, (length, self.total), 1)
+        return jnp.broadcast_to(self.numbers[None], (length, len(self.numbers)))
+
+    def take(self, values: Array) -> Array:
+        """Returns the written streams' values, out of those of all streams."""
+        if self.numbers is None:
+            return values
+        return values.at[self.numbers].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def put(self, values: Array, written: Array) -> Array:
+        """Returns the `values` of all streams, with those of the written ones replaced."""
+        if self.numbers is None:
+            return written
+        places = values.at[self.numbers]
+        return places.set(written, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    def spread(self, written: Array) -> Array:
+        """Returns the written streams' values among zeros for the other streams."""
+        return self.put(jnp.zeros(self.total, written.dtype), written)
 
 
 class Rows(NamedTuple):

@@ -12,13 +12,13 @@ from jax.sharding import NamedSharding
 from jaxbuf._arrays.entries import Entries
 from jaxbuf._arrays.geometry import Geometry
 from jaxbuf._arrays.sum_tree import Masses
-from jaxbuf._runtime.adding import AddArguments, NewSteps
+from jaxbuf._runtime.adding import StepRules
 from jaxbuf._runtime.engine import Engine
 from jaxbuf._runtime.mesh import MeshLayout
 from jaxbuf._runtime.programs import Programs
 from jaxbuf._samplers.base import Sampler
 from jaxbuf._state import State, StateArrays, StateLayout, Unrestored, differences
-from jaxbuf._step import advice, inputs
+from jaxbuf._step import advice
 from jaxbuf._step.spec import Spec
 from jaxbuf._storage.base import Storage
 from jaxbuf._storage.door import Claim, NoClaim
@@ -59,9 +59,12 @@ class Core:
         """The rows in each stream's ring."""
         self.item = config.view._shape()
         self.by_episode = config.sampler._by_episode
-        self.needs_flags = bool(self.item.episodes or config.view.stack or self.by_episode)
+        needs_flags = bool(self.item.episodes or config.view.stack or self.by_episode)
         self.takes_final = not isinstance(config.view, Steps)
         self.prioritized = any(isinstance(x, Masses) for x in self.entries(1).values())
+        self.rules = StepRules(
+            config.streams, self.rows, needs_flags, self.takes_final, self.prioritized
+        )
         self.directory = config.storage._folder
 
     @staticmethod
@@ -209,40 +212,6 @@ class Core:
                 "state, or the one that init, restore or a loader returned outside jit."
             )
 
-    def check_steps(
-        self, spec: Spec, given: AddArguments, *, timed: bool, one_stream: bool = False
-    ) -> NewSteps:
-        """Checks the arguments of `add`, or with `timed` those of `extend`.
-
-        With `one_stream` they are for a single stream, and so have no stream axis.
-        """
-        name = "steps" if timed else "step"
-        hint = inputs.axes_hint(self.config.streams, timed, one_stream)
-        values = inputs.flatten(spec, given.steps, name)
-        leading = () if one_stream else self.stream_shape
-        if timed:
-            leading = (inputs.length(spec, values), *leading)
-        leaves = [
-            inputs.conform(leaf, value, leading, name, hint)
-            for leaf, value in zip(spec.leaves, values, strict=True)
-        ]
-        terminated = inputs.flag(given.terminated, (leading,), "terminated", hint)
-        truncated = inputs.flag(given.truncated, (leading,), "truncated", hint)
-        mask = inputs.flag(given.mask, (leading,), "mask", hint)
-        flagged = terminated is not None or truncated is not None
-        self._check_episode_ends(flagged, closes=given.final is not None)
-        final = None
-        if given.final is not None:
-            final = inputs.subtree(spec, given.final, leading, "final", hint)
-        priority = None
-        if given.priority is not None:
-            priority = inputs.priorities(
-                given.priority, leading, "priority", f"{hint}, or one number"
-            )
-        if not self.prioritized:
-            priority = None
-        return NewSteps(leaves, terminated, truncated, mask, final, priority)
-
     def check_view(self, view: Any) -> View:
         """Returns the view that a call names, or with None the buffer's own."""
         if view is None:
@@ -263,24 +232,6 @@ class Core:
         message = _pitfall(view, spec)
         if message:
             advice.warn(message)
-
-    def _check_episode_ends(self, flagged: bool, closes: bool) -> None:
-        """Checks that a write has the episode flags it needs, and `final` only where it can.
-
-        `flagged` says whether the caller gave either flag, and `closes` whether it gave `final`.
-        """
-        if closes and not self.takes_final:
-            raise ValueError(
-                "Steps() has no use for `final`, since no item reads a next observation. Leave it "
-                "out, or use view=Transitions(...)."
-            )
-        if closes and self.rows < 2:
-            raise ValueError("`final` needs at least 2 rows in each stream. Raise the capacity.")
-        if not flagged and (closes or self.needs_flags):
-            raise ValueError(
-                "This buffer needs to know where episodes end: pass terminated= and truncated= as "
-                "env.step returned them. For data without episodes, pass terminated=False."
-            )
 
 
 @functools.lru_cache(maxsize=256)

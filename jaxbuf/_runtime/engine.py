@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxbuf import _xla
 from jaxbuf._arrays import entries
 from jaxbuf._arrays.fifo import Fifo
-from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
+from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows, WrittenStreams
 from jaxbuf._batch import Batch, Draw, Index
 from jaxbuf._runtime.adding import NewSteps
 from jaxbuf._runtime.gathering import Gatherer, requests_of, stop_at_gather
@@ -128,28 +128,40 @@ class Engine:
             storage=self.storage.cleared(arrays.storage),
         )
 
-    def extend(self, arrays: StateArrays, steps: NewSteps) -> StateArrays:
-        """Appends `[T, streams]` steps, in pieces if one write cannot take them all."""
+    def extend(
+        self, arrays: StateArrays, steps: NewSteps, numbers: Array | None = None
+    ) -> StateArrays:
+        """Appends `[T, streams]` steps, in pieces if one write cannot take them all.
+
+        With `numbers`, the steps are for those streams alone, which may lie in any shard.
+        """
+        streams = WrittenStreams(self.geometry.streams)
+        if numbers is not None:
+            streams = WrittenStreams(self.geometry.streams, numbers - self._first_stream(arrays))
+        if numbers is not None and arrays.shard is not None:
+            stream = streams.grid(len(steps.leaves[0]))
+            own = (stream >= 0) & (stream < self.geometry.streams)
+            steps = steps._replace(mask=own if steps.mask is None else own & steps.mask)
         length = len(steps.leaves[0])
         rows_per_step = 1 if steps.final is None else 2
         piece = min(self.storage.max_rows, MAX_LENGTH // 2) // rows_per_step
         if length <= piece:
-            return self._write(arrays, steps) if length else arrays
+            return self._write(arrays, steps, streams) if length else arrays
 
         def write_piece(arrays: StateArrays, due: Array) -> tuple[StateArrays, None]:
             # The last piece overlaps the one before it, and masks the overlap.
             begin = jnp.minimum(due, length - piece)
             some = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, begin, piece), steps)
             if length % piece:
-                row = lax.broadcasted_iota(np.int32, (piece, self.geometry.streams), 0)
+                row = lax.broadcasted_iota(np.int32, some.leaves[0].shape[:2], 0)
                 new = begin + row >= due
                 some = some._replace(mask=new if some.mask is None else new & some.mask)
-            return self._write(arrays, some), None
+            return self._write(arrays, some, streams), None
 
         return lax.scan(write_piece, arrays, _xla.iota(-(-length // piece)) * piece)[0]
 
     @_writes
-    def _write(self, arrays: StateArrays, steps: NewSteps) -> StateArrays:
+    def _write(self, arrays: StateArrays, steps: NewSteps, streams: WrittenStreams) -> StateArrays:
         """Appends `[T, streams]` steps that the storage can take in one write."""
         no = jnp.zeros(steps.leaves[0].shape[:2], bool)
         flags = Flags(
@@ -159,12 +171,14 @@ class Engine:
             given=steps.terminated is not None or steps.truncated is not None,
             closes=steps.final is not None,
         )
-        ring, placed, rows = rings.append(self.geometry, arrays.ring, flags, self.item.stride)
+        ring, placed, rows = rings.append(
+            self.geometry, arrays.ring, flags, self.item.stride, streams
+        )
         values = [self._encode(dict(enumerate(steps.leaves)), 2)]
         if steps.final is not None:
             values.append(jax.tree.map(jnp.zeros_like, values[0]) | self._encode(steps.final, 2))
         writes = list(zip(rows, values, strict=True))
-        storage = self.storage.write(arrays.storage, arrays.ring, placed.count, writes)
+        storage = self.storage.write(arrays.storage, arrays.ring, placed, writes)
         arrays = arrays._replace(storage=storage)
         priority = lax.stop_gradient(steps.priority)
         return self._admit(arrays, ring, placed, written=rows, priority=priority)

@@ -85,12 +85,12 @@ class Programs:
         return call
 
     def write_never_refused(
-        self, arrays: StateArrays, steps: NewSteps, stream: Array | None, timed: bool
+        self, arrays: StateArrays, steps: NewSteps, numbers: Array | None, timed: bool
     ) -> StateArrays:
-        """Traces a write to all streams or to one. Call `check_room` before the program runs."""
+        """Traces a write to all streams or to some. Call `check_room` before the program runs."""
         write: Callable[..., StateArrays] = self._extend if timed else self._add
-        if stream is not None:
-            write = functools.partial(self._write_stream, stream=stream, timed=timed)
+        if numbers is not None:
+            write = functools.partial(self._write_some, numbers=numbers, timed=timed)
         if self.offload is not None:
             write = self.offload.never_refused(write)
         return write(arrays, steps)
@@ -162,16 +162,15 @@ class Programs:
             steps = jax.tree.map(lambda x: x[:, None], steps)
         return self._writing(self.engine.extend, arrays, (steps, self.mesh.split(1)))
 
-    def _write_stream(
-        self, arrays: StateArrays, steps: NewSteps, stream: Array, timed: bool
+    def _write_some(
+        self, arrays: StateArrays, steps: NewSteps, numbers: Array, timed: bool
     ) -> StateArrays:
-        """Writes steps that have no stream axis to one stream, and masks the others."""
-        steps = steps if timed else jax.tree.map(lambda x: x[None], steps)
-        shape = (len(steps.leaves[0]), len(arrays.ring.cursor))
-        steps = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], shape + x.shape[1:]), steps)
-        own = jax.lax.broadcasted_iota(np.int32, shape, 1) == stream
-        mask = own if steps.mask is None else own & steps.mask
-        return self._extend(arrays, steps._replace(mask=mask))
+        """Writes to the streams with some `numbers`. For a scalar, steps have no stream axis."""
+        if not timed:
+            steps = jax.tree.map(lambda x: x[None], steps)
+        if not numbers.ndim:
+            steps = jax.tree.map(lambda x: x[:, None], steps)
+        return self._writing(self.engine.extend, arrays, (steps, P()), (numbers.reshape(-1), P()))
 
     def _truncate(self, arrays: StateArrays, mask: Array | None) -> StateArrays:
         mask = mask if mask is None or self._stream_axis else mask[None]

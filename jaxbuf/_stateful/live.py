@@ -13,15 +13,14 @@ from jax import Array
 from jaxbuf import _xla
 from jaxbuf._batch import Batch
 from jaxbuf._buffer import Buffer
-from jaxbuf._runtime.adding import AddArguments
+from jaxbuf._runtime.adding import AddArguments, NewSteps, Streams
 from jaxbuf._runtime.core import Core
 from jaxbuf._samplers.online import Online
 from jaxbuf._state import State
 from jaxbuf._stateful.drawing import ReadPrograms, ReadResult, Transform
 from jaxbuf._stateful.staging import StepStage
 from jaxbuf._stateful.writing import WritePrograms
-from jaxbuf._step import inputs, tensors
-from jaxbuf._step.spec import as_dicts
+from jaxbuf._step import inputs
 from jaxbuf._storage.door import Claim
 from jaxbuf._views.base import Overrides
 
@@ -41,6 +40,7 @@ class LiveState:
     def __init__(self, buffer: Buffer, state: State, transform: Transform | None) -> None:
         self.buffer = buffer
         self._core = Core.of(buffer)
+        self._rules = self._core.rules
         programs, _ = self._core.unpack(state)
         self.spec = programs.spec
         self._offload = programs.offload
@@ -116,33 +116,32 @@ class LiveState:
             return self._core.claim(self.written)
         return self._claim
 
-    def add(self, given: AddArguments, stream: int | None) -> None:
-        """Adds one step, or several, to all streams or to one."""
+    def add(self, given: AddArguments, stream: Streams) -> None:
+        """Adds one step, or several, to some streams."""
         if self.stage.collect(given, stream):
             return
         self._flush()
         if self.stage.collect(given, stream):
             return
-        leaves = inputs.flatten(self.spec, given.steps, "step")
-        axes = len(self._stream_axis(stream)) + 1
-        pairs = zip(leaves, self.spec.leaves, strict=True)
-        if all(np.ndim(x) == axes + len(leaf.shape) for x, leaf in pairs):
+        if self._rules.has_time_axis(self.spec, given.steps, stream):
             self.extend(given, stream)
         else:
             self._check_room()
-            self._write(given, stream, 1, timed=False)
+            step = self._rules.check(self.spec, given, timed=False, stream=stream)
+            self._write(step, stream, 1, timed=False)
             self.stage.learn(given, stream)
 
-    def extend(self, given: AddArguments, stream: int | None) -> None:
-        """Adds steps that have a time axis, to all streams or to one."""
+    def extend(self, given: AddArguments, stream: Streams) -> None:
+        """Adds steps that have a time axis to some streams."""
         self._flush()
         self._check_room()
-        length = inputs.length(self.spec, inputs.flatten(self.spec, given.steps, "steps"))
-        if length in self._lengths or len(self._lengths) < _EXACT_LENGTHS:
-            self._write(given, stream, length, timed=True)
+        steps = self._rules.check(self.spec, given, timed=True, stream=stream)
+        length = len(steps.leaves[0])
+        if len(self._lengths) < _EXACT_LENGTHS:
             self._lengths.add(length)
-        else:
-            self._write(self._padded(given, stream, length), stream, length, timed=True)
+        if length not in self._lengths:
+            steps = _padded(steps, self._rules.stream_axis(stream))
+        self._write(steps, stream, length, timed=True)
 
     def steps_in(self, given: AddArguments) -> int:
         """Returns how many steps an accepted call has added, over all streams."""
@@ -153,39 +152,10 @@ class LiveState:
         mask = given.mask if isinstance(given.mask, np.ndarray) else jax.device_get(given.mask)
         return int(np.count_nonzero(inputs.flag(mask, (leading,), "mask", "it was accepted")))
 
-    def _stream_axis(self, stream: int | None) -> tuple[int, ...]:
-        return self._core.stream_shape if stream is None else ()
-
-    def _padded(self, given: AddArguments, stream: int | None, length: int) -> AddArguments:
-        """Pads NumPy steps with masked ones, so that episodes of any length share programs."""
-        given = as_dicts(given)
-        if any(isinstance(x, Array) for x in jax.tree.leaves(given)):
-            return given
-        # Checking also turns a flag or a priority that is one number into an array.
-        checked = self._core.check_steps(
-            self.spec, given, timed=True, one_stream=stream is not None
-        )
-        all_steps = np.ones((length, *self._stream_axis(stream)), bool)
-        unpadded = AddArguments(
-            steps=given.steps,
-            terminated=checked.terminated,
-            truncated=checked.truncated,
-            final=given.final,
-            mask=all_steps if checked.mask is None else checked.mask,
-            priority=checked.priority,
-        )
-        extra = (1 << max(length - 1, 7).bit_length()) - length
-
-        def pad(leaf: Any) -> np.ndarray:
-            array = np.asarray(tensors.as_numpy(leaf))
-            return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
-
-        return jax.tree.map(pad, unpadded)
-
     def _flush(self) -> None:
         if count := self.stage.count:
             staged, timed = self.stage.waiting()
-            self._write(staged, None, count, timed)
+            self._write(self._rules.check(self.spec, staged, timed=timed), None, count, timed)
             self._after_staged_write()
 
     def _after_staged_write(self) -> None:
@@ -200,14 +170,12 @@ class LiveState:
             programs, arrays = self._core.unpack(self.written)
             programs.check_room(arrays)
 
-    def _write(self, given: AddArguments, stream: int | None, length: int, timed: bool) -> None:
-        """Writes at most `length` steps to each stream, or to one."""
+    def _write(self, steps: NewSteps, stream: Streams, length: int, timed: bool) -> None:
+        """Writes at most `length` steps to each of some streams."""
         self._check_usable()
-        one_stream = stream is not None
-        checked = self._core.check_steps(self.spec, given, timed=timed, one_stream=one_stream)
-        number = None if stream is None else np.int32(stream)
-        self._keep_leaves(self._writes.write(self._leaves, checked, number, timed))
-        self._lower_count(self._items_at_risk(length, given.final is not None))
+        numbers = None if stream is None else np.array(stream, np.int32)
+        self._keep_leaves(self._writes.write(self._leaves, steps, numbers, timed))
+        self._lower_count(self._items_at_risk(length, steps.final is not None))
 
     def _check_usable(self) -> None:
         """Raises if the user has taken the state, and donated it to a call of their own."""
@@ -337,3 +305,18 @@ class LiveState:
     def _refuse_tracer(leaves: list[Any]) -> None:
         if isinstance(leaves[0], jax.core.Tracer):
             raise TypeError(_IN_A_TRANSFORMATION)
+
+
+def _padded(steps: NewSteps, stream_axis: tuple[int, ...]) -> NewSteps:
+    """Pads NumPy steps with masked ones, so that episodes of any length share programs."""
+    if any(isinstance(x, Array) for x in jax.tree.leaves(steps)):
+        return steps
+    length = len(steps.leaves[0])
+    extra = (1 << max(length - 1, 7).bit_length()) - length
+    mask: Any = np.ones((length, *stream_axis), bool) if steps.mask is None else steps.mask
+
+    def pad(array: np.ndarray) -> np.ndarray:
+        return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
+
+    masked = steps._replace(mask=mask)
+    return jax.tree.map(pad, masked) if extra else masked

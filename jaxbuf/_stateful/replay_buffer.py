@@ -23,17 +23,19 @@ from jaxbuf._checkpoint.folder import DictFolder, Directory, Folder
 from jaxbuf._checkpoint.snapshot import Snapshot
 from jaxbuf._interrupts import Deferred
 from jaxbuf._runtime import iterating
-from jaxbuf._runtime.adding import AddArguments
+from jaxbuf._runtime.adding import AddArguments, Streams
 from jaxbuf._runtime.core import Core
 from jaxbuf._samplers.without_replacement import WithoutReplacement
 from jaxbuf._state import State
 from jaxbuf._stateful import saved
 from jaxbuf._stateful.drawing import Transform, first_key
+from jaxbuf._stateful.leases import Lease, Leases
 from jaxbuf._stateful.live import LiveState
 from jaxbuf._stateful.pacing import Pace
+from jaxbuf._stateful.writers import Writer
 from jaxbuf._step import checks, inputs
 from jaxbuf._step.choice import check_leaves
-from jaxbuf._step.spec import Spec, Step, show
+from jaxbuf._step.spec import Spec, Step
 from jaxbuf._storage.door import NoClaim
 from jaxbuf._views.base import View
 from jaxbuf._views.transitions import check_overrides
@@ -121,7 +123,10 @@ class ReplayBuffer:
                 self.state = buffer.init(example)
 
     def _make_locks(self) -> None:
+        """Makes all that belongs to this process, and so is not pickled."""
         self._lock = threading.RLock()
+        self._rules = Core.of(self._buffer).rules
+        self._leases = Leases(self._buffer.streams or 1)
         self._pace: Pace | None = None
         if self._ratio is not None:
             batch = math.prod(self._batch_size or (0,))
@@ -166,7 +171,7 @@ class ReplayBuffer:
         final: Any = None,
         mask: ArrayLike | None = None,
         priority: ArrayLike | None = None,
-        stream: int | None = None,
+        stream: int | range | None = None,
         timeout: float | None = None,
     ) -> None:
         """Appends one step to each stream.
@@ -187,7 +192,8 @@ class ReplayBuffer:
                 step. See `Buffer.add`.
             mask: Which streams get a step. The others are left as they are.
             priority: The priority of the item that starts at this step, as for `Buffer.add`.
-            stream: Adds to this stream alone. The step and the flags then have no stream axis.
+            stream: Adds to this stream alone, and the step and the flags then have no stream axis.
+                With a `range` of streams, their stream axis has the length of that range.
             timeout: With `samples_per_insert`, the most seconds to wait for other threads to
                 sample.
 
@@ -212,7 +218,7 @@ class ReplayBuffer:
         final: Any = None,
         mask: ArrayLike | None = None,
         priority: ArrayLike | None = None,
-        stream: int | None = None,
+        stream: int | range | None = None,
         timeout: float | None = None,
     ) -> None:
         """Appends several steps to each stream.
@@ -227,11 +233,29 @@ class ReplayBuffer:
             final: As for `add`, with the time axis first.
             mask: As for `add`.
             priority: As for `add`.
-            stream: Adds to this stream alone. The steps and the flags then have no stream axis.
+            stream: As for `add`.
             timeout: As for `add`.
         """
         given = AddArguments(steps, terminated, truncated, final, mask, priority)
         self._write(given, None if stream is None else self._stream(stream), timeout, timed=True)
+
+    def writer(self, streams: range) -> Writer:
+        """Returns a writer that adds to some streams alone, for an actor with its own environments.
+
+        It ends the streams' running episodes as truncated, so a restarted actor never continues the
+        episodes of the one before it. If another writer has any of the streams, that writer is
+        closed, and raises a `RuntimeError` at its next call.
+
+        Args:
+            streams: The numbers of the streams, such as `range(8, 16)`.
+
+        Returns:
+            The writer, which is also a context manager.
+        """
+        streams = self._rules.check_range("streams", streams)
+        with self._lock, Deferred():
+            self._truncate_where(self._leases.affected_by(streams))
+            return Writer(self, self._leases.grant(streams))
 
     def sample(
         self,
@@ -532,14 +556,22 @@ class ReplayBuffer:
         with self._lock, Deferred():
             self._live_state().change(self._buffer.update, index, fields, mask=mask, view=view)
 
-    def truncate(self, mask: ArrayLike | None = None) -> None:
+    def truncate(self, mask: ArrayLike | None = None, *, stream: int | range | None = None) -> None:
         """Ends each stream's running episode as truncated.
 
         Call it when you resume a run with fresh environments.
 
         Args:
             mask: One flag for each stream. If it is given, only the flagged streams are truncated.
+            stream: The only stream, or range of streams, to truncate. Give it in place of `mask`.
         """
+        if stream is not None:
+            if mask is not None:
+                raise ValueError("truncate takes either `mask` or stream=, but it got both.")
+            self._stream(stream)
+            chosen = np.zeros(self._buffer.streams or 1, bool)
+            chosen[stream] = True
+            mask = chosen.reshape(self._rules.stream_axis(None))
         with self._lock, Deferred():
             if self._spec is not None:
                 live = self._live_state()
@@ -696,7 +728,8 @@ class ReplayBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the attributes to pickle, with a snapshot in place of the contents."""
-        contents = dict.fromkeys(("_lock", "_pace", "_spec", "_live", "_ahead", "_key"))
+        local = ("_lock", "_rules", "_leases", "_pace")
+        contents = dict.fromkeys((*local, "_spec", "_live", "_ahead", "_key"))
         return vars(self) | contents | {"_snapshot": ReplayBuffer.get_state(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -734,13 +767,40 @@ class ReplayBuffer:
             raise ValueError("No batch size was given. Call sample(256), or set batch_size=.")
         return size
 
-    def _stream(self, stream: int) -> int | None:
-        """Checks a stream's number. Returns None if steps have no stream axis anyway."""
-        stream = checks.integer("stream", stream, 0, (self._buffer.streams or 1) - 1)
-        return None if self._buffer.streams is None else stream
+    def _stream(self, stream: int | range) -> Streams:
+        """Checks a `stream` argument. Returns None if the call is the same as one without it."""
+        streams = self._buffer.streams
+        if isinstance(stream, range):
+            return None if len(self._rules.check_range("stream", stream)) == streams else stream
+        stream = checks.integer("stream", stream, 0, (streams or 1) - 1)
+        return None if streams is None else stream
+
+    def _truncate_where(self, chosen: np.ndarray) -> None:
+        """Truncates the streams of a `[streams]` mask, which is `[1]` with `streams=None`."""
+        self.truncate(chosen.reshape(self._rules.stream_axis(None)))
+
+    def _release(self, lease: Lease) -> None:
+        """Does the work of `Writer.close`."""
+        with self._lock, Deferred():
+            if lease.ended is None:
+                if self._live is not None:
+                    self._truncate_where(self._leases.held(lease))
+                self._leases.end(lease, "This writer is closed. Get a new one for its streams.")
+
+    def _wait_to_add(self, timeout: float | None) -> None:
+        with self._lock, Deferred():
+            if self._pace:
+                self._pace.wait_to_add(self.can_sample, timeout)
+
+    def _spec_or(self, example: Step) -> Spec:
+        """Returns what a step is. If that is not known yet, `example` decides it."""
+        with self._lock, Deferred():
+            if self._spec is None:
+                self.state = self._buffer.init(example)
+            return self._known()
 
     def _write(
-        self, given: AddArguments, stream: int | None, timeout: float | None, timed: bool
+        self, given: AddArguments, stream: Streams, timeout: float | None, timed: bool
     ) -> None:
         with self._lock, Deferred():
             if self._pace:
@@ -792,9 +852,9 @@ class ReplayBuffer:
         self._live.take_back()
         return self._live
 
-    def _begin(self, given: AddArguments, stream: int | None, timed: bool) -> None:
+    def _begin(self, given: AddArguments, stream: Streams, timed: bool) -> None:
         """Makes the first write, which fixes the step structure unless the write is refused."""
-        example = _example(given.steps, self._buffer, timed, one_stream=stream is not None)
+        example = self._rules.example(given.steps, stream, timed)
         live = LiveState(self._buffer, self._buffer.init(example), self._transform)
         try:
             (live.extend if timed else live.add)(given, stream)
@@ -842,23 +902,13 @@ class ReplayBuffer:
         if state is not None:
             self.state = state
             self._ahead = ahead
+            # The writers' next steps do not continue the episodes that were saved.
+            written = self._leases.held()
+            if written.any():
+                self._truncate_where(written)
         elif self._pace:
             self._pace.restart()
         old.close()
-
-
-def _example(steps: Any, buffer: Buffer, timed: bool, one_stream: bool) -> Any:
-    """Returns the shapes and dtypes of one step of one stream, without the leading axes."""
-    spec = Spec.of(steps)
-    streams = () if one_stream else Core.of(buffer).stream_shape
-    axes = timed + len(streams)
-    for leaf in spec.leaves:
-        if len(leaf.shape) < axes or leaf.shape[timed:axes] != streams:
-            raise ValueError(
-                f"Leaf '{show(leaf.path)}' has shape {leaf.shape}, but "
-                f"{inputs.axes_hint(buffer.streams, timed, one_stream)}."
-            )
-    return spec.tree.unflatten(jax.ShapeDtypeStruct(x.shape[axes:], x.dtype) for x in spec.leaves)
 
 
 def _shape(name: str, size: Size | None) -> tuple[int, ...] | None:

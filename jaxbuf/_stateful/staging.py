@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import tree_flatten
 
-from jaxbuf._runtime.adding import AddArguments
+from jaxbuf._runtime.adding import AddArguments, Streams
 from jaxbuf._step import inputs, tensors
 from jaxbuf._step.spec import Leaf, Spec, path_of
 
@@ -70,12 +70,15 @@ class Packing(NamedTuple):
 class StepStage:
     """The steps that wait to be written. All of them came in calls of one structure.
 
-    Calls that name a `stream` fill its column alone, so those of several streams share rows.
+    Calls that name a `stream`, or a range of them, fill those columns alone. So the calls of
+    several actors share rows.
     """
 
     def __init__(self, spec: Spec, streams: tuple[int, ...]) -> None:
         self.count = 0
-        self._counts: dict[int, int] = {}  # Of each stream, if the calls named one.
+        self._counts: dict[int | range, int] = {}
+        """The steps of each stream or range that the calls have named. No two overlap."""
+        self._named: set[int] = set()
         self._spec = spec
         self._streams = streams
         size = math.prod(streams) * spec.nbytes
@@ -87,7 +90,7 @@ class StepStage:
         """Most calls are like the last one, and comparing a signature is faster than hashing it."""
         self._has_seen_tensors = False
 
-    def collect(self, given: AddArguments, stream: int | None) -> bool:
+    def collect(self, given: AddArguments, stream: Streams) -> bool:
         """Stages a call, or returns False if `learn` saw none like it or a flush is due first."""
         leaves, tree = tree_flatten(given)
         signature = _signature(leaves, tree, stream)
@@ -105,7 +108,11 @@ class StepStage:
         row = self.count if stream is None else self._counts.get(stream, 0)
         if row == self._length:
             return False
-        place = row if stream is None else (row, stream)
+        place: Any = row
+        if stream is not None:
+            if not row and not self._named.isdisjoint(_numbers(stream)):
+                return False
+            place = (row, _columns_of(stream))
         for i in doubtful:
             if inputs.exactly(np.asarray(leaves[i]), arrays[i].dtype) is None:
                 return False
@@ -116,7 +123,7 @@ class StepStage:
             return False
         for i in narrowed:
             stored = arrays[i]
-            is_scalar = stored.ndim == (1 if stream is None else 2)
+            is_scalar = stored.ndim == (2 if type(stream) is int else 1)
             same = (
                 stored.item(place) == leaves[i] if is_scalar else (stored[place] == leaves[i]).all()
             )
@@ -126,10 +133,12 @@ class StepStage:
         if row == self.count:
             self.count = row + 1
         if stream is not None:
+            if not row:
+                self._named.update(_numbers(stream))
             self._counts[stream] = row + 1
         return True
 
-    def _collect_tensors(self, leaves: list[Any], tree: Any, stream: int | None) -> bool:
+    def _collect_tensors(self, leaves: list[Any], tree: Any, stream: Streams) -> bool:
         """Stages a call that has PyTorch's tensors, as one with NumPy arrays in their place."""
         if not any(map(tensors.is_tensor, leaves)):
             return False
@@ -138,18 +147,20 @@ class StepStage:
     def clear(self) -> None:
         self.count = 0
         self._counts = {}
+        self._named = set()
 
     def forget_calls(self) -> None:
         """Collects no more calls, until `learn` has seen them again."""
         self._forms.clear()
         self._last_form = None
 
-    def learn(self, given: AddArguments, stream: int | None) -> None:
+    def learn(self, given: AddArguments, stream: Streams) -> None:
         """Collects calls like this one from now on. `Buffer.add` must have accepted it."""
         leaves, tree = tree_flatten(given)
         per_stream = (given.terminated, given.truncated, given.mask, given.priority)
         if (
             self._length < 2
+            or (stream is not None and not self._streams)
             or len(self._forms) >= _MOST_FORMS
             or not all(map(_is_on_host, leaves))
             or any(isinstance(x, list | tuple) for x in per_stream)
@@ -167,7 +178,7 @@ class StepStage:
                 tree, arrays, by_stream, given.final is not None
             )
         columns = self._columns[tree, by_stream]
-        place_axes = 2 if by_stream else 1
+        place_axes = 2 if isinstance(stream, int) else 1
         targets = [
             array[..., None] if np.ndim(leaf) > array.ndim - place_axes else array
             for array, leaf in zip(columns.arrays, leaves, strict=True)
@@ -235,11 +246,20 @@ class StepStage:
 
     def _filled(self, length: int) -> np.ndarray:
         """Returns which of the first `length` rows of each stream hold a step."""
+        assert self._current is not None
         filled = np.zeros((length, *self._streams), bool)
-        filled[: self.count] = not self._counts
+        filled[: self.count] = not self._current.by_stream
         for stream, count in self._counts.items():
-            filled[:count, stream] = True
+            filled[:count, _columns_of(stream)] = True
         return filled
+
+
+def _numbers(stream: int | range) -> range:
+    return range(stream, stream + 1) if isinstance(stream, int) else stream
+
+
+def _columns_of(stream: int | range) -> int | slice:
+    return stream if isinstance(stream, int) else slice(stream.start, stream.stop, stream.step)
 
 
 def _only(staged: AddArguments, filled: Any) -> AddArguments:
@@ -257,6 +277,6 @@ def _doubtful(leaf: Any, dtype: np.dtype) -> bool:
     return dtype != np.bool_ and not inputs.fits(source, dtype, weak)  # Flags are `narrowed`.
 
 
-def _signature(leaves: list[Any], tree: Any, stream: int | None) -> tuple[Any, ...]:
+def _signature(leaves: list[Any], tree: Any, stream: Streams) -> tuple[Any, ...]:
     kinds = [(x.dtype, x.shape) if isinstance(x, np.ndarray) else type(x) for x in leaves]
-    return tree, stream is None, *kinds
+    return tree, len(stream) if type(stream) is range else type(stream), *kinds

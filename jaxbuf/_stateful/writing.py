@@ -42,10 +42,10 @@ class WritePrograms:
         return WritePrograms(buffer, programs, tree)
 
     def _write(
-        self, leaves: list[Array], steps: NewSteps, stream: Array | None, timed: bool
+        self, leaves: list[Array], steps: NewSteps, numbers: Array | None, timed: bool
     ) -> list[Array]:
         _, arrays = self._core.unpack(self._tree.unflatten(leaves))
-        return jax.tree.leaves(self._programs.write_never_refused(arrays, steps, stream, timed))
+        return jax.tree.leaves(self._programs.write_never_refused(arrays, steps, numbers, timed))
 
     def with_sample(
         self, reads: ReadPrograms, packing: Packing, size: tuple[int, ...], online: bool
@@ -60,7 +60,7 @@ class WritePrograms:
         def write_and_sample(
             leaves: list[Array], key: Array, overrides: Overrides, packed: Array
         ) -> tuple[list[Array], Array, Any]:
-            steps = self._core.check_steps(spec, packing.unpack(packed), timed=True)
+            steps = self._core.rules.check(spec, packing.unpack(packed), timed=True)
             leaves = self._write(leaves, steps, None, timed=True)
             changed, next_key, batch = reads.sample(leaves, key, overrides, size, online)
             return [changed.get(i, leaf) for i, leaf in enumerate(leaves)], next_key, batch

@@ -12,7 +12,7 @@ from jaxbuf._arrays.geometry import Geometry, RowRequest, Rows
 from jaxbuf._arrays.table import Table, arrange
 from jaxbuf._step.spec import Leaves, Spec
 from jaxbuf._storage.door import Offload, StorageState
-from jaxbuf._timeline.ring import Ring
+from jaxbuf._timeline.ring import Placement, Ring
 
 HANDLE = "handle"
 """The key in a `StorageState` of the array that names the state's chunk store.
@@ -86,9 +86,13 @@ class ShardStorage:
         return state
 
     def write(
-        self, state: StorageState, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
+        self,
+        state: StorageState,
+        ring: Ring,
+        placed: Placement,
+        writes: Sequence[tuple[Rows, Leaves]],
     ) -> StorageState:
-        """Appends `count` rows to each stream, at the cursors of `ring`.
+        """Appends the `placed` rows to their streams, at the cursors of `ring`.
 
         Each write has `[T, streams]` rows and all their leaves, as `[T * streams, words]`.
         """

@@ -23,14 +23,17 @@ class EpisodeCuts:
 
     def advance(self, change: StartsChange) -> "EpisodeCuts":
         """Returns the cuts after a write."""
-        origin = self.origin + change.gone
+        streams = change.streams
+        origins = self.origin + change.gone
+        origin = streams.take(origins)[None]
         admitted = change.admitted().mask
         assert admitted is not None
-        _, expired = self.queue.oldest(change.depth, lambda cut: cut - origin[None] <= 0)
-        rank = (change.count - _xla.total(admitted, 0))[None] + _xla.sum_before(admitted)
+        _, expired = self.queue.oldest(streams, change.depth, lambda cut: cut - origin <= 0)
+        kept = streams.take(change.count) - _xla.total(admitted, 0)
+        rank = kept[None] + _xla.sum_before(admitted)
         new_episode = admitted & change.new_episode() & (rank > 0)
-        queue = self.queue.advance(_xla.total(expired, 0), origin[None] + rank, new_episode)
-        return EpisodeCuts(queue, origin)
+        queue = self.queue.advance(streams, _xla.total(expired, 0), origin + rank, new_episode)
+        return EpisodeCuts(queue, origins)
 
     def count(self, starts: Array) -> Array:
         """Returns how many of each stream's episodes have a start, given its number of `starts`."""

@@ -41,12 +41,16 @@ class EpisodeStarts:
     def advance(self, state: Fifo, ring: Ring, placed: Placement) -> tuple[Fifo, StartsChange]:
         """Returns the starts after the write that has led to `ring`, and how they changed."""
         geometry = self.geometry
-        stream = _xla.iota(self.geometry.streams)[None]
-        max_age = ring.size - lacking_frames(geometry, ring, self.item.lookback)
+        streams = placed.streams
+        stream = streams.grid(1)
+        ring = ring.of(streams)
+        max_age = ring.size - lacking_frames(geometry, ring, self.item.lookback, streams)
         depth = placed.limit + self.item.lookback  # At most so many starts can have expired.
         old_cursor = geometry.back(ring.cursor, placed.count)
         limit = (max_age - placed.count)[None]
-        slot, lost = state.oldest(depth, lambda slot: geometry.age(old_cursor[None], slot) > limit)
+        slot, lost = state.oldest(
+            streams, depth, lambda slot: geometry.age(old_cursor[None], slot) > limit
+        )
         expired = Rows(stream, slot, lost)
 
         # A new start is not kept if the same write has already overwritten a row that it needs.
@@ -54,8 +58,8 @@ class EpisodeStarts:
         age = placed.count[None] - offset
         kept = arrived & (age <= max_age[None])
         admitted = Rows(stream, geometry.back(ring.cursor[None], age), kept)
-        after = state.advance(_xla.total(lost, 0), admitted.slot, kept)
-        gone = state.count - after.count + _xla.total(arrived, 0)
+        after = state.advance(streams, _xla.total(lost, 0), admitted.slot, kept)
+        gone = state.count - after.count + streams.spread(_xla.total(arrived, 0))
         # Without stacked frames, a start expires only when its own row is overwritten.
         expired_rows = (lambda: expired) if self.item.lookback else None
 
@@ -63,7 +67,7 @@ class EpisodeStarts:
             return first_step_with(offset, self._newest_after_each(placed))
 
         return after, StartsChange(
-            after.count, gone, lambda: admitted, expired_rows, lambda: first, due, depth
+            streams, after.count, gone, lambda: admitted, expired_rows, lambda: first, due, depth
         )
 
     def _newest(self, begin: Array, episode: EpisodeSoFar) -> Array:

@@ -14,7 +14,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxbuf import _xla
-from jaxbuf._arrays.geometry import Geometry, Rows
+from jaxbuf._arrays.geometry import Geometry, Rows, WrittenStreams
 from jaxbuf._xla.order import move_cursors, ordered_read
 
 # A row's mark is a uint16: four flags, and above them its episode's number modulo 4096. `FIRST` and
@@ -62,6 +62,11 @@ class Ring:
     def replace(self, **fields: Array) -> "Ring":  # Declared for type checkers; flax supplies it.
         return dataclasses.replace(self, **fields)
 
+    def of(self, streams: WrittenStreams) -> "Ring":
+        """Returns the ring with the counters of the written streams alone, and all the marks."""
+        counters = (self.cursor, self.lap, self.size, self.open_rows, self.episode)
+        return Ring(*map(streams.take, counters), marks=self.marks)  # type: ignore[misc]
+
     def lap_of(self, stream: Array, slot: Array) -> Array:
         """Returns the lap in which a slot was last written."""
         behind = slot >= _xla.take(self.cursor, stream)
@@ -101,16 +106,18 @@ class Placement:
     """`[streams]`: the ring's new sizes, in a form that fuses with their computation."""
     limit: int
     """The most that `count` can be."""
+    streams: WrittenStreams
 
 
 def append(
-    geometry: Geometry, ring: Ring, flags: Flags, stride: int
+    geometry: Geometry, before: Ring, flags: Flags, stride: int, streams: WrittenStreams
 ) -> tuple[Ring, Placement, list[Rows]]:
     """Moves the cursors over new steps and writes their marks.
 
     Also returns the rows of the steps and, if `flags.closes`, those of the closing rows. At most
     `geometry.rows` rows per stream may be written at once.
     """
+    ring = before.of(streams)
     shape = flags.terminated.shape
     live = jnp.ones(shape, bool) if flags.mask is None else flags.mask
     terminated = flags.terminated & live
@@ -145,17 +152,18 @@ def append(
     }
     if flags.given:
         counters["episode"] = (episode[-1] + ended[-1].astype(np.int32)) & (EPISODE_NUMBERS - 1)
-    stream = lax.broadcasted_iota(np.int32, shape, 1)
+    stream = streams.grid(shape[0])
     slot = geometry.forward(ring.cursor[None], offset)
     new_marks = [mark, number | LAST][: 1 + flags.closes]
     size = counters["size"]
     counters, slot, new_marks, begin = _xla.together(
         (counters, slot, new_marks, begin), ring.cursor
     )
+    counters = {name: streams.put(getattr(before, name), x) for name, x in counters.items()}
     move_cursors(counters["cursor"])
     placement = Placement(
         offset, rows, begin, ended, terminated, flags.closes, count, size,
-        limit=shape[0] * (1 + flags.closes),
+        limit=shape[0] * (1 + flags.closes), streams=streams,
     )  # fmt: skip
 
     written = [Rows(stream, slot, flags.mask)]
@@ -165,7 +173,7 @@ def append(
     for at, values in zip(written, new_marks, strict=True):
         address = geometry.address(stream, at.slot)
         marks = _xla.put(marks, address, values.astype(np.uint16), at.mask)
-    return ring.replace(marks=marks, **counters), placement, written
+    return before.replace(marks=marks, **counters), placement, written
 
 
 def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placement]:
@@ -180,6 +188,7 @@ def truncate(geometry: Geometry, ring: Ring, mask: Array) -> tuple[Ring, Placeme
     placement = Placement(
         none[None], none[None], -ring.open_rows[None], ended[None], jnp.zeros_like(ended)[None],
         closes=False, count=none, size=ring.size, limit=0,
+        streams=WrittenStreams(geometry.streams),
     )  # fmt: skip
     ring = ring.replace(
         open_rows=running_rows,
@@ -203,13 +212,16 @@ def has_frames(geometry: Geometry, ring: Ring, stream: Array, slot: Array, lookb
     return age <= _xla.take(ring.size, stream) - needed
 
 
-def lacking_frames(geometry: Geometry, ring: Ring, lookback: int) -> Array:
-    """Returns for each stream how many of its oldest rows fail `has_frames`."""
+def lacking_frames(geometry: Geometry, ring: Ring, lookback: int, streams: WrittenStreams) -> Array:
+    """Returns how many of each written stream's oldest rows fail `has_frames`.
+
+    `ring` has the counters of those streams alone.
+    """
 
     def lacking() -> Array:
         position = _xla.iota(lookback)[:, None]
         slot = geometry.forward(geometry.back(ring.cursor, ring.size)[None], position)
-        marks = read_marks(geometry, ring, _xla.iota(geometry.streams)[None], slot)
+        marks = read_marks(geometry, ring, streams.grid(1), slot)
         return jnp.min(jnp.where(has(marks, FIRST), position, lookback), axis=0)
 
     return ordered_read(lacking) if lookback else jnp.int32(0)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxbuf import _xla
-from jaxbuf._arrays.geometry import Rows
+from jaxbuf._arrays.geometry import Rows, WrittenStreams
 
 
 class EpisodeSoFar(NamedTuple):
@@ -63,9 +63,11 @@ class ItemShape(NamedTuple):
 class StartsChange:
     """Says how one write changed the valid starts.
 
-    Some fields are functions, so that they are traced only if the sampler uses them.
+    Some fields are functions, so that they are traced only if the sampler uses them. `count`
+    and `gone` cover all streams, and the other arrays have a column for each written stream.
     """
 
+    streams: WrittenStreams
     count: Array
     """`[streams]`: the number of valid starts afterwards."""
     gone: Array

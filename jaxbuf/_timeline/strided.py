@@ -46,22 +46,25 @@ class StridedStarts:
         return self.geometry.back(cursor, age)
 
     def advance(
-        self, state: StridedState, ring: Ring, placed: Placement
+        self, before: StridedState, ring: Ring, placed: Placement
     ) -> tuple[StridedState, StartsChange]:
         """Returns the starts after the write that has led to `ring`, and how they changed."""
         geometry = self.geometry
         lookback = self.item.lookback
         span = self.item.span
         stride = self.item.stride
+        streams = placed.streams
+        ring = ring.of(streams)
+        state = StridedState(streams.take(before.count), streams.take(before.since))
         since = state.since + placed.count
         arrived = _xla.quotient(jnp.maximum(since, 0), stride)
         since -= arrived * stride
         # `slack` is how many rows before the newest start could still be starts themselves.
-        slack = placed.size - lacking_frames(geometry, ring, lookback) - span - since
+        slack = placed.size - lacking_frames(geometry, ring, lookback, streams) - span - since
         count = jnp.where((slack < 0) | (since < 0), 0, _xla.quotient(slack, stride) + 1)
         gone = state.count - count + arrived
         depth = -(-(placed.limit + lookback) // stride)  # At most so many starts can have expired.
-        stream = _xla.iota(geometry.streams)[None]
+        stream = streams.grid(1)
 
         def admitted() -> Rows:
             later = arrived[None] - 1 - _xla.iota(max(1, -(-placed.limit // stride)))[:, None]
@@ -86,7 +89,16 @@ class StridedStarts:
 
         every_row = (span, stride, lookback) == (1, 1, 0)
         lost = expired if lookback else None
+        after = StridedState(streams.put(before.count, count), streams.put(before.since, since))
         change = StartsChange(
-            count, gone, admitted, lost, new_episode, due, depth, at_once=every_row
+            streams,
+            after.count,
+            streams.spread(gone),
+            admitted,
+            lost,
+            new_episode,
+            due,
+            depth,
+            at_once=every_row,
         )
-        return StridedState(count, since), change
+        return after, change

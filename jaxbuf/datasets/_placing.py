@@ -151,7 +151,7 @@ class Placing:
 
         That holds if its saved stream has no episode ends, and the buffer does not need any.
         """
-        if self._core.takes_final or self._core.needs_flags or run.begin == run.end:
+        if self._core.takes_final or self._core.rules.needs_flags or run.begin == run.end:
             return False
         size = self._saved.sizes[run.source]
         if run.end < size or self._saved.flags(run.source, size - 1, size)[0] & LAST:

@@ -80,7 +80,7 @@ def load_vault(
     loader = Loader(buffer, state, transform, overwrite, progress)
     selection = Selection(episodes)
     vault = _Vault(pathlib.Path(path).expanduser().absolute(), loader.streams)
-    needs_ends = loader.core.needs_flags or arrival_reward is not None
+    needs_ends = loader.core.rules.needs_flags or arrival_reward is not None
     if terminated is None and truncated is None and needs_ends:
         raise ValueError(
             "This needs to know where episodes end: name the flags with terminated= and "

@@ -19,7 +19,7 @@ from jaxbuf._offload.program.handing import BlockSender
 from jaxbuf._offload.program.routing import Router
 from jaxbuf._step.spec import Leaves
 from jaxbuf._storage.base import HANDLE, DrawnRequests, Gathered, ShardStorage, StorageState
-from jaxbuf._timeline.ring import Ring
+from jaxbuf._timeline.ring import Placement, Ring
 
 
 class TieredStorage(ShardStorage):
@@ -67,9 +67,15 @@ class TieredStorage(ShardStorage):
         return state | {"head": jnp.where(head == self.offload.unwritten_head, 0, head)}
 
     def write(
-        self, state: StorageState, ring: Ring, count: Array, writes: Sequence[tuple[Rows, Leaves]]
+        self,
+        state: StorageState,
+        ring: Ring,
+        placed: Placement,
+        writes: Sequence[tuple[Rows, Leaves]],
     ) -> StorageState:
-        state = super().write(state, ring, count, writes)
+        state = super().write(state, ring, placed, writes)
+        streams = placed.streams
+        count = streams.spread(placed.count)
         short = self._recent.geometry
         block_rows = self._plan.block_rows
         # `due`, `gives` and `most` count blocks; `excess` and `staying` count rows.
@@ -83,8 +89,8 @@ class TieredStorage(ShardStorage):
         handle = callback.change(hand_over, state[HANDLE], when)
         recent = state["recent"]
         for rows, leaves in writes:
-            offset = self.geometry.back(rows.slot, ring.cursor[None])
-            slot = short.forward(state["head"][None], offset)
+            offset = self.geometry.back(rows.slot, streams.take(ring.cursor)[None])
+            slot = short.forward(streams.take(state["head"])[None], offset)
             recent = self._recent.write(recent, rows._replace(slot=slot), leaves)
         return state | {
             "recent": recent,
