@@ -20,7 +20,7 @@ needs = $(if $(VENV),$(addprefix $(VENV)/installed-,$(1)))
 PYTEST = PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest -q $(if $(VENV),-n $(JOBS) --dist worksteal)
 
 .PHONY: demo test test-all test-portable test-without-posix test-gpu-compiler sanitize notebooks
-.PHONY: lint bench accelerator docs
+.PHONY: test-ray lint bench bench-ray accelerator docs
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -52,6 +52,16 @@ else
 test-gpu-compiler:
 	$(IN_GPU_VENV) $@
 endif
+
+# At start-up Ray looks for a public address and asks cloud metadata addresses. So the two targets
+# that start it run in a network namespace with no way out. The tests share one Ray instance.
+OFFLINE = $(RUN) .ci/without_network.py $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
+test-ray: $(call needs,test-ray)
+	PYTHONDONTWRITEBYTECODE= $(OFFLINE) -m pytest -q -m ray tests/on_ray $(ARGS)
+
+# test-ray brings Ray, and what the namespace needs.
+bench-ray: $(call needs,bench-torch test-ray)
+	$(OFFLINE) -m benchmarks.on_ray $(ARGS)
 
 SANITIZED = $(RUN) -m pytest -q -s --full tests/offload/test_native.py tests/offload/test_offload.py \
 	tests/offload/test_random_operations.py tests/offload/test_moved_directory.py \

@@ -55,12 +55,15 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if "ray" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.ray)
         marker = item.get_closest_marker("quick_cases")
         if marker and item.callspec.id not in marker.args:
             item.add_marker(pytest.mark.full)
     asked = {
         "full": config.getoption("--full"),
         "gpu_compiler": "gpu_compiler" in config.getoption("-m"),
+        "ray": "ray" in config.getoption("-m"),
     }
     for marker in (name for name, wanted in asked.items() if not wanted):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker(marker)])
