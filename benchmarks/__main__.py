@@ -26,6 +26,7 @@ from benchmarks import (  # noqa: F401
     robots,
     training,
     whole,
+    writers,
 )
 from benchmarks.harness import CASES
 

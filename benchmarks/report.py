@@ -16,6 +16,7 @@ SECTIONS = {
     "disk": "Disk and checkpoints",
     "packed": "Compressed and writable leaves",
     "robot": "Action chunks, goals and robot data",
+    "writers": "Writers, Ray and the recorder",
     "launches": "Compiled for an H100, per iteration: counts, not times",
 }
 _PEERS = (
