@@ -40,7 +40,7 @@ def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
 def before_reset(obs: Any, ended: np.ndarray, info: Any, copy: Copier) -> Any:
     """Returns the observations that the actions produced, under same-step autoreset."""
     reached = copy(obs)
-    for i in np.flatnonzero(ended):
+    for i in np.flatnonzero(ended).tolist():
         last = copy(_final_obs(info, i))
         for batch, value in zip(jax.tree.leaves(reached), jax.tree.leaves(last), strict=True):
             if np.shape(value) != batch.shape[1:]:

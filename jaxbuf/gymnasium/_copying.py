@@ -36,7 +36,7 @@ def copier_for(space: spaces.Space[Any], name: str) -> Copier:
 
 
 def copy_array(value: Any) -> Any:
-    """Returns a NumPy copy of `value`. Numbers and PRNG keys cannot change, so they pass through."""
+    """Copies `value` to NumPy. Numbers and PRNG keys cannot change, and are not copied."""
     if type(value) is np.ndarray:
         return value.copy()
     if isinstance(value, _NUMBERS):

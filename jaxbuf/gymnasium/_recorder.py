@@ -1,5 +1,6 @@
 """`Recorder`, and its two forms: one for a single environment and one for a vector of them."""
 
+import abc
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -21,7 +22,7 @@ _NO_OBSERVATION = (
 )
 
 
-class Recorder:
+class Recorder(abc.ABC):
     """A Gymnasium wrapper that adds every step of its environment to a buffer.
 
     It is a `gymnasium.Wrapper` around a single environment, and a `gymnasium.vector.VectorWrapper`
@@ -43,7 +44,7 @@ class Recorder:
             It must have one stream for each environment.
 
     Raises:
-        TypeError: A space has no fixed shape, as `Text` and `Sequence` do not.
+        TypeError: A space has no fixed shape, such as `Text` or `Sequence`.
         ValueError: The target has the wrong number of streams, or a vector environment declares no
             autoreset mode or steps only some of its environments in each call.
 
@@ -84,44 +85,45 @@ class Recorder:
         """Whether the next step may not follow the last one that the target has."""
         super().__init__(env)  # type: ignore[call-arg]  # This is Gymnasium's wrapper class.
 
-    if TYPE_CHECKING:
-        # The two subclasses define these, and inherit the docstrings' rules and Gymnasium's names.
+    @abc.abstractmethod
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
+        """Resets the environment, and ends the episodes that this interrupts as truncated.
 
-        def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
-            """Resets the environment, and ends the episodes that this interrupts as truncated.
+        Args:
+            seed: As for the environment.
+            options: As for the environment. With a `"reset_mask"`, the episodes of the other
+                environments of a vector continue.
 
-            Args:
-                seed: As for the environment.
-                options: As for the environment. With a `"reset_mask"`, the episodes of the other
-                    environments of a vector continue.
+        Returns:
+            The environment's observation and info.
+        """
 
-            Returns:
-                The environment's observation and info.
-            """
+    @abc.abstractmethod
+    def step(self, action: Any, *, priority: Any = None, **extras: Any) -> StepResult:
+        """Steps the environment, and adds the step to the target.
 
-        def step(self, action: Any, *, priority: Any = None, **extras: Any) -> StepResult:
-            """Steps the environment, and adds the step to the target.
+        If the target raises an error, the environment has stepped and that step is lost. You
+        can continue: the next call first ends the running episodes as truncated. If the
+        environment raises an error, call `reset`.
 
-            If the target raises an error, the environment has stepped and that step is lost. You
-            can continue: the next call first ends the running episodes as truncated. If the
-            environment raises an error, call `reset`.
+        Args:
+            action: As for the environment.
+            priority: The priority of the item that starts at this step, as for
+                `ReplayBuffer.add`. It can also be a function that returns the priority from
+                `(next_obs, reward, terminated, truncated)`, where `next_obs` is the observation
+                that the action produced, before any reset.
+            **extras: More leaves of the step, such as `log_prob=...`. Give the same ones in
+                every call, with a first axis of size `num_envs` for a vector environment.
 
-            Args:
-                action: As for the environment.
-                priority: The priority of the item that starts at this step, as for
-                    `ReplayBuffer.add`. It can also be a function that returns the priority from
-                    `(next_obs, reward, terminated, truncated)`, where `next_obs` is the observation
-                    that the action produced, before any reset.
-                **extras: More leaves of the step, such as `log_prob=...`. Give the same ones in
-                    every call, with a first axis of size `num_envs` for a vector environment.
+        Returns:
+            The environment's observation, reward, two flags and info.
 
-            Returns:
-                The environment's observation, reward, two flags and info.
+        Raises:
+            gymnasium.error.ResetNeeded: The Recorder has not been reset, or an episode has
+                ended in an environment that does not reset itself. Nothing has stepped then.
+        """
 
-            Raises:
-                gymnasium.error.ResetNeeded: The Recorder has not been reset, or an episode has
-                    ended in an environment that does not reset itself. Nothing has stepped then.
-            """
+    if TYPE_CHECKING:  # An instance also has the attributes of Gymnasium's wrapper class.
 
         def __getattr__(self, name: str) -> Any: ...
 
@@ -218,7 +220,7 @@ class VectorRecorder(Recorder, VectorWrapper):
 
         restarted = chosen
         if not chosen.all():
-            if before is None:
+            if before is None:  # The state of the other environments is still not known.
                 return obs, info
             if self._mode is not AutoresetMode.DISABLED:
                 # Some environments, such as CartPole's own vector one, ignore the mask.
@@ -231,7 +233,9 @@ class VectorRecorder(Recorder, VectorWrapper):
         self._has_gap = False
         return obs, info
 
-    def step(self, actions: Any, *, priority: Any = None, **extras: Any) -> StepResult:
+    def step(  # type: ignore[override]  # Gymnasium names this parameter in the plural.
+        self, actions: Any, *, priority: Any = None, **extras: Any
+    ) -> StepResult:
         """Steps the environments, and adds the steps with their `extras` and their `priority`."""
         obs = self._obs
         running = self._running
