@@ -21,6 +21,7 @@ from benchmarks import (  # noqa: F401
     operations,
     packed,
     python_calls,
+    recorder,
     recording,
     report,
     robots,

@@ -14,8 +14,11 @@ import pytest
 import jaxbuf
 from jaxbuf.__main__ import main
 from tests.checkpoint.stored.write import (
+    FRAMES,
     KINDS,
     MORE,
+    NO_REWARD,
+    WINDOWS,
     buffer_of,
     step,
     storage_of,
@@ -32,9 +35,9 @@ FOLDER = STORED / "format-1"
 LAST_12 = [base + time for base in (100, 200) for time in range(3, 15)]
 WITH_CLOSING_ROWS = [5, 6, 7, 1007, 8, 9, 10, 11, 1011, 12, 13, 14]
 every_storage = pytest.mark.parametrize("storage", KINDS)
-OF_KIND = {kind: [f"format-1/{kind}", f"format-2/{kind}"] for kind in KINDS}
+OF_KIND = {kind: [f"format-{version}/{kind}" for version in (1, 2, 3)] for kind in KINDS}
 for name in ("host_packed", "disk_packed"):
-    OF_KIND[MORE[name]].append(f"format-2/{name}")
+    OF_KIND[MORE[name]] += [f"format-2/{name}", f"format-3/{name}"]
 
 
 def every_checkpoint(kind):
@@ -117,8 +120,9 @@ def test_the_documented_reader_reads_the_stored_checkpoints(kind, saved, read_st
 
 
 @every_storage
-def test_the_stored_lanes(storage, read_steps, tmp_path):
-    path = shutil.copytree(STORED / "format-2/disk_lanes", tmp_path / "saved")
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_stored_lanes(version, storage, read_steps, tmp_path):
+    path = shutil.copytree(STORED / f"format-{version}/disk_lanes", tmp_path / "saved")
     expected = [LAST_12, [name + 1 for name in LAST_12]]
     assert np.reshape([x["name"] for x, _ in read_steps(path)], (2, -1)).tolist() == expected
     buffer = buffer_of("disk", storage_of(storage, WORK))
@@ -140,6 +144,30 @@ def test_format_2_passes_verify_and_its_packed_leaves_can_be_written(tmp_path):
             steps = jax.tree.map(lambda x, rows=rows: x[~rows.final], rows.data)
             assert_same(steps, step(steps["name"]) | {"reward": step(-steps["name"])["reward"]})
         buffer.close(state)
+
+
+def test_what_format_3_added(read_steps, tmp_path):
+    folder = shutil.copytree(STORED / "format-3", tmp_path / "saved")
+    assert main(["verify", str(folder)]) == 0
+    assert_same(read_steps(folder / "disk_wide")[0][0], wide_steps(range(6, 30)))
+
+    assert '"deltas": true' in (folder / "disk_windows/shard-00000/index.json").read_text()
+    buffer, state = jaxbuf.open(folder / "disk_windows")
+    assert buffer.view == WINDOWS
+    name = np.arange(len(FRAMES))
+    data = buffer.read(state, buffer.index(state, 0, name))[1].data
+    np.testing.assert_array_equal(data["name"].T, [(name + 2) * (name % 64 < 62), name])
+    np.testing.assert_array_equal(data["frame"][:, 1], FRAMES)
+    np.testing.assert_array_equal(data["frame"][:, 0], FRAMES[name - 1] * (name % 64 > 0)[:, None])
+    buffer.close(state)
+
+    buffer, state = jaxbuf.open(folder / "no_reward")
+    assert buffer.view == NO_REWARD
+    assert [x.data.tolist() for x in buffer.iter_rows(state)] == [[0, 1, 2]]
+
+    replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(4))
+    replay.restore(folder / "no_steps")
+    assert replay.get_state() == jaxbuf.ReplayBuffer(jaxbuf.Buffer(4), seed=7).get_state()
 
 
 @pytest.mark.parametrize("way", ["open", "disk", "host", "device"])
@@ -233,7 +261,7 @@ def test_format_1_passes_verify_and_saves_again_in_the_newest_format(kind, tmp_p
 def test_a_checkpoint_names_no_path_and_no_host(tmp_path):
     run = Run().advance(ROWS)
     owner = json.loads((run.folder / "owner.json").read_text())
-    stored = files_in(FOLDER) + files_in(STORED / "format-2")
+    stored = [x for version in (1, 2, 3) for x in files_in(STORED / f"format-{version}")]
     assert {file.suffix for file in stored} == {".json", ".npy"}
     for file in files_in(run.save(tmp_path / "saved").path) + stored:
         if file.suffix == ".json":

@@ -27,6 +27,12 @@ KINDS = {
 MORE = {"host_packed": "host", "disk_packed": "device", "disk_lanes": "disk"}
 LANES = 2
 
+# Since format 3.
+WINDOWS = jaxbuf.Windows({"frame": [-1, 0], "name": [2, 0]}, fill="zeros", final=["frame"])
+NO_REWARD = jaxbuf.Transitions(gamma=0.5, reward=None)
+FRAMES = np.where(np.arange(300) == np.arange(256)[:, None], 255, np.arange(300) * 37 % 251)
+FRAMES = FRAMES.astype(np.uint8)
+
 
 def storage_of(name, directory):
     packed = {"device_steps": 16, "compress": ["obs"], "writable": ["reward"]}
@@ -91,9 +97,32 @@ def write_wide(folder):
         save(folder / "disk_wide", buffer, state)
 
 
+def write_since_3(folder):
+    """Two views that format 3 added, deltas, and a `ReplayBuffer` from before its first step."""
+    with tempfile.TemporaryDirectory() as directory:
+        buffer = jaxbuf.Buffer(
+            len(FRAMES),
+            view=WINDOWS,
+            storage=jaxbuf.Disk(directory, device_steps=128, compress=["frame"]),
+        )
+        name = np.arange(len(FRAMES), dtype=np.int32)
+        state = buffer.init({"frame": FRAMES[0], "name": 0})
+        state = buffer.extend(state, {"frame": FRAMES, "name": name}, truncated=name % 64 == 63)
+        save(folder / "disk_windows", buffer, state)
+    buffer = jaxbuf.Buffer(4, view=NO_REWARD)
+    state = buffer.extend(buffer.init(0), np.arange(3), terminated=np.arange(3) == 2)
+    save(folder / "no_reward", buffer, state)
+    jaxbuf.ReplayBuffer(jaxbuf.Buffer(4), seed=7).save(folder / "no_steps")
+    forget_time_and_path(folder / "no_steps")
+
+
 def save(path, buffer, state):
     jaxbuf.save(path, buffer, state)
     buffer.close(state)
+    forget_time_and_path(path)
+
+
+def forget_time_and_path(path):
     for name in ("_CHECKPOINT_METADATA", "commit_success.txt"):  # Orbax's time and path.
         (path / name).unlink(missing_ok=True)
 
@@ -110,6 +139,7 @@ def main(folder):
                 state = jax.jit(jax.vmap(lambda mask, add=add: add(mask=mask)))(more)
             save(folder / saved, buffer, state)
     write_wide(folder)
+    write_since_3(folder)
     (folder / "drawn.json").write_text(json.dumps(drawn) + "\n")
 
 
