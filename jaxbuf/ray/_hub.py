@@ -1,6 +1,7 @@
 """The learner's end of the connection: one thread receives requests, and another serves them."""
 
 import atexit
+import contextlib
 import itertools
 import logging
 import queue
@@ -90,8 +91,6 @@ class Hub:
         atexit.unregister(self.close)
         for thread in self._threads:
             thread.join()
-        if ray.is_initialized():  # Otherwise `kill` would start Ray again.
-            ray.kill(self._mailbox)
 
     def __enter__(self) -> Self:
         return self
@@ -99,35 +98,55 @@ class Hub:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _is_over(self) -> bool:
+        """After `ray.shutdown`, any call to Ray would start a new instance."""
+        return self._closing.is_set() or not ray.is_initialized()
+
     def _receive(self) -> None:
         """Fetches requests. It never waits for the buffer, so it shows that the learner lives."""
         try:
-            for turn in itertools.count():
-                call = self._mailbox.take.remote(turn)
-                # The call is left to end, since Ray logs an error for one that `close` cuts off.
-                while not ray.wait([call], timeout=2 * POLL_SECONDS)[0]:
-                    if self._closing.is_set():
-                        return
-                if self._closing.is_set():
-                    return
-                for request in ray.get(call):
+            turns = itertools.count()
+            while not self._is_over():
+                for request in self._take(next(turns)):
                     self._requests.put(request)
         except Exception:
-            logging.getLogger("jaxbuf").exception(
-                "The Hub has lost its Ray actor for good, and has closed. Make a new Hub."
-            )
+            if not self._is_over():
+                logging.getLogger("jaxbuf").exception(
+                    "The Hub has lost its Ray actor for good, and has closed. Make a new Hub."
+                )
         finally:
             self._closing.set()
             self._requests.put(None)
 
+    def _take(self, turn: int) -> list[Request]:
+        call = self._mailbox.take.remote(turn)
+        # The call is left to end, since Ray logs an error for one that `close` cuts off.
+        while ray.is_initialized():
+            ready, _ = ray.wait([call], timeout=2 * POLL_SECONDS)
+            if self._is_over():
+                break
+            if ready:
+                return ray.get(call)
+        return []
+
     def _serve(self) -> None:
+        """Carries out requests. However it ends, it stops the mailbox so that no writer waits."""
         desk = Desk(self._replay, self._closing.is_set)
         try:
             for request in iter(self._requests.get, None):
                 reply = desk.serve(request)
                 if ray.is_initialized():
                     self._mailbox.reply.remote(request.writer, request.number, reply)
+        except Exception:
+            if not self._is_over():
+                logging.getLogger("jaxbuf").exception(
+                    "The Hub could not answer a writer, and has closed. Make a new Hub."
+                )
         finally:
+            self._closing.set()
+            if ray.is_initialized():
+                with contextlib.suppress(ray.exceptions.RayError):  # It may be a new instance.
+                    ray.kill(self._mailbox)
             desk.close()
 
 

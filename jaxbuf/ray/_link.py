@@ -1,5 +1,6 @@
 """A writer's connection to the mailbox, which gets one request at a time answered."""
 
+import contextlib
 import time
 import uuid
 from typing import Any
@@ -24,12 +25,18 @@ class Link:
         self._call: Any = None
         """The `ObjectRef` of the running call for that request, or None if it must be put again."""
 
-    def send(self, body: Any) -> None:
-        """Starts a request, and does not wait for it. The previous one must be settled."""
+    def keep(self, body: Any) -> None:
+        """Makes `body` the next request, without sending it. The previous one must be settled."""
         assert self._request is None
         self._number += 1
         self._request = Request(self._writer, self._number, self._streams, body)
-        self._call = self._mailbox.put.remote(self._request)
+
+    def start(self) -> None:
+        """Sends the request, and does not wait for it."""
+        # The writer has taken its steps by now, so a failure is left for `settle` to meet again.
+        with contextlib.suppress(Exception):
+            _check_ray()
+            self._call = self._mailbox.put.remote(self._request)
 
     def settle(self) -> Reply:
         """Waits until the hub has carried out the last request, and returns its reply.
@@ -60,6 +67,7 @@ class Link:
     def _wait(self, request: Request) -> Reply:
         heard = time.monotonic()  # When the hub was last known to be there.
         while time.monotonic() - heard < self._timeout:
+            _check_ray()
             if self._call is None:
                 self._call = self._mailbox.put.remote(request)
             try:
@@ -82,4 +90,13 @@ class Link:
             f"The hub has not answered for {self._timeout:g} seconds, so the learner or the "
             "network is down. The writer keeps its steps, and you can repeat this call. To wait "
             "longer, raise the Hub's timeout=."
+        )
+
+
+def _check_ray() -> None:
+    """Raises if Ray is not running, since any call to it would then start a new instance."""
+    if not ray.is_initialized():
+        raise ConnectionError(
+            "Ray is not running in this process, so the writer cannot reach its hub. Close writers "
+            "before ray.shutdown(), and use them only in Ray's tasks, actors and drivers."
         )

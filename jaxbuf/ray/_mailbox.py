@@ -1,6 +1,7 @@
 """The Ray actor through which writers reach the hub, since a Ray driver cannot be called."""
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import time
@@ -9,6 +10,8 @@ from jaxbuf.ray._messages import Reply, Request, Waiting
 
 POLL_SECONDS = 0.5
 """No call waits longer than this, so that its caller can tell a slow peer from a lost one."""
+MOST_ANSWERED = 1000
+"""Beyond so many writers, the oldest replies are forgotten, as they would be by a restart."""
 
 
 @dataclasses.dataclass
@@ -27,7 +30,7 @@ class Mailbox:
     """
 
     def __init__(self) -> None:
-        self._slots: dict[str, _Slot] = {}
+        self._slots: collections.OrderedDict[str, _Slot] = collections.OrderedDict()
         self._new: list[Request] = []
         self._arrived = asyncio.Event()
         self._turn = -1
@@ -41,6 +44,8 @@ class Mailbox:
         was_refused = slot and slot.number == request.number and slot.reply and slot.reply.error
         if is_new or was_refused:
             self._slots[request.writer] = _Slot(request.number)
+            self._slots.move_to_end(request.writer)
+            self._forget_old_replies()
             self._new.append(request)
             self._arrived.set()
         return await self.ask(request.writer, request.number)
@@ -72,6 +77,14 @@ class Mailbox:
         if slot is not None and slot.number == number:
             slot.reply = reply
             slot.answered.set()
+
+    def _forget_old_replies(self) -> None:
+        """Each Ray task has a writer of its own, so a long run can have millions of them."""
+        while len(self._slots) > MOST_ANSWERED:
+            writer, oldest = next(iter(self._slots.items()))
+            if oldest.reply is None:
+                return
+            del self._slots[writer]
 
 
 async def _wait_briefly(event: asyncio.Event) -> None:

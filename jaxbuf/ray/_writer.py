@@ -38,6 +38,7 @@ class RemoteWriter:
             learner for the hub's `timeout`.
         RuntimeError: A newer writer has taken over any of the streams.
         OSError: The learner's disk is full.
+        ValueError: The learner has closed the buffer.
     """
 
     def __init__(
@@ -165,9 +166,11 @@ class RemoteWriter:
         """Learns what a step is. If the buffer does not know that yet, `given` decides it."""
         self._check_not_closed()
         example = self._rules.example(given.steps, self._streams, timed)
-        self._rules.check(Spec.of(example), given, timed=timed, stream=self._streams)
+        proposed = Spec.of(example)
+        _refuse_keys(proposed)
+        self._rules.check(proposed, given, timed=timed, stream=self._streams)
         self._link.settle()
-        self._link.send(Describe(cloudpickle.dumps(example)))
+        self._link.keep(Describe(cloudpickle.dumps(example)))
         try:
             spec: Spec = cloudpickle.loads(self._link.settle().spec)
         finally:
@@ -194,13 +197,16 @@ class RemoteWriter:
     def _send_batch(self) -> None:
         if self._batcher:
             self._send(self._batcher.joined())
-            self._batcher = Batcher()
             self._sent_at = time.monotonic()
 
     def _send(self, body: Any) -> None:
+        """Sends the batcher's steps, or any other request once the batcher is empty."""
         self._link.settle()
-        self._link.send(body)
+        emptied = Batcher()
         self._has_written = True
+        self._link.keep(body)
+        self._batcher = emptied  # If Ray is interrupted below, only the link may have the steps.
+        self._link.start()
 
 
 def _on_host(array: Any) -> np.ndarray:

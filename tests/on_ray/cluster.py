@@ -37,7 +37,7 @@ def one_node():
 
         ray.init(
             address="local",
-            num_cpus=2,
+            num_cpus=1,  # Ray starts an idle process for each. The actors take none.
             num_gpus=0,
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
