@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxbuf._runtime.adding import NewSteps
@@ -10,6 +11,7 @@ from jaxbuf._step.spec import Spec
 MOST_STEPS = 256
 """A batch is sent once it has so many steps for each stream, or `MOST_BYTES`."""
 MOST_BYTES = 1 << 22
+_MOST_PADDED_BYTES = 1 << 19
 
 
 class StepBatch(NamedTuple):
@@ -41,6 +43,25 @@ class StepBatch(NamedTuple):
     @property
     def ends(self) -> np.ndarray:
         return (self.terminated | self.truncated) & self.mask
+
+    def padded(self) -> "StepBatch":
+        """Adds masked steps, so that batches of small steps all have one length.
+
+        Each other length is a program to compile, during which the learner cannot sample.
+        """
+        length = len(self.mask)
+        if not length:
+            return self
+        affordable = _MOST_PADDED_BYTES * length // max(_bytes_of(self), 1)
+        extra = min(MOST_STEPS, 1 << affordable.bit_length() >> 1) - length
+        if extra <= 0:
+            return self
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
+
+        # `final` has no time axis, and no masked step ends an episode.
+        return jax.tree.map(pad, self._replace(final=None))._replace(final=self.final)
 
     def arguments(self, spec: Spec) -> dict[str, Any]:
         """Returns the arguments of `extend` that add these steps."""

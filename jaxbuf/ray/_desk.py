@@ -58,7 +58,7 @@ class Desk:
             writer.close()
 
     def _extend(self, writer: Writer, batch: StepBatch) -> None:
-        arguments = batch.arguments(self._replay._known())
+        arguments = batch.padded().arguments(self._replay._known())
         while not self._is_closing():
             try:
                 return writer.extend(**arguments, timeout=_PACE_SECONDS)
