@@ -7,7 +7,7 @@ import importlib.util
 
 if importlib.util.find_spec("ray") is None:
     raise ModuleNotFoundError(
-        'jaxbuf.ray needs Ray. Install it with `pip install "jaxbuf[ray]"`.', name="ray"
+        "jaxbuf.ray needs the extra jaxbuf[ray]. Run `pip install ray`.", name="ray"
     )
 
 from jaxbuf.ray._hub import Hub

@@ -1,5 +1,6 @@
 """Carries out the writers' requests on the learner's buffer, each of them once."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 
@@ -24,6 +25,11 @@ class Desk:
         self._writers: dict[str, Writer] = {}
         self._done: dict[str, int] = {}
         """The number of each writer's last request that was carried out."""
+
+    def announce(self) -> None:
+        """Tells a `sample` that waits for steps that the calling thread may still add some."""
+        with contextlib.suppress(TimeoutError, ValueError):  # It need not wait, nor be open.
+            self._replay._wait_to_add(timeout=0)
 
     def serve(self, request: Request) -> Reply:
         """Carries out a request, unless it has done so before. An error goes into the reply."""
@@ -56,6 +62,7 @@ class Desk:
             writer.flush()
         else:
             writer.close()
+            del self._writers[request.writer]
 
     def _extend(self, writer: Writer, batch: StepBatch) -> None:
         arguments = batch.padded().arguments(self._replay._known())

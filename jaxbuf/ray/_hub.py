@@ -58,8 +58,7 @@ class Hub:
         self._mailbox = _start_mailbox()
         self._threads = [
             threading.Thread(target=self._receive, name="jaxbuf-hub", daemon=True),
-            # Its name has no prefix "jaxbuf", so a waiting `sample` counts it as one that may add.
-            threading.Thread(target=self._serve, name="remote writers", daemon=True),
+            threading.Thread(target=self._serve, name="jaxbuf-hub-writes", daemon=True),
         ]
         for thread in self._threads:
             thread.start()
@@ -89,8 +88,10 @@ class Hub:
         """
         self._closing.set()
         atexit.unregister(self.close)
-        for thread in self._threads:
-            thread.join()
+        receiving, serving = self._threads
+        receiving.join(4 * POLL_SECONDS)  # A call that `ray.shutdown` cuts off may never return.
+        self._requests.put(None)
+        serving.join()
 
     def __enter__(self) -> Self:
         return self
@@ -121,18 +122,16 @@ class Hub:
     def _take(self, turn: int) -> list[Request]:
         call = self._mailbox.take.remote(turn)
         # The call is left to end, since Ray logs an error for one that `close` cuts off.
-        while ray.is_initialized():
-            ready, _ = ray.wait([call], timeout=2 * POLL_SECONDS)
-            if self._is_over():
-                break
-            if ready:
-                return ray.get(call)
+        while not self._is_over():
+            with contextlib.suppress(ray.exceptions.GetTimeoutError):
+                return ray.get(call, timeout=2 * POLL_SECONDS)
         return []
 
     def _serve(self) -> None:
         """Carries out requests. However it ends, it stops the mailbox so that no writer waits."""
         desk = Desk(self._replay, self._closing.is_set)
         try:
+            desk.announce()
             for request in iter(self._requests.get, None):
                 reply = desk.serve(request)
                 if ray.is_initialized():

@@ -143,7 +143,7 @@ def test_checkpoints_and_a_full_disk(ray, actors, make_hub, journals, tmp_path, 
                     assert all(found[pid] >= least[pid] for pid in found)
 
         replay.clear()
-        writer = hub.writer(LEFT)
+        writer = hub.writer(range(4))  # It takes half the capacity to fill the disk's backlog.
         count = 0
         with full_disk():
             with pytest.raises(OSError, match="no step is lost"):
@@ -152,10 +152,10 @@ def test_checkpoints_and_a_full_disk(ray, actors, make_hub, journals, tmp_path, 
                     count += 64
             with pytest.raises(OSError, match="no step is lost"):
                 writer.flush()
-            assert 0 < held_by(replay, LEFT, ended=False)[1] < count
+            assert 0 < held_by(replay, range(4), ended=False)[1] < count
         write(writer, 1, range(count, count + 64))
         writer.close()
-        assert held_by(replay, LEFT) == {1: count + 64}
+        assert held_by(replay, range(4)) == {1: count + 64}
 
 
 @contextlib.contextmanager

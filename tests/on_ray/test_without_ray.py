@@ -1,17 +1,21 @@
 """What can be tested without starting Ray, and so is part of `make test`."""
 
 import asyncio
+import concurrent.futures
 import importlib.util
 import os
 import socket
 import subprocess
 import sys
+import threading
 
+import numpy as np
 import pytest
 
 import jaxbuf
 from tests.on_ray import cluster
 from tests.on_ray.rig import LEFT, LONG, steps_of, write
+from tests.stateful.test_actors import paced
 from tests.support import ROOT
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
@@ -110,3 +114,31 @@ def test_the_mailbox_forgets_only_old_writers_that_were_answered(mailbox):
         assert await known_after("fghij", answered=False) == "fghij"
 
     asyncio.run(calls())
+
+
+@needs_ray
+@pytest.mark.parametrize(
+    ("width", "length", "padded"), [(1, 3, 256), (10_000, 3, 4), (1, 300, 300)]
+)
+def test_batches_of_small_steps_are_padded_to_one_length(width, length, padded):
+    from jaxbuf._runtime.adding import NewSteps
+    from jaxbuf.ray._batching import StepBatch
+
+    values, ends = np.ones((length, 2, width), np.int32), np.ones((length, 2), bool)
+    batch = StepBatch.of(NewSteps([values], ends, None, None, {0: values}, None)).padded()
+    assert batch.leaves[0].shape == (padded, 2, width) and len(batch.final[0]) == 2 * length
+    assert batch.mask.all(1).tolist() == [True] * length + [False] * (padded - length)
+
+
+@needs_ray
+def test_a_hub_that_has_had_no_steps_yet_counts_as_an_actor():
+    from jaxbuf.ray._desk import Desk
+
+    with paced(min_items=100) as replay:
+        warm_up = threading.Thread(target=replay.add, args=(np.int32(1),))
+        warm_up.start()
+        warm_up.join()
+        assert replay._pace._deserted("add")
+        with concurrent.futures.ThreadPoolExecutor(1) as hub:
+            hub.submit(Desk(replay, lambda: False).announce).result()
+            assert not replay._pace._deserted("add")

@@ -12,6 +12,7 @@ import sys
 import time
 
 import pyroute2
+import pytest
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -20,12 +21,8 @@ from jaxbuf.ray import Hub
 from tests.on_ray import cluster, rig
 
 ADDRESSES = {"head": "192.0.2.1", "second": "192.0.2.2"}  # They are reserved for examples.
-HEALTH_CHECKS = {
-    "health_check_period_ms": 1000,
-    "health_check_timeout_ms": 1000,
-    "health_check_failure_threshold": 20,
-}
-"""Ray gives a node up after 20 to 40 seconds without a link."""
+HEALTH_CHECKS = {"health_check_failure_threshold": 100}
+"""Ray must not give the second node up while the link is cut."""
 
 
 def set_link(name, state):
@@ -88,20 +85,32 @@ def start_nodes(folder):
     return node["NodeID"]
 
 
-def run_head(folder):
-    nodes = {rig.LEFT: start_nodes(folder), rig.RIGHT: ray.get_runtime_context().get_node_id()}
-    far, near = journals = [rig.Journal(pathlib.Path(folder, name)) for name in ("far", "near")]
-    restarting = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(rig.Actor)
-    replay = jaxbuf.ReplayBuffer(rig.BUFFER, rig.EXAMPLE)
-    with replay, Hub(replay, timeout=rig.TIMEOUT) as hub:
-        actors, runs = [], []
-        for (streams, node), journal in zip(nodes.items(), journals, strict=True):
-            place = NodeAffinitySchedulingStrategy(node, soft=True)
-            actors.append(restarting.options(scheduling_strategy=place).remote(hub.writer(streams)))
-            runs.append(actors[-1].call.remote(rig.produce, journal, 0, [ConnectionError]))
-        far.wait_for_more()
+def node_of(actor):
+    call = actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+    return ray.get(call, timeout=rig.LONG)
 
-        for seconds in (0.3, 1, 2 * rig.TIMEOUT):
+
+def produce_on(node, writer, journal):
+    """Returns a new actor on a node, and its call of `produce`."""
+    place = NodeAffinitySchedulingStrategy(node, soft=False)
+    actor = ray.remote(num_cpus=0, scheduling_strategy=place)(rig.Actor).remote(writer)
+    assert node_of(actor) == node
+    return actor, actor.call.remote(rig.produce, journal, 0, [ConnectionError])
+
+
+def run_head(folder):
+    second = start_nodes(folder)
+    head = ray.get_runtime_context().get_node_id()
+    far, near, heir = (rig.Journal(pathlib.Path(folder, x)) for x in ("far", "near", "heir"))
+    replay = jaxbuf.ReplayBuffer(rig.BUFFER, rig.EXAMPLE)
+    for _ in range(5):  # Left to itself, Ray would choose either node.
+        with Hub(replay) as hub:
+            assert node_of(hub._mailbox) == head
+    with replay, Hub(replay, timeout=rig.TIMEOUT) as hub:
+        _far_actor, far_run = produce_on(second, hub.writer(rig.LEFT), far)
+        _near_actor, near_run = produce_on(head, hub.writer(rig.RIGHT), near)
+        far.wait_for_more()
+        for seconds in (0.1, 0.3, 1, 2 * rig.TIMEOUT):
             set_link("head", "down")
             time.sleep(seconds)
             near.wait_for_more()
@@ -109,23 +118,25 @@ def run_head(folder):
             far.wait_for_more()
         waits = [seconds for _, seconds in far.entries("raised")]
         assert waits and max(waits) < rig.TIMEOUT + 2, waits
-        assert len(far.flushed()) == 1
         near.stop()
-        count = ray.get(runs[1], timeout=rig.LONG)
+        count = ray.get(near_run, timeout=rig.LONG)
         assert list(rig.held_by(replay, rig.RIGHT).values()) == [count]
+        assert not near.entries("raised")
         print(f"The link was cut and restored, and {len(waits)} calls raised and were repeated.")
 
         set_link("head", "down")
-        rig.until(lambda: len(far.flushed()) == 2)  # Ray has restarted the actor on the head.
-        far.wait_for_more()
+        _heir_actor, heir_run = produce_on(head, hub.writer(rig.LEFT), heir)
+        heir.wait_for_more()
         set_link("head", "up")
-        time.sleep(rig.TIMEOUT)
-        far.stop()
-        count = ray.get(runs[0], timeout=rig.LONG)
-        found, flushed = rig.held_by(replay, rig.LEFT), far.flushed()
+        with pytest.raises(RuntimeError, match="taken over"):
+            ray.get(far_run, timeout=rig.LONG)
+        heir.wait_for_more()
+        heir.stop()
+        count = ray.get(heir_run, timeout=rig.LONG)
+        found, flushed = rig.held_by(replay, rig.LEFT), far.flushed() | heir.flushed()
         assert list(found) == list(flushed) and list(found.values())[-1] == count
         assert all(found[pid] >= least for pid, least in flushed.items())
-        print("The node was lost, and its actor's successor took over.")
+        print("A successor took over while the link was cut, and the old writer added no more.")
 
 
 if __name__ == "__main__":
