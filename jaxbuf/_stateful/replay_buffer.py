@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -127,6 +128,8 @@ class ReplayBuffer:
         self._lock = threading.RLock()
         self._rules = Core.of(self._buffer).rules
         self._leases = Leases(self._buffer.streams or 1)
+        self._recorders: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The Gymnasium recorders that add to all streams, without a writer."""
         self._pace: Pace | None = None
         if self._ratio is not None:
             batch = math.prod(self._batch_size or (0,))
@@ -728,7 +731,7 @@ class ReplayBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the attributes to pickle, with a snapshot in place of the contents."""
-        local = ("_lock", "_rules", "_leases", "_pace")
+        local = ("_lock", "_rules", "_leases", "_recorders", "_pace")
         contents = dict.fromkeys((*local, "_spec", "_live", "_ahead", "_key"))
         return vars(self) | contents | {"_snapshot": ReplayBuffer.get_state(self)}
 
@@ -902,8 +905,8 @@ class ReplayBuffer:
         if state is not None:
             self.state = state
             self._ahead = ahead
-            # The writers' next steps do not continue the episodes that were saved.
-            written = self._leases.held()
+            # The next steps of writers and recorders do not continue the episodes that were saved.
+            written = self._leases.held() | bool(self._recorders)
             if written.any():
                 self._truncate_where(written)
         elif self._pace:

@@ -4,7 +4,7 @@ import importlib.util
 
 if importlib.util.find_spec("gymnasium") is None:
     raise ModuleNotFoundError(
-        'jaxbuf.gymnasium needs Gymnasium. Install it with `pip install "jaxbuf[gymnasium]"`.',
+        "jaxbuf.gymnasium needs the extra jaxbuf[gymnasium]. Run `pip install gymnasium`.",
         name="gymnasium",
     )
 

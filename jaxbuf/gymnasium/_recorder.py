@@ -35,8 +35,9 @@ class Recorder(abc.ABC):
 
     It follows the environment's autoreset mode, and never stores a call that only resets an
     environment. Where the steps of a stream would not follow each other, it ends the running
-    episode as truncated: at a `reset` in mid-episode, at the first `reset`, and after a step that
-    could not be added. Closing it closes the environment, but not the target.
+    episode as truncated: at a `reset` in mid-episode, at the first `reset`, after a step that
+    could not be added, and when the buffer is restored. Closing it closes the environment, but not
+    the target.
 
     Args:
         env: A Gymnasium environment or vector environment. Its spaces may nest `Dict` and `Tuple`.
@@ -75,7 +76,7 @@ class Recorder(abc.ABC):
                 "`env` must be a gymnasium.Env or a gymnasium.vector.VectorEnv, as in "
                 f"Recorder(env, replay); got {type(env).__name__}."
             )
-        self._add, self._truncate, self._takes_final = connect(target, num_envs)
+        self._add, self._truncate, self._takes_final = connect(self, target, num_envs)
         self._copy_obs = copier_for(observations, "observation")
         self._copy_action = copier_for(actions, "action")
         self._all_streams = np.ones(num_envs or 1, bool)
@@ -226,6 +227,8 @@ class VectorRecorder(Recorder, VectorWrapper):
                 # Some environments, such as CartPole's own vector one, ignore the mask.
                 restarted = chosen | _autoreset.changed(before, after)
         interrupted = self._all_streams if had_gap else restarted & self._running
+        # An environment that was not chosen may still reset at its next step, so that step stays
+        # masked. Losing a step is better than storing a false one.
         self._running = self._running | chosen
         self._obs = after
         if interrupted.any():

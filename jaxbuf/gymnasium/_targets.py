@@ -20,7 +20,7 @@ class Target(NamedTuple):
     takes_final: bool
 
 
-def connect(target: Any, num_envs: int | None) -> Target:
+def connect(recorder: object, target: Any, num_envs: int | None) -> Target:
     """Checks that `target` has one stream for each environment. None stands for a single one."""
     if isinstance(target, ReplayBuffer):
         streams = target.buffer.streams
@@ -42,6 +42,8 @@ def connect(target: Any, num_envs: int | None) -> Target:
             "A Recorder needs one stream for each environment, but the number of environments is "
             f"{num_envs or 1} and the number of the target's streams is {streams or 1}. {fix}"
         )
+    if isinstance(target, ReplayBuffer):
+        target._recorders.add(recorder)
     if streams == num_envs:
         return Target(target.add, truncate, takes_final)
     reshape = _with_stream_axis if num_envs is None else _without_stream_axis

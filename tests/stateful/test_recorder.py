@@ -431,3 +431,16 @@ def test_it_names_its_extra_and_starts_no_backend():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "jaxbuf[gymnasium]" in result.stdout
+
+
+def test_a_restore_does_not_join_the_saved_episode_to_the_running_one():
+    replay = jaxbuf.ReplayBuffer(jaxbuf.Buffer(100, view=VIEW))
+    env = Recorder(gym.make("Pendulum-v1"), replay)
+    env.reset(seed=0)
+    env.step(np.ones(1, np.float32))
+    saved = replay.get_state()
+    env.step(np.ones(1, np.float32))
+    replay.set_state(saved)
+    env.step(np.ones(1, np.float32))
+    assert [x.truncated.tolist() for x in replay.iter_episodes()] == [[True], [False]]
+    assert copy.deepcopy(replay).size() == 2
