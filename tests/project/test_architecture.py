@@ -36,7 +36,9 @@ def test_no_two_classes_share_a_name():
 
 def test_all_that_is_imported_is_declared_and_the_reverse():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = (project["optional-dependencies"][name] for name in ("vault", "lerobot", "gymnasium", "ray"))
+    extras = (
+        project["optional-dependencies"][name] for name in ("vault", "lerobot", "gymnasium", "ray")
+    )
     required = itertools.chain(project["dependencies"], *extras)
     declared = {re.match(r"[a-z]+", x)[0].replace("pillow", "PIL") for x in required}
     imported = {x.split(".")[0] for x in imports(".")} - {"jaxbuf", *sys.stdlib_module_names}
