@@ -14,11 +14,11 @@ from jaxbuf._step import checks, tensors
 from jaxbuf._step.spec import LeafPath, show
 from jaxbuf._views.base import View
 from jaxbuf._views.windows import Windows
-from jaxbuf.datasets import _columns
-from jaxbuf.datasets._columns import SourceLeaf
+from jaxbuf.datasets import _source_leaves
 from jaxbuf.datasets._episodes import SavedEpisode
 from jaxbuf.datasets._loader import Loader, StepsTransform
 from jaxbuf.datasets._selection import Selection
+from jaxbuf.datasets._source_leaves import SourceLeaf
 
 Terminated = bool | Callable[[Any], Any]
 
@@ -94,9 +94,9 @@ def load_episodes(
 
 
 def _check_source(source: Any) -> None:
-    """Refuses a `source` that cannot be iterated, or whose entries would be keys or letters."""
+    """Refuses a `source` that cannot be iterated, or whose elements would be keys or letters."""
     expected = "`source` must be an iterable of episodes, such as a list or a generator"
-    if _columns.is_group(source):
+    if _source_leaves.is_group(source):
         raise TypeError(
             f"{expected}; got a {type(source).__name__} with keys. If it is one episode, pass "
             "[source]. If each key holds an episode, pass a list of its values."
@@ -152,69 +152,69 @@ class _Converter:
         return saved._replace(terminated=self._terminates(name, episode))
 
     def _checked(self, name: str, episode: Any, detach: bool) -> SavedEpisode | None:
-        columns, tree = _columns.flatten(name, episode)
-        _check_time_axes(name, columns, episode)
-        if not any(column.shape[0] for column in columns):
+        leaves, tree = _source_leaves.flatten(name, episode)
+        _check_time_axes(name, leaves, episode)
+        if not any(leaf.shape[0] for leaf in leaves):
             return None
-        steps = self._count_steps(name, columns)
+        steps = self._count_steps(name, leaves)
         if not steps:
             return None
         if detach:
-            for column in columns:
-                column.detach()
+            for leaf in leaves:
+                leaf.detach()
 
         def read(begin: int, end: int) -> Any:
-            return tree.unflatten(column.read(begin, end) for column in columns)
+            return tree.unflatten(leaf.read(begin, end) for leaf in leaves)
 
         if self._transform is None:
-            _check_numbers(columns)
-            self._check_like_first(name, columns)
-            self._check_closing_row(columns)
-        elif not all(column.has_numbers for column in columns):
-            transformed, _ = _columns.flatten(name, self._transform(read(0, 1)))
+            _check_numbers(leaves)
+            self._check_like_first(name, leaves)
+            self._check_closing_row(leaves)
+        elif not all(leaf.has_numbers for leaf in leaves):
+            transformed, _ = _source_leaves.flatten(name, self._transform(read(0, 1)))
             _check_numbers(transformed)
         return SavedEpisode(steps, False, bool(self._final), read, name)
 
-    def _count_steps(self, name: str, columns: list[SourceLeaf]) -> int:
+    def _count_steps(self, name: str, leaves: list[SourceLeaf]) -> int:
         """Returns the number of steps, after checking that all leaves agree on it."""
         for prefix in self._final:
-            if not any(_is_under(column.path, prefix) for column in columns):
+            if not any(_is_under(leaf.path, prefix) for leaf in leaves):
                 raise ValueError(
                     f"{name} lacks '{show(prefix)}', which `final` names. Its leaves are: "
-                    f"{', '.join(show(column.path) for column in columns)}. Name a nested leaf by "
+                    f"{', '.join(show(leaf.path) for leaf in leaves)}. Name a nested leaf by "
                     "a tuple of keys."
                 )
-        leader, *others = columns
+        leader, *others = leaves
         steps = leader.shape[0] - self._is_final(leader)
-        for column in others:
-            if column.shape[0] - self._is_final(column) != steps:
+        for leaf in others:
+            if leaf.shape[0] - self._is_final(leaf) != steps:
                 raise ValueError(
-                    f"{name} has {self._describe(leader)}, but {self._describe(column)}. Every "
+                    f"{name} has {self._describe(leader)}, but {self._describe(leaf)}. Every "
                     "leaf needs one row for each step, and those that `final` names need one more."
                 )
         return steps
 
-    def _check_closing_row(self, columns: list[SourceLeaf]) -> None:
+    def _check_closing_row(self, leaves: list[SourceLeaf]) -> None:
         """Refuses a closing row from which `Windows` would read zeros as if they were data."""
-        for column in columns if self._final else ():
-            is_read = any(_is_under(column.path, prefix) for prefix in self._read_when_closing)
-            if is_read and not self._is_final(column):
+        for leaf in leaves if self._final else ():
+            is_read = any(_is_under(leaf.path, prefix) for prefix in self._read_when_closing)
+            if is_read and not self._is_final(leaf):
                 raise ValueError(
-                    f"The view's `final` lets '{show(column.path)}' read closing rows, but the "
+                    f"The view's `final` lets '{show(leaf.path)}' read closing rows, but the "
                     "loader's `final` does not name it, so it would read zeros there. Name the "
                     "leaf in both, or take it out of the view's."
                 )
 
-    def _is_final(self, column: SourceLeaf) -> bool:
-        return any(_is_under(column.path, prefix) for prefix in self._final)
+    def _is_final(self, leaf: SourceLeaf) -> bool:
+        return any(_is_under(leaf.path, prefix) for prefix in self._final)
 
-    def _describe(self, column: SourceLeaf) -> str:
-        named = ", which `final` names" if self._is_final(column) else ""
-        return f"shape {column.shape} in '{show(column.path)}'{named}"
+    def _describe(self, leaf: SourceLeaf) -> str:
+        named = ", which `final` names" if self._is_final(leaf) else ""
+        return f"shape {leaf.shape} in '{show(leaf.path)}'{named}"
 
-    def _check_like_first(self, name: str, columns: list[SourceLeaf]) -> None:
+    def _check_like_first(self, name: str, leaves: list[SourceLeaf]) -> None:
         """Refuses an episode whose leaves or rows differ from those of the first."""
-        shapes = {column.path: column.shape[1:] for column in columns}
+        shapes = {leaf.path: leaf.shape[1:] for leaf in leaves}
         if self._first is None:
             self._first = (name.lower(), shapes)
         first, expected = self._first
@@ -253,24 +253,24 @@ def _is_under(path: LeafPath, prefix: LeafPath) -> bool:
     return path[: len(prefix)] == prefix
 
 
-def _check_time_axes(name: str, columns: list[SourceLeaf], episode: Any) -> None:
+def _check_time_axes(name: str, leaves: list[SourceLeaf], episode: Any) -> None:
     """Refuses an episode that is not made of arrays with a leading axis."""
     expected = "An episode must be a pytree of [T, ...] arrays, such as a dict of them."
-    if not columns:
+    if not leaves:
         raise ValueError(f"{name} has no arrays: it is {episode!r:.80}. {expected}")
-    for column in columns:
-        if column.shape:
+    for leaf in leaves:
+        if leaf.shape:
             continue
-        if not column.path:
+        if not leaf.path:
             raise TypeError(f"{name} is {episode!r:.80}. {expected}")
-        _check_numbers([column])
+        _check_numbers([leaf])
         raise ValueError(
-            f"{name} has {column.label}, which is a single number. {expected} Stack a list of "
+            f"{name} has {leaf.label}, which is a single number. {expected} Stack a list of "
             "steps into such arrays, and repeat a value that holds for a whole episode."
         )
 
 
-def _check_numbers(columns: list[SourceLeaf]) -> None:
-    for column in columns:
-        if not column.has_numbers:
-            raise column.refusal()
+def _check_numbers(leaves: list[SourceLeaf]) -> None:
+    for leaf in leaves:
+        if not leaf.has_numbers:
+            raise leaf.refusal()

@@ -33,8 +33,8 @@ class Info(NamedTuple):
     dtypes: dict[str, str]
     """Each feature's dtype, which is NumPy's name for it, `"video"`, `"image"` or one for text."""
     total_episodes: int
-    entries: dict[str, Any]
-    """The whole file, for the entries that only some datasets have."""
+    contents: dict[str, Any]
+    """The whole file, for the keys that only some datasets have."""
 
 
 class Clip(NamedTuple):
@@ -74,16 +74,16 @@ def read_info(root: pathlib.Path) -> Info:
         )
     check_file(file)
     with reading_metadata(file):
-        entries = json.loads(file.read_bytes())
-        version = entries["codebase_version"]
+        contents = json.loads(file.read_bytes())
+        version = contents["codebase_version"]
     if version not in _VERSIONS:
         raise _unknown_version(file, version)
     with reading_metadata(file):
-        fps = float(entries["fps"])
+        fps = float(contents["fps"])
         if not 0 < fps < math.inf:
             raise ValueError(f"its fps is {fps}")
-        dtypes = {key: feature["dtype"] for key, feature in entries["features"].items()}
-        return Info(root, version, fps, dtypes, int(entries["total_episodes"]), entries)
+        dtypes = {key: feature["dtype"] for key, feature in contents["features"].items()}
+        return Info(root, version, fps, dtypes, int(contents["total_episodes"]), contents)
 
 
 def _unknown_version(file: pathlib.Path, version: object) -> ValueError:
@@ -122,7 +122,7 @@ def _episodes_of_version_2(
         lengths = [_index_and_length(row) for row in rows]
     for index, steps in lengths:
         with reading_metadata(info.root / "meta" / "info.json"):
-            chunk = index // info.entries["chunks_size"]
+            chunk = index // info.contents["chunks_size"]
         locate = functools.partial(_locate, info, episode_chunk=chunk, episode_index=index)
         clips = {key: Clip(locate("video_path", video_key=key), 0.0, math.inf) for key in videos}
         yield Episode(index, steps, locate("data_path"), clips)
@@ -181,7 +181,7 @@ def _span(row: dict[str, Any], prefix: str) -> tuple[float, float]:
 def _locate(info: Info, template: str, **fields: object) -> pathlib.Path:
     """Returns the file that one of the path templates in `info.json` names."""
     with reading_metadata(info.root / "meta" / "info.json"):
-        return info.root / info.entries[template].format(**fields)
+        return info.root / info.contents[template].format(**fields)
 
 
 def check_files(info: Info, episodes: Sequence[Episode]) -> None:

@@ -20,24 +20,24 @@ class EpisodeTables:
 
     def __init__(self, columns: Sequence[str]) -> None:
         self._columns = list(dict.fromkeys([*columns, "episode_index", "frame_index"]))
-        self._open: _DataFile | None = None
+        self._current: _DataFile | None = None
 
     def close(self) -> None:
-        if self._open is not None:
-            self._open.parquet.close()
-            self._open = None
+        if self._current is not None:
+            self._current.parquet.close()
+            self._current = None
 
     def read(self, file: pathlib.Path, episode: int, steps: int) -> Any:
         """Returns an episode's rows as an Arrow table, after checking their number and order."""
-        if self._open is None or self._open.file != file:
+        if self._current is None or self._current.file != file:
             self.close()
-            self._open = _DataFile(file, self._columns)
+            self._current = _DataFile(file, self._columns)
         with reading_parquet(file):
-            first, count = self._open.find(episode)
+            first, count = self._current.find(episode)
             if count != steps:
                 cause = f"it has {count} rows of episode {episode}, whose length is listed as"
                 raise damaged(file, f"{cause} {steps}")
-            table = self._open.rows(first, first + count)
+            table = self._current.rows(first, first + count)
         owners = as_array(file, "episode_index", table["episode_index"])
         frames = as_array(file, "frame_index", table["frame_index"])
         if (owners != episode).any() or (np.diff(frames) != 1).any():

@@ -73,16 +73,16 @@ def _ascending(episodes: Any) -> Sequence[int]:
 
 
 def _integers(episodes: Any) -> Iterator[int]:
-    """Yields the entries of `episodes` as Python's integers, and refuses all other entries."""
-    entries = _as_python(episodes)
-    if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
+    """Yields the elements of `episodes` as Python's integers, and refuses all other elements."""
+    elements = _as_python(episodes)
+    if isinstance(elements, str | bytes) or not isinstance(elements, Iterable):
         raise TypeError(f"{_EXPECTED}; got {episodes!r:.80}.")
-    for entry in map(_as_python, entries):
-        if isinstance(entry, bool):
+    for element in map(_as_python, elements):
+        if isinstance(element, bool):
             raise TypeError(f"{_EXPECTED}; got booleans. For a mask, pass np.flatnonzero(mask).")
-        if not isinstance(entry, int):
-            raise TypeError(f"{_EXPECTED}, but it has {entry!r:.80}.")
-        yield entry
+        if not isinstance(element, int):
+            raise TypeError(f"{_EXPECTED}, but it has {element!r:.80}.")
+        yield element
 
 
 def _as_python(value: Any) -> Any:

@@ -13,7 +13,7 @@ import pytest
 
 import jaxbuf
 from jaxbuf import Buffer
-from jaxbuf.datasets import _columns, load_episodes
+from jaxbuf.datasets import _source_leaves, load_episodes
 from tests.datasets import rows
 from tests.datasets.rows import LENGTHS, ONE, STEPS, TWO, episode, everything, stored
 from tests.support import ROOT, disk_rig, transfers
@@ -335,7 +335,7 @@ def test_a_source_that_raises_leaves_no_files(tmp_path):
 def test_few_episodes_are_held_and_each_row_is_read_once(kind, monkeypatch):
     alive, most, read = weakref.WeakSet(), [], []
 
-    class Watched(_columns.SourceLeaf):
+    class Watched(_source_leaves.SourceLeaf):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             alive.add(self)
@@ -345,7 +345,7 @@ def test_few_episodes_are_held_and_each_row_is_read_once(kind, monkeypatch):
             read.append(end - begin)
             return super().read(begin, end)
 
-    monkeypatch.setattr(_columns, "SourceLeaf", Watched)
+    monkeypatch.setattr(_source_leaves, "SourceLeaf", Watched)
     lengths = [5 + i % 7 for i in range(100)]
     load(TWO, kind([make(0, n) for n in lengths]), overwrite=True)
     assert max(most) <= 3 * 8

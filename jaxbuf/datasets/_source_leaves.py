@@ -1,4 +1,4 @@
-"""Turns the leaves of a user's episode into *columns*: arrays whose rows can be read by a slice."""
+"""Wraps each leaf of a user's episode, so that its rows can be read by a slice."""
 
 from typing import Any
 
@@ -95,7 +95,7 @@ class SourceLeaf:
 
 
 def flatten(name: str, episode: Any) -> tuple[list[SourceLeaf], Any]:
-    """Returns an episode's columns and its pytree structure. `name` is what errors call it."""
+    """Returns an episode's leaves and its pytree structure. `name` is what errors call it."""
     leaves, tree = jax.tree.flatten_with_path(_with_dicts(episode), is_leaf=_is_list_of_values)
     return [SourceLeaf(name, path_of(keys), value) for keys, value in leaves], tree
 
