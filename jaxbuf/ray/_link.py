@@ -55,6 +55,17 @@ class Link:
         self._request = None
         return reply
 
+    def is_waiting(self) -> bool:
+        """Returns at once whether the hub is not yet known to have answered the last request."""
+        if self._call is None or not ray.is_initialized():
+            return False
+        try:
+            return isinstance(ray.get(self._call, timeout=0), Waiting)
+        except ray.exceptions.GetTimeoutError:
+            return True
+        except ray.exceptions.RayError:
+            return False  # `settle` reports it.
+
     def has_raised(self, error: BaseException | None) -> bool:
         """Returns whether `error` is the one that `settle` raised last."""
         return error is not None and error is self._error

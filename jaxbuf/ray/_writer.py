@@ -16,7 +16,9 @@ from jaxbuf.ray._link import Link
 from jaxbuf.ray._messages import Control, Describe, Truncate
 
 SEND_SECONDS = 0.1
-"""A call that comes so long after the last batch was sent sends the next, however small."""
+"""A call that comes so long after the last batch was sent sends the next, if the hub is ready."""
+LATEST_SEND_SECONDS = 2.0
+"""A call that comes so long after it waits for the hub, and so finds out if the hub is gone."""
 
 
 class RemoteWriter:
@@ -186,13 +188,19 @@ class RemoteWriter:
         part = StepBatch.of(jax.tree.map(_on_host if timed else _with_time_axis, checked))
         if not self._batcher.accepts(part):
             self._send_batch()
-        is_late = time.monotonic() - self._sent_at >= SEND_SECONDS
-        is_due = is_late or self._batcher.is_full_with(part)
+        is_due = self._batcher.is_full_with(part) or self._is_time_to_send()
         if is_due:
             self._link.settle()  # Whatever can raise comes before the steps are taken.
         self._batcher.append(part)
         if is_due:
             self._send_batch()
+
+    def _is_time_to_send(self) -> bool:
+        """A busy hub gets fewer and larger batches, since much of its cost is for each batch."""
+        seconds = time.monotonic() - self._sent_at
+        if seconds >= LATEST_SEND_SECONDS:
+            return True
+        return seconds >= SEND_SECONDS and not self._link.is_waiting()
 
     def _send_batch(self) -> None:
         if self._batcher:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import threading
+import time
 
 import pytest
 
@@ -67,6 +68,25 @@ def test_a_busy_buffer_and_a_slow_learner_make_writers_wait(make_hub, effort):
         for flood, streams in zip(floods, (LEFT, RIGHT), strict=True):
             flood.done.result()
             assert held_by(replay, streams) == {1: flood.count}
+
+
+def test_a_busy_hub_gets_larger_batches_and_does_not_hold_the_writer_up(hub, replay, monkeypatch):
+    monkeypatch.setattr("jaxbuf.ray._writer.SEND_SECONDS", 0)
+    monkeypatch.setattr("jaxbuf.ray._writer.LATEST_SEND_SECONDS", LONG)
+
+    def add_slowly():
+        for number in range(10):  # This lasts until the mailbox has answered `Waiting`.
+            write(writer, 1, number)
+            time.sleep(0.07)
+
+    with hub.writer(LEFT) as writer:
+        with replay._lock:
+            in_thread(add_slowly).result(10)
+        writer.flush()
+        assert writer._link._number == 2
+        write(writer, 1, 10)  # The hub is ready again, so this step is sent at once.
+        assert writer._link._number == 3
+    assert held_by(replay, LEFT) == {1: 11}
 
 
 @pytest.mark.parametrize("how", ["closed", pytest.param("actor gone", marks=pytest.mark.full)])
