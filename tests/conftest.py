@@ -6,6 +6,7 @@ import gc
 import itertools
 import os
 import pathlib
+import signal
 
 import jax
 import pytest
@@ -44,6 +45,8 @@ def pytest_configure(config):
     # Tracing makes millions of objects that live on, and by default Python searches them again
     # and again for garbage.
     gc.set_threshold(50_000, 10, 10)
+    # A shell's background job ignores Ctrl-C, which several tests send.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--optimized"):
         compiler.economize()
 

@@ -103,12 +103,8 @@ def test_a_relabel_that_stops_halfway_leaves_a_usable_state(donate, interrupted,
             signal.raise_signal(signal.SIGINT)
         return renumbered(steps) if len(calls) < 3 else 1 / 0
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt if interrupted else ZeroDivisionError):
-            buffer.relabel(state, failing)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt if interrupted else ZeroDivisionError):
+        buffer.relabel(state, failing)
     assert column(buffer, state, "reward").tolist() == [*STORED[:80], *[1] * 16]
     state = buffer.relabel(state, renumbered)  # It reaches the rows that start no item yet, too.
     assert column(buffer, state, "reward").tolist() == STORED.tolist()

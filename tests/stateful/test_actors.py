@@ -234,7 +234,7 @@ def test_a_long_wait_is_logged_once(monkeypatch, caplog, threads):
 
 
 @pytest.mark.parametrize("side", ["add", "sample"])
-def test_ctrl_c_ends_a_wait_and_the_buffer_goes_on(side, request):
+def test_ctrl_c_ends_a_wait_and_the_buffer_goes_on(side):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread gets signals")
     replay = paced()
@@ -242,8 +242,6 @@ def test_ctrl_c_ends_a_wait_and_the_buffer_goes_on(side, request):
     call, other = calls.pop(side), calls.popitem()[1]
     until_blocked(call)
     size = replay.size()
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         call(timeout=LONG)
