@@ -130,6 +130,7 @@ def test_a_card_is_checked_on_three_paths_whatever_the_user_has_set(with_fault, 
     ],
     ids=["wrong", "inexact", "missing", "killed", "failing", "early", "error", "fallback"],
 )
+@pytest.mark.quick_cases("wrong", "killed", "fallback")
 def test_a_fault_fails_the_check_and_the_other_paths_still_run(with_fault, name, fault, line):
     status, report = with_fault(name, fault)
     assert status == 1

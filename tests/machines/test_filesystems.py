@@ -98,6 +98,7 @@ def like_nfs(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"compress": "obs", "writable": "half"}], ids=len)
+@pytest.mark.quick_cases("native-2", "portable-0")
 def test_no_folder_is_left_where_files_in_use_cannot_be_deleted(options, like_nfs, path):
     run = Run(make(jaxbuf.Disk(WORK, device_steps=SHARE, **options))).advance(ROWS).check()
     run.advance(ROWS).check().close()

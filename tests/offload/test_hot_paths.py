@@ -68,7 +68,7 @@ def begin(storage):
 
 
 @pytest.mark.parametrize("name", STORAGES)
-@pytest.mark.quick_cases("host", "packed_disk")
+@pytest.mark.quick_cases("packed_disk")
 def test_a_warm_loop_enters_python_only_to_seal_or_delete_a_chunk(name, monkeypatch):
     buffer, loop, carry = begin(STORAGES[name])
     warm, end = ROWS + 100, ROWS + 100 + 1280

@@ -207,6 +207,7 @@ def test_a_side_whose_threads_have_ended_is_not_waited_for(side, fails, monkeypa
     assert patient.exception(LONG) is None
 
 
+@pytest.mark.full
 def test_a_side_that_never_came_is_waited_for_only_while_a_thread_could_become_it():
     script = """
 import threading, time, jaxbuf, numpy

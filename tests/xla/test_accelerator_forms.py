@@ -18,18 +18,13 @@ from tests.support import devices
 from tests.support.devices import EXAMPLE, assert_same, cover, make, trained
 from tests.support.platforms import pretend
 
-QUICK = {("gpu", "slices_padded")}
-
 
 @pytest.mark.parametrize(
     "platform, view, sampler, storage, rows, streams, calls",
-    [
-        pytest.param(platform, *x, marks=() if (platform, x[0]) in QUICK else pytest.mark.full)
-        for platform in ("gpu", "tpu")
-        for x in COVERING
-    ],
+    [(platform, *x) for platform in ("gpu", "tpu") for x in COVERING],
     ids=name,
 )
+@pytest.mark.quick_cases("gpu-slices_padded-online_prioritized-host-25-3-")
 def test_the_model_holds(
     platform, view, sampler, storage, rows, streams, calls, tmp_path, monkeypatch
 ):
