@@ -30,6 +30,7 @@ _PEERS = (
     "Orbax",
     "plain",
     "LeRobot",
+    "one epoch of LeRobot",
 )
 """How the peers begin that are not jaxbuf itself, or a mere bound."""
 
@@ -164,7 +165,8 @@ def chart(results: list[dict], path: pathlib.Path) -> None:
         ylim=(len(rows), -1),
         xlabel="peer's cost / jaxbuf's cost (above 1, jaxbuf is better)",
     )
-    ticks = [x for x in (0.5, 1, 2, 5, 10, 100, 1000) if x <= axes.get_xlim()[1]]
+    left, right = axes.get_xlim()
+    ticks = [x for x in (0.02, 0.1, 0.5, 1, 2, 5, 10, 100, 1000) if left <= x <= right]
     axes.set_xticks(ticks, [f"{x:g}x" for x in ticks])
     axes.axvline(1, color="black", linewidth=1)
     axes.grid(alpha=0.3)
