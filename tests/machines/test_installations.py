@@ -15,6 +15,7 @@ from tests.support.disk_rig import ROWS, SHARE, WORK, Run, make, output_of
 PACKED = make(jaxbuf.Disk(WORK, device_steps=SHARE, compress="obs", writable="half"))
 
 
+@pytest.mark.full
 def test_zstandard_without_its_experimental_methods(monkeypatch):
     monkeypatch.setenv("PYTHON_ZSTANDARD_IMPORT_POLICY", "cffi")
     program = """

@@ -63,8 +63,8 @@ def test_the_forms_for_an_accelerator_agree(platform, monkeypatch):
     check(run_mapped(make(storage=DISK)))
 
 
-@pytest.mark.parametrize("outer", [full("vmap"), full("pmap"), "shard_map"])
-@pytest.mark.quick_cases("native-shard_map")
+@pytest.mark.parametrize("outer", ["vmap", "pmap", "shard_map"])
+@pytest.mark.full
 def test_a_broadcast_state_under_two_maps(outer, path, tmp_path):
     buffer = make(storage=jaxbuf.Disk(tmp_path, device_steps=8))
     learn = MAPS[outer](jax.vmap(functools.partial(train, buffer)))

@@ -149,6 +149,7 @@ def test_host_memory_is_bounded_when_streams_lag():
     run.check().close()
 
 
+@pytest.mark.full
 def test_4096_streams_take_few_files_no_descriptors_and_little_memory():
     buffer = make(jaxbuf.Disk(WORK, device_steps=4096 * 8), capacity=4096 * 64, streams=4096)
     run = Run(buffer).with_store().advance(4)

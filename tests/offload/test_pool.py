@@ -56,7 +56,7 @@ report()
 
 
 @pytest.mark.parametrize("allowed", [1, 2])
-@pytest.mark.quick_cases("1")
+@pytest.mark.full
 def test_the_pool_fits_the_cpus_that_the_process_may_use(allowed):
     some = sorted(os.sched_getaffinity(0))[:allowed]
     assert reports(f"os.sched_setaffinity(0, {some}); report()")[-1] == f"{len(some) - 1} True"

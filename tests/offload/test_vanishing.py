@@ -148,6 +148,7 @@ def test_a_write_that_jax_runs_twice_names_the_cause():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
+@pytest.mark.full
 def test_a_forked_worker_keeps_no_chunk_and_no_lock():
     program = """
 import os, pathlib

@@ -11,6 +11,7 @@ pytest.importorskip("optax")
 pytest.importorskip("matplotlib")
 
 
+@pytest.mark.full  # CI runs the same agent in its notebook.
 @pytest.mark.optimized
 def test_the_agent_learns_from_files_that_are_then_removed(lenient, tmp_path, monkeypatch):
     close, sizes = jaxbuf.Buffer.close, []

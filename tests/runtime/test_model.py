@@ -164,7 +164,6 @@ def name(value):
 @pytest.mark.quick_cases(
     "windows-online_prioritized-packed_disk-24-2-",
     "steps-prioritized-disk-24-3-",
-    "discounted-uniform-packed_disk-24-3-",
     "slices_padded-online_prioritized-host-25-3-",
     "slices-by_episode-device-13-2-",
     "episodes-fifo-device-11-4-",

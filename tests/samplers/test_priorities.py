@@ -27,6 +27,7 @@ def prioritize(state, priorities):
     return ROOT.update_priorities(state, batch.index, np.float32(priorities)[batch.data["number"]])
 
 
+@pytest.mark.full
 def test_many_shrinking_updates_never_draw_an_unwritten_slot():
     buffer = jaxbuf.Buffer(10_000, sampler=jaxbuf.Prioritized(1.0))
     state = buffer.extend(buffer.init(EXAMPLE), steps(range(1, 5001)))

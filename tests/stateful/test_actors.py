@@ -62,10 +62,9 @@ def forever(call):
 
 
 @pytest.mark.parametrize(
-    "storage",
-    [pytest.param(jaxbuf.Device(), marks=pytest.mark.full), jaxbuf.Disk(WORK, device_steps=24)],
-    ids=["device", "disk"],
+    "storage", [jaxbuf.Device(), jaxbuf.Disk(WORK, device_steps=24)], ids=["device", "disk"]
 )
+@pytest.mark.quick_cases("device")
 def test_calls_for_one_stream_equal_masked_calls(storage, effort):
     buffer = jaxbuf.Buffer(
         90,

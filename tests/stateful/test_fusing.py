@@ -112,6 +112,7 @@ def test_a_callback_that_fails_once_loses_no_step(where, monkeypatch):
     assert replay.size() == 105
 
 
+@pytest.mark.full
 def test_debugging_nans_and_taking_gradients_lose_no_step(monkeypatch):
     replay = warmed_up(monkeypatch)
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
