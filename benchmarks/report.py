@@ -32,7 +32,10 @@ _PEERS = (
     "LeRobot",
     "one epoch of LeRobot",
 )
-"""How the peers begin that are not jaxbuf itself, or a mere bound."""
+"""The chart shows a row if its peer's name starts with one of these.
+
+That leaves out the rows that compare jaxbuf with itself or with a fixed bound.
+"""
 
 
 def read(paths: list[pathlib.Path]) -> list[dict]:
