@@ -143,8 +143,7 @@ def test_a_loop_copies_nothing_and_on_device_never_waits(case, directory):
     assert faults == {"copies": 0, "waits": 0}
 
 
-# Every third quick case is enough to cover each storage and each layout.
-@pytest.mark.parametrize("case", cases(BUFFERS, [x[:-1] for x in QUICK[::3]]))
+@pytest.mark.parametrize("case", cases(BUFFERS, [x[:-1] for x in QUICK]))
 def test_memory_is_the_compilers_figure(case, directory):
     assert unreported_bytes(make(directory, *case), case[-1]) == 0
 
